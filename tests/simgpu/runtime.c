@@ -1,0 +1,294 @@
+/* The CUDA runtime and driver calls that PyTorch makes. Device memory is untouched address
+ * space, charged to the ledger; copies are real; kernels are never run. */
+#define _GNU_SOURCE
+#include <cuda_runtime_api.h>
+#include <dlfcn.h>
+#include <pthread.h>
+#include <search.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "ledger.h"
+
+typedef struct { void *address; size_t bytes; int device; } Allocation;
+typedef struct { uint64_t used, peak; } Pool;
+
+static int visible[MAX_CARDS], visible_count, has_context[MAX_CARDS];
+static __thread int current;
+static __thread cudaError_t last_error;
+static cudaStream_t capturing;
+static unsigned long long capture_id;
+static int driver_pid, capture_broken;
+static __thread enum cudaStreamCaptureMode thread_mode;
+static void *allocations;
+static Pool pools[MAX_CARDS];
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static cudaError_t fail(cudaError_t code) { return last_error = code; }
+static void *new_handle(void) { return calloc(1, 64); }
+
+static cudaError_t unsafe_in_capture(void) {
+  if (!capturing || thread_mode == cudaStreamCaptureModeRelaxed) return 0;
+  capture_broken = 1;
+  return fail(cudaErrorStreamCaptureUnsupported);
+}
+
+static void read_visible_devices(void) {
+  driver_pid = getpid();
+  const char *mask = getenv("CUDA_VISIBLE_DEVICES");
+  int cards = card_count(), reversed = setting("SIMGPU_REVERSE_ORDER", 0);
+  const char *order = getenv("CUDA_DEVICE_ORDER");
+  if (order && !strcmp(order, "PCI_BUS_ID")) reversed = 0;
+  for (; !mask && visible_count < cards; visible_count++)
+    visible[visible_count] = reversed ? cards - 1 - visible_count : visible_count;
+  for (const char *at = mask; at && visible_count < MAX_CARDS; at = strchr(at, ','), at += !!at) {
+    int card = -1;
+    if (sscanf(at, "GPU-51a00000-0000-0000-0000-%x", &card) != 1 && sscanf(at, "%d", &card) == 1)
+      card = reversed ? cards - 1 - card : card;
+    if (card < 0 || card >= cards) break;
+    visible[visible_count++] = card;
+  }
+}
+
+static int device_count(void) { /* the mask is read once, as the real driver reads it */
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, read_visible_devices);
+  return visible_count;
+}
+
+static cudaError_t open_context(int device) {
+  if (device < 0 || device >= device_count()) return fail(cudaErrorInvalidDevice);
+  if (driver_pid != getpid()) return fail(cudaErrorInitializationError);
+  if (setting("SIMGPU_STICKY_ERROR", 0)) return fail(setting("SIMGPU_STICKY_ERROR", 0));
+  pthread_mutex_lock(&lock);
+  if (!has_context[device])
+    has_context[device] = charge(visible[device], setting("SIMGPU_CONTEXT_MIB", 300) * MIB);
+  pthread_mutex_unlock(&lock);
+  return has_context[device] ? cudaSuccess : fail(cudaErrorMemoryAllocation);
+}
+
+cudaError_t cudaGetLastError(void) { cudaError_t e = last_error; last_error = 0; return e; }
+cudaError_t cudaPeekAtLastError(void) { return last_error; }
+cudaError_t cudaDriverGetVersion(int *out) { *out = setting("SIMGPU_DRIVER", 13000); return 0; }
+cudaError_t cudaGetDevice(int *out) { *out = current; return 0; }
+cudaError_t cudaDeviceSynchronize(void) { return unsafe_in_capture() ? last_error : open_context(current); }
+cudaError_t cudaDeviceCanAccessPeer(int *out, int a, int b) { *out = 0; return 0; }
+cudaError_t cudaDeviceGetStreamPriorityRange(int *low, int *high) { *low = 0; *high = -3; return 0; }
+
+cudaError_t cudaGetDeviceCount(int *out) {
+  if (setting("SIMGPU_DRIVER", 13000) < 13000) return fail(cudaErrorInsufficientDriver);
+  return (*out = device_count()) ? cudaSuccess : fail(cudaErrorNoDevice);
+}
+
+cudaError_t cudaSetDevice(int device) {
+  cudaError_t code = open_context(device);
+  if (!code) current = device;
+  return code;
+}
+
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
+  if (device < 0 || device >= device_count()) return fail(cudaErrorInvalidDevice);
+  *out = (struct cudaDeviceProp){
+      .name = "Simulated GPU", .uuid.bytes = {0x51, 0xa0, [15] = visible[device]},
+      .totalGlobalMem = card_total(visible[device]) - card_reserved(), .major = 8, .minor = 6,
+      .pciBusID = visible[device] + 1, .multiProcessorCount = 82, .warpSize = 32,
+      .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 1536,
+      .maxBlocksPerMultiProcessor = 16, .maxThreadsDim = {1024, 1024, 64},
+      .maxGridSize = {2147483647, 65535, 65535}, .regsPerBlock = 65536,
+      .regsPerMultiprocessor = 65536, .sharedMemPerBlock = 49152,
+      .sharedMemPerBlockOptin = 101376, .sharedMemPerMultiprocessor = 102400,
+      .l2CacheSize = 6 * MIB, .unifiedAddressing = 1, .integrated = setting("SIMGPU_UNIFIED", 0)};
+  return 0;
+}
+
+cudaError_t cudaDeviceGetAttribute(int *out, enum cudaDeviceAttr what, int device) {
+  switch (what) {
+    case cudaDevAttrComputeCapabilityMajor: *out = 8; break;
+    case cudaDevAttrComputeCapabilityMinor: *out = 6; break;
+    case cudaDevAttrMultiProcessorCount: *out = 82; break;
+    case cudaDevAttrMaxGridDimX: *out = 2147483647; break;
+    default: *out = 49152;
+  }
+  return 0;
+}
+
+/* Memory */
+
+static int by_address(const void *a, const void *b) {
+  char *x = ((Allocation *)a)->address, *y = ((Allocation *)b)->address;
+  return (x > y) - (x < y);
+}
+
+static void *reserve(size_t bytes) {
+  char *at = mmap(NULL, bytes + 2 * MIB, PROT_READ | PROT_WRITE,
+                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (at == MAP_FAILED) return NULL;
+  size_t skipped = -(uintptr_t)at % (2 * MIB);
+  if (skipped) munmap(at, skipped);
+  munmap(at + skipped + bytes, 2 * MIB - skipped);
+  return at + skipped;
+}
+
+cudaError_t cudaMalloc(void **out, size_t bytes) {
+  if (open_context(current)) return last_error;
+  bytes = (bytes + 2 * MIB - 1) / (2 * MIB) * (2 * MIB);
+  if (bytes > card_total(visible[current]) || !charge(visible[current], bytes))
+    return fail(cudaErrorMemoryAllocation);
+  Allocation *made = malloc(sizeof *made);
+  *made = (Allocation){*out = reserve(bytes), bytes, current};
+  pthread_mutex_lock(&lock);
+  tsearch(made, &allocations, by_address);
+  if ((pools[current].used += bytes) > pools[current].peak) pools[current].peak = pools[current].used;
+  pthread_mutex_unlock(&lock);
+  return 0;
+}
+
+cudaError_t cudaFree(void *address) {
+  if (!address) return open_context(current);
+  if (unsafe_in_capture()) return last_error;
+  pthread_mutex_lock(&lock);
+  Allocation **found = tfind(&(Allocation){address}, &allocations, by_address);
+  Allocation *gone = found ? *found : NULL;
+  if (gone) tdelete(gone, &allocations, by_address), pools[gone->device].used -= gone->bytes;
+  pthread_mutex_unlock(&lock);
+  if (!gone) return fail(cudaErrorInvalidValue);
+  munmap(address, gone->bytes);
+  charge(visible[gone->device], -gone->bytes);
+  free(gone);
+  return 0;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
+  if (open_context(current)) return last_error;
+  *total = card_total(visible[current]) - card_reserved();
+  *free_bytes = *total - card_used(visible[current]);
+  return 0;
+}
+
+cudaError_t cudaMemset(void *to, int value, size_t bytes) {
+  size_t pages = value || (uintptr_t)to % 4096 ? 0 : bytes & ~4095ul;
+  if (pages) madvise(to, pages, MADV_DONTNEED); /* zeroes, without using host memory */
+  memset((char *)to + pages, value, bytes - pages);
+  return 0;
+}
+
+cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind kind) {
+  if (kind == cudaMemcpyDeviceToHost && n <= 8) memset(to, 0, n); /* a scalar: no kernel made it */
+  else if (kind != cudaMemcpyDeviceToDevice || n <= 64 * MIB) memmove(to, from, n);
+  return 0;
+}
+
+cudaError_t cudaMemsetAsync(void *to, int value, size_t n, cudaStream_t s) { return cudaMemset(to, value, n); }
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n, enum cudaMemcpyKind kind, cudaStream_t s) { return cudaMemcpy(to, from, n, kind); }
+cudaError_t cudaMemcpyPeerAsync(void *to, int a, const void *from, int b, size_t n, cudaStream_t s) { return cudaMemcpy(to, from, n, cudaMemcpyDeviceToDevice); }
+cudaError_t cudaMallocAsync(void **out, size_t bytes, cudaStream_t s) { return cudaMalloc(out, bytes); }
+cudaError_t cudaFreeAsync(void *address, cudaStream_t s) { return cudaFree(address); }
+cudaError_t cudaHostAlloc(void **out, size_t bytes, unsigned flags) { return posix_memalign(out, 4096, bytes) ? fail(cudaErrorMemoryAllocation) : 0; }
+cudaError_t cudaFreeHost(void *address) { free(address); return 0; }
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *p) { memset(out, 0, sizeof *out); return 0; }
+
+/* Each card's pool for cudaMallocAsync. It caches nothing, so it reserves what it uses. */
+
+cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *out, int device) { *out = (void *)&pools[device]; return 0; }
+
+cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr what, void *out) {
+  if (what == cudaMemPoolAttrUsedMemCurrent || what == cudaMemPoolAttrReservedMemCurrent) *(uint64_t *)out = ((Pool *)pool)->used;
+  if (what == cudaMemPoolAttrUsedMemHigh || what == cudaMemPoolAttrReservedMemHigh) *(uint64_t *)out = ((Pool *)pool)->peak;
+  return 0;
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr what, void *value) {
+  if (what == cudaMemPoolAttrUsedMemHigh) ((Pool *)pool)->peak = ((Pool *)pool)->used;
+  return 0;
+}
+
+/* Streams, events, graphs and launches */
+
+cudaError_t cudaStreamCreate(cudaStream_t *out) { *out = new_handle(); return 0; }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *out, unsigned f) { return cudaStreamCreate(out); }
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *out, unsigned f, int p) { return cudaStreamCreate(out); }
+cudaError_t cudaEventCreate(cudaEvent_t *out) { *out = new_handle(); return 0; }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned f) { return cudaEventCreate(out); }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { free(event); return 0; }
+cudaError_t cudaEventElapsedTime(float *out, cudaEvent_t a, cudaEvent_t b) { *out = 0; return 0; }
+cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode m) { capturing = s; capture_id++; return 0; }
+cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *out) { *out = s && s == capturing; return 0; }
+cudaError_t cudaGraphGetNodes(cudaGraph_t g, cudaGraphNode_t *nodes, size_t *count) { *count = 1; return 0; }
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t g, unsigned long long f) { *out = new_handle(); return 0; }
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *out, const void *f, int n, size_t s, unsigned flags) { *out = 4; return 0; }
+
+cudaError_t cudaStreamEndCapture(cudaStream_t s, cudaGraph_t *out) {
+  int broken = capture_broken;
+  capturing = NULL, capture_broken = 0, *out = new_handle();
+  return broken ? fail(cudaErrorStreamCaptureInvalidated) : 0;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
+  enum cudaStreamCaptureMode was = thread_mode;
+  thread_mode = *mode, *mode = was;
+  return 0;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatus *status, unsigned long long *id,
+                                     cudaGraph_t *graph, const cudaGraphNode_t **nodes,
+                                     const cudaGraphEdgeData **edges, size_t *count) {
+  if (id) *id = capture_id;
+  if (count) *count = 0;
+  return cudaStreamIsCapturing(s, status);
+}
+
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *out, const void *function) {
+  *out = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = 86, .binaryVersion = 86};
+  return 0;
+}
+
+/* A library's first use makes the context grow, outside PyTorch's allocator. */
+int cublasCreate_v2(void **out) {
+  static int loaded[MAX_CARDS];
+  if (!loaded[current]) loaded[current] = charge(visible[current], 60 * MIB);
+  *out = new_handle();
+  return loaded[current] ? 0 : 3; /* CUBLAS_STATUS_ALLOC_FAILED */
+}
+
+/* The driver API */
+
+int cuInit(unsigned flags) { device_count(); return driver_pid == getpid() ? 0 : 3; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *active = has_context[device]; return 0; }
+int cuCtxGetCurrent(void **out) { *out = has_context[current] ? &has_context[current] : NULL; return 0; }
+int cuDevicePrimaryCtxRetain(void **out, int device) { *out = &has_context[device]; return open_context(device); }
+int cuGetExportTable(const void **out, const void *id) { *out = NULL; return 801; /* not supported */ }
+int cuDeviceGetCount(int *out) { *out = visible_count; return driver_pid ? 0 : 3; /* not initialised */ }
+int cuDeviceGet(int *out, int device) { *out = device; return 0; }
+int cuDeviceGetAttribute(int *out, int what, int device) { *out = 0; return 0; }
+int cuDriverGetVersion(int *out) { return cudaDriverGetVersion(out); }
+int cuGetErrorString(int code, const char **out) { *out = cudaGetErrorString(code); return 0; }
+int cuMemAddressReserve(void **out, size_t bytes, size_t align, void *hint, uint64_t f) { return (*out = reserve(bytes)) ? 0 : 2; }
+int cuMemAddressFree(void *address, size_t bytes) { return munmap(address, bytes); }
+int cuMemUnmap(void *address, size_t bytes) { return madvise(address, bytes, MADV_DONTNEED); }
+int cuMemGetAllocationGranularity(size_t *out, const void *properties, int option) { *out = 2 * MIB; return 0; }
+
+int cuMemCreate(Allocation **out, size_t bytes, const int *properties, uint64_t flags) {
+  int device = properties[3]; /* CUmemAllocationProp.location.id */
+  if (open_context(device) || !charge(visible[device], bytes)) return 2;
+  *(*out = malloc(sizeof **out)) = (Allocation){NULL, bytes, device};
+  return 0;
+}
+
+int cuMemRelease(Allocation *handle) {
+  charge(visible[handle->device], -handle->bytes);
+  free(handle);
+  return 0;
+}
+
+static int succeed(void) { return 0; }
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **out, unsigned version, unsigned long long flags,
+                                             enum cudaDriverEntryPointQueryResult *status) {
+  void *ours = dlsym(RTLD_DEFAULT, name);
+  *out = ours ? ours : (void *)succeed;
+  if (status) *status = cudaDriverEntryPointSuccess;
+  return 0;
+}
