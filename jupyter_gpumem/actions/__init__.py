@@ -1,0 +1,1 @@
+"""The only code that changes anything, and only when the user asks."""

@@ -1,0 +1,36 @@
+"""Load the extension in every IPython and kernel of this environment."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import GpumemError
+
+_STARTUP = """\
+# Written by `gpumem autoload on`, and removed by `gpumem autoload off`.
+if __import__("importlib.util").util.find_spec("jupyter_gpumem"):
+    get_ipython().extension_manager.load_extension("jupyter_gpumem")
+"""
+
+
+@dataclass(frozen=True)
+class Autoload:
+    enabled: bool
+    path: str
+
+
+def autoload(enable: bool | None) -> Autoload:
+    """Turn it on or off; with None, only tell."""
+    path = Path(sys.prefix, "etc", "ipython", "startup", "50-jupyter-gpumem.py")
+    try:
+        if enable:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(_STARTUP, encoding="utf-8")
+        elif enable is not None:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise GpumemError(
+            f"Cannot change {path}: {error.strerror}. For your user alone, add "
+            "c.InteractiveShellApp.extensions = ['jupyter_gpumem'] to ipython_config.py."
+        ) from None
+    return Autoload(path.exists(), str(path))

@@ -1,0 +1,93 @@
+"""Decide whether a rising floor deserves a warning, and word it."""
+
+import gc
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..ledger.growth import Floor, FloorWatch, Trend
+from ..probes import allocator, frames, nvml_thread, tensors
+from ..probes.allocator import Counters
+from ..units import MIB, duration, size
+from .alert import Alert
+
+_LOADERS = {"_apply", "load", "load_file", "load_state_dict", "from_pretrained"}
+
+
+class _Suspicion(NamedTuple):
+    at: float
+    allocated: int
+    parameters: int
+
+
+class GrowthDetector:
+    """Fed by the sampler's thread, for one cell."""
+
+    def __init__(self, thread: int) -> None:
+        self._thread = thread
+        self._watches: dict[int, FloorWatch] = {}
+        self._suspicions: dict[int, _Suspicion] = {}
+        self._quiet_until = 0.0
+        self._pause = 0.5
+
+    def add(self, at: float, levels: Sequence[Counters], cache_calls: int) -> Alert | None:
+        for index, level in enumerate(levels):
+            if not level.reserved:
+                continue
+            watch = self._watches.get(index) or self._watches.setdefault(index, FloorWatch())
+            trend = watch.add(
+                Floor(at, level.allocated, level.allocations, level.frees, level.turnover)
+            )
+            if trend and not trend.only_loads and at >= self._quiet_until:
+                room = _room(index, level)
+                if trend.is_threat(room) and not self._may_be_loading(index, trend, at):
+                    return _alert(index, trend, room, cache_calls)
+        return None
+
+    def _may_be_loading(self, index: int, trend: Trend, now: float) -> bool:
+        """Weights on their way to the card rise like a leak. It takes two looks to rule them out."""
+        if trend.churns:
+            return False
+        stack = frames.outwards(frames.stacks().get(self._thread))
+        if any(f.f_code.co_name in _LOADERS and not frames.is_users(f) for f in stack):
+            return True
+        earlier = self._suspicions.get(index)
+        if earlier and (trend.last.at <= earlier.at or trend.last.allocated <= earlier.allocated):
+            return True
+        latest = self._suspicions[index] = _Suspicion(now, trend.last.allocated, _parameter_bytes())
+        if earlier is None:
+            return True
+        if latest.parameters - earlier.parameters < max(
+            MIB, (latest.allocated - earlier.allocated) / 4
+        ):
+            return False
+        self._quiet_until, self._pause = now + self._pause, self._pause * 2  # each look costs time
+        return True
+
+
+def _parameter_bytes() -> int:
+    """The size of all models' weights on GPUs. Each instance refers to its class."""
+    reader = tensors.reader()
+    classes = (reader.parameter_type, *reader.parameter_type.__subclasses__())
+    with tensors.undisturbed():
+        found = [each for each in gc.get_referrers(*classes) if issubclass(type(each), classes)]
+        on_gpus = (p for p in found if (s := reader.storage(p)) is not None and reader.address(s))
+        return sum(map(reader.visible_bytes, on_gpus))
+
+
+def _room(index: int, level: Counters) -> int:
+    """How much more PyTorch could allocate: what is free, and its own cache."""
+    device = allocator.devices()[index]
+    card = nvml_thread.read(0.1, with_processes=False).card(device.uuid)
+    free = device.total - level.reserved if card is None or card.free is None else card.free
+    return max(0, free) + level.reserved - level.allocated
+
+
+def _alert(index: int, trend: Trend, room: int, cache_calls: int) -> Alert:
+    notes = ["If that is not intended, interrupt the cell: its end names what grew."]
+    if cache_calls:
+        notes.insert(0, "empty_cache() cannot help: it gives back only what no tensor is using.")
+    headline = (
+        f"Memory on GPU {index} is growing by {size(trend.rate)}/s (+{size(trend.rise)} in "
+        f"{duration(trend.seconds)}). At this rate the card is full in {duration(room / trend.rate)}."
+    )
+    return Alert("growth", headline, (), notes=tuple(notes))

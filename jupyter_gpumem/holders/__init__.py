@@ -1,0 +1,1 @@
+"""Find what keeps each block of GPU memory alive, and what would free it."""

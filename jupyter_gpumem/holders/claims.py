@@ -1,0 +1,95 @@
+"""Give each block to one root: the one that a person would name."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from .graph import Graph, reach
+from .kinds import Kind, is_a
+from .roots import Root, Source
+
+PARAMETERS, GRADIENTS, OPTIMIZER_STATE = "parameters", "gradients", "optimizer_state"
+GRAPH, TENSORS = "graph", "tensors"
+MODEL_ROLES = (PARAMETERS, GRADIENTS, OPTIMIZER_STATE)
+
+
+@dataclass
+class Claim:
+    """A root's tree of shortest paths, and the blocks on it."""
+
+    root: Root
+    nodes: list[int] = field(default_factory=list)  # parents before their children
+    blocks: dict[int, int] = field(default_factory=dict)  # the node that has each address
+
+
+class Claims:
+    def __init__(self, graph: Graph, first: Root | None = None) -> None:
+        self._graph = graph
+        self.via: dict[int, int] = {}
+        self.role: dict[int, str] = {}
+        self._taken: set[int] = set()
+        self._by_root = {key: Claim(root, [key]) for key, root in graph.roots.items()}
+        self.role.update(dict.fromkeys(graph.roots, TENSORS))
+        if first is not None and id(first) in graph.roots:
+            self._spread_all([first])
+        self._claim_for_variables(graph.roots_from(Source.VARIABLE))
+        for source in list(Source)[1:]:
+            self._spread_all(sorted(graph.roots_from(source), key=_plainest_first))
+        self.all = [claim for claim in self._by_root.values() if claim.blocks]
+
+    def _claim_for_variables(self, roots: list[Root]) -> None:
+        """Models keep their weights, named objects keep themselves, and containers come before
+        the loose tensors that a loop left behind."""
+        graph = self._graph
+        value = {root: graph.children[id(root)][0] for root in roots}
+        roots.sort(key=_plainest_first)
+        models = [r for r in roots if is_a(graph.objects[value[r]], graph.reader.module_type)]
+        loose = [r for r in roots if graph.kind(value[r]) is Kind.TENSOR]
+        others = sorted(set(roots) - set(models) - set(loose), key=_plainest_first)
+        models.sort(key=lambda r: -len(reach([value[r]], graph.children, graph.autograd_nodes)))
+        loose.sort(key=lambda r: -graph.reader.visible_bytes(graph.objects[value[r]]))
+        for root in others:
+            if value[root] not in self.via:
+                self._add(self._by_root[id(root)], id(root), value[root])
+        self._spread_all([*models, *others, *loose])
+
+    def _spread_all(self, roots: list[Root]) -> None:
+        """What is held directly counts before what is held through an autograd graph."""
+        for avoid in (self._graph.autograd_nodes, set())[: 2 if self._graph.autograd_nodes else 1]:
+            for root in roots:
+                self._spread(self._by_root[id(root)], avoid)
+
+    def _spread(self, claim: Claim, avoid: set[int]) -> None:
+        children, via = self._graph.children, self.via
+        for parent in claim.nodes:  # it grows as we go
+            for child in children.get(parent, ()):
+                if child not in via and child not in avoid:
+                    self._add(claim, parent, child)
+
+    def _add(self, claim: Claim, parent: int, child: int) -> None:
+        graph = self._graph
+        self.via[child] = parent
+        claim.nodes.append(child)
+        role, cls = self.role[parent], type(graph.objects[child])
+        if role is not GRAPH and cls is not graph.reader.plain_tensor_type:
+            if child in graph.autograd_nodes:
+                role = GRAPH
+            elif type.__subclasscheck__(graph.reader.parameter_type, cls):
+                role = PARAMETERS
+            elif issubclass(cls, graph.reader.optimizer_type):
+                role = OPTIMIZER_STATE
+        self.role[child] = GRADIENTS if role is not GRAPH and child in graph.gradients else role
+        address = graph.block_of.get(child)
+        if address is not None and address not in self._taken:
+            self._taken.add(address)
+            claim.blocks[address] = child
+
+    def roles(self, blocks: dict[int, int], sizes: dict[int, int]) -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for address, node in blocks.items():
+            totals[self.role[node]] += sizes[address]
+        return dict(totals.most_common())
+
+
+def _plainest_first(root: Root) -> tuple[bool, bool, str]:
+    is_history = root.slot is not None and type(root.slot.key) is int
+    return not is_history, root.label.startswith("_"), root.label

@@ -1,0 +1,1 @@
+"""Connect everything to IPython: hooks, magics and the state file."""

@@ -1,0 +1,91 @@
+"""Charge allocations to the source lines of cells, by reading the counters between lines."""
+
+import linecache
+import sys
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from ..probes import allocator
+
+_Place = tuple[str, int, str]  # file, line, function
+
+
+@dataclass(frozen=True)
+class Line:
+    line: int
+    function: str | None
+    source: str
+    hits: int
+    allocated: int  # all that it asked for, freed since or not
+    net: int
+
+
+class LineTracer:
+    """Traces the code that was typed into cells. A library's work counts for the calling line."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._totals: dict[_Place, list[int]] = {}
+        self._stack: list[_Place | None] = []
+        self._last = _read()
+
+    @staticmethod
+    def obstacle() -> str | None:
+        if sys.gettrace():
+            return "a debugger or a coverage tool is tracing this thread"
+        if allocator.devices() and not allocator.can_sample():
+            return "this allocator's counters cannot be read between lines"
+        return None
+
+    def start(self) -> None:
+        sys.settrace(self._on_call)
+
+    def stop(self) -> tuple[Line, ...]:
+        if sys.gettrace() == self._on_call:
+            sys.settrace(None)
+        lines = (
+            Line(line, None if name[0] == "<" else name, _source(file, line), *totals)
+            for (file, line, name), totals in self._totals.items()
+            if totals[1] or totals[2]
+        )
+        return tuple(sorted(lines, key=lambda each: (-each.net, -each.allocated)))
+
+    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
+        if frame.f_globals is not self._namespace:
+            return None
+        self._charge()
+        resumed = frame.f_lasti > 0  # a generator or coroutine goes on in mid-line
+        self._stack.append(_place(frame) if resumed else None)
+        return self._on_event
+
+    def _on_event(self, frame: FrameType, event: str, arg: object) -> Any:
+        self._charge()
+        if event == "line" and self._stack:
+            place = self._stack[-1] = _place(frame)
+            self._totals.setdefault(place, [0, 0, 0])[0] += 1
+        elif event == "return" and self._stack:
+            self._stack.pop()
+        return self._on_event
+
+    def _charge(self) -> None:
+        before, self._last = self._last, _read()
+        if self._stack and self._stack[-1] and self._last != before:
+            totals = self._totals.setdefault(self._stack[-1], [0, 0, 0])
+            totals[1] += max(0, self._last[0] - before[0])
+            totals[2] += self._last[1] - before[1]
+
+
+def _place(frame: FrameType) -> _Place:
+    name = frame.f_code.co_name
+    return frame.f_code.co_filename, frame.f_lineno, "<cell>" if name[0] == "<" else name
+
+
+def _source(file: str, line: int) -> str:
+    return linecache.getline(file, line).strip()
+
+
+def _read() -> tuple[int, int]:
+    """Bytes ever allocated and bytes allocated now, over all cards."""
+    levels = allocator.counters() if allocator.can_sample() else []
+    return sum(level.turnover for level in levels), sum(level.allocated for level in levels)

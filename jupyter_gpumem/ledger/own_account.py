@@ -1,0 +1,66 @@
+"""Read this process's own account."""
+
+import os
+from dataclasses import replace
+
+import psutil
+
+from ..probes import allocator, nvml_thread, processes, pytorch
+from ..probes.nvml import Reading
+from . import cache
+from .account import Account, DeviceAccount, Use, balance
+from .own_entry import OwnEntry
+
+entry = OwnEntry()
+
+
+def uses() -> list[Use]:
+    levels = allocator.counters()
+    return [
+        Use(
+            index,
+            device.uuid,
+            device.name,
+            device.total,
+            levels[index].allocated if levels else None,
+            levels[index].reserved if levels else None,
+            allocator.has_context(index),
+        )
+        for index, device in enumerate(allocator.devices())
+    ]
+
+
+def devices(reading: Reading) -> tuple[DeviceAccount, ...]:
+    ours = uses()
+    return balance(reading, ours, entry.identify(reading, ours))
+
+
+def read() -> Account:
+    reading = nvml_thread.read()
+    with allocator.collector_paused():
+        releasable = _releasable()
+    return Account(
+        pid=os.getpid(),
+        devices=tuple(
+            replace(each, releasable=releasable.get(each.index) if each.cached else each.cached)
+            for each in devices(reading)
+        ),
+        host_used=processes.host_memory(),
+        host_available=psutil.virtual_memory().available,
+        notes=tuple(filter(None, [reading.problem, allocator.blind_spot(), missing_pytorch()])),
+    )
+
+
+def missing_pytorch() -> str | None:
+    build = pytorch.installed_build()
+    if build is None:
+        return "PyTorch is not installed here"
+    return None if build.cuda or build.hip else f"PyTorch {build.version} is a CPU build"
+
+
+def _releasable() -> dict[int | None, int]:
+    found: dict[int | None, int] = {}
+    for segment in allocator.segments() or ():
+        device = segment["device"]
+        found[device] = found.get(device, 0) + cache.split([segment]).releasable
+    return found

@@ -1,0 +1,46 @@
+"""Which processes another one has started, however far they have strayed."""
+
+import contextlib
+import os
+import sys
+
+import psutil
+
+from . import processes
+
+MARK = "JUPYTER_GPUMEM_KERNEL"  # in the environment, so that it outlasts a double fork
+
+
+def mark_of(process: psutil.Process) -> str:
+    return f"{process.pid}:{process.create_time():.0f}"
+
+
+def session_and_group(pid: int) -> tuple[int, ...]:
+    if sys.platform == "win32":
+        return ()
+    try:
+        return os.getsid(pid), os.getpgid(pid)
+    except OSError:
+        return ()
+
+
+def descendants(ancestor: psutil.Process) -> list[psutil.Process]:
+    """Its children's tree, and the user's processes that left that tree when a parent exited."""
+    found: set[psutil.Process] = set()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        found.update(ancestor.children(recursive=True))
+        mark, started, words = mark_of(ancestor), ancestor.create_time(), ancestor.cmdline()
+        # Only a kernel's command line is unique, since it names its connection file.
+        is_unique = processes.describe(ancestor).is_kernel and any(".json" in w for w in words)
+        launchers = set(ancestor.parents())
+        for other in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if other.create_time() < started or other == ancestor or other in launchers:
+                    continue
+                if processes.is_mine(other) and (
+                    session_and_group(other.pid)[:1] == (ancestor.pid,)
+                    or processes.environment(other).get(MARK) == mark
+                    or (is_unique and processes.arguments(other) == words)
+                ):
+                    found.update([other, *other.children(recursive=True)])
+    return sorted((each for each in found if processes.find(each.pid)), key=lambda each: each.pid)

@@ -1,0 +1,1 @@
+"""Helpers that apply the usual remedies. Importing one imports PyTorch."""

@@ -1,0 +1,176 @@
+"""Find the largest batch that fits, from measured peaks and not by halving."""
+
+import contextlib
+import gc
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ..diagnosis.explain import explain_text
+from ..errors import GpumemError
+from ..probes import allocator, peaks
+from ..units import size
+
+_OUT_OF_MEMORY = ("cuda_oom", "hip_oom", "driver_oom", "cublas_init", "cudnn_init")
+_MOST_TRIALS = 16
+_FIRST_JUMP = 32  # times the first trial: far enough for a slope, near enough to be quick
+
+
+@dataclass(frozen=True)
+class Trial:
+    batch_size: int
+    peak: int | None  # the highest card's; None if it ran out of memory
+
+
+@dataclass(frozen=True)
+class BatchFit:
+    batch_size: int
+    accumulation_steps: int | None  # of at most `batch_size` samples, to make up `wanted`
+    peak: int | None
+    trials: tuple[Trial, ...]
+
+
+def fit_batch(
+    step: Callable[[int], object],
+    wanted: int | None = None,
+    *,
+    start: int = 2,
+    headroom: float = 0.05,
+    progress: bool = True,
+) -> BatchFit:
+    """The largest batch size for which `step(batch_size)` fits, with `headroom` of each card spare.
+
+    `step` should do all that a real step does, with the optimizer's step too. It really runs, so
+    fit before training, or restore the weights afterwards. The answer has been run, and is at
+    most `wanted`. Gradients that the trials create are removed again.
+    """
+    for name, value in (("start", start), ("wanted", start if wanted is None else wanted)):
+        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+    if not 0 <= headroom < 1:
+        raise ValueError(f"headroom is a fraction from 0 to below 1, not {headroom!r}")
+    if not torch.cuda.is_available():
+        raise GpumemError("fit_batch needs a GPU, and PyTorch sees none.")
+    torch.cuda.init()
+    if allocator.blind_spot():
+        raise GpumemError(f"fit_batch cannot measure: {allocator.blind_spot()}.")
+    search = _Search(step, headroom, progress)
+    with _without_new_gradients():
+        best = search.run(min(start, wanted or start), wanted)
+    steps = None if wanted is None else math.ceil(wanted / best)
+    if progress:
+        print(
+            f"Batch size {best} fits"
+            + (f"; accumulate {steps} steps for {wanted}." if steps and steps > 1 else ".")
+        )
+    return BatchFit(best, steps, max(search.peaks[best].values()), tuple(search.trials))
+
+
+class _Search:
+    def __init__(self, step: Callable[[int], object], headroom: float, progress: bool) -> None:
+        self._step, self._headroom, self._progress = step, headroom, progress
+        self.trials: list[Trial] = []
+        self.peaks: dict[int, dict[int, int]] = {}  # by batch size, then by card
+        self._budget: dict[int, float] = {}
+
+    def run(self, start: int, wanted: int | None) -> int:
+        fits, too_large = 0, math.inf if wanted is None else wanted + 1
+        size = start
+        for _ in range(_MOST_TRIALS):
+            if self._try(size):
+                fits = size
+            else:
+                too_large = size
+            size = self._next(fits, too_large)
+            if size <= fits:
+                break
+        if not fits:
+            raise GpumemError("Not even a batch of 1 fits, so no batch size will help.")
+        if wanted is None and len(self.peaks) > 1 and self._extrapolate() == math.inf:
+            raise GpumemError("The step's memory does not grow with the batch size it is given.")
+        return fits
+
+    def _next(self, fits: int, too_large: float) -> int:
+        if not fits:
+            return int(too_large // 2)
+        guess = self._extrapolate() if len(self.peaks) > 1 else math.inf
+        if guess == math.inf:  # no slope yet
+            if too_large == math.inf or self.trials[-1].peak is not None:
+                return int(min(fits * _FIRST_JUMP, too_large - 1, 2**24))
+            return round(math.sqrt(fits * too_large))
+        if guess >= too_large and any(t.batch_size == too_large for t in self.trials):
+            # Fragmentation, or a curve: the line has overshot, so step back further each time.
+            failures = sum(trial.peak is None for trial in self.trials)
+            guess = max(too_large * (1 - 0.04 * failures**2), (fits + too_large) / 2)
+            return fits if too_large - fits <= 0.05 * fits else int(min(guess, too_large - 1))
+        guess = min(guess, too_large - 1)
+        is_settled = guess < 1.02 * fits and guess < too_large - 1
+        return fits if is_settled else int(guess)
+
+    def _extrapolate(self) -> float:
+        """Where the line through the two largest trials meets the budget, on the tightest card."""
+        low, high = sorted(self.peaks)[-2:]
+        limits = [math.inf]
+        for card, peak in self.peaks[high].items():
+            slope = (peak - self.peaks[low].get(card, 0)) / (high - low)
+            if slope > 0:
+                limits.append(high + (self._budget[card] - peak) / slope)
+        return min(limits)
+
+    def _try(self, batch_size: int) -> bool:
+        found = _measure(self._step, batch_size)
+        if found == {}:
+            raise GpumemError("The step allocated nothing on a GPU.")
+        self.trials.append(Trial(batch_size, found and max(found.values())))
+        if self._progress:
+            outcome = f"peak {size(max(found.values()))}" if found else "out of memory"
+            print(f"Trial {len(self.trials)}: batch size {batch_size}, {outcome}", flush=True)
+        if found is None:
+            return False
+        self.peaks[batch_size] = found
+        self._budget = {card: _capacity(card) * (1 - self._headroom) for card in found}
+        return batch_size == 1 or all(peak <= self._budget[card] for card, peak in found.items())
+
+
+def _measure(step: Callable[[int], object], batch_size: int) -> dict[int, int] | None:
+    """The peak on each card that the step uses, or None if it ran out of memory."""
+    gc.collect()
+    allocator.empty_cache()
+    with peaks.keeper.measuring() as read_peaks:
+        try:
+            step(batch_size)
+        except RuntimeError as error:
+            if explain_text(f"{type(error).__name__}: {error}").family not in _OUT_OF_MEMORY:
+                raise
+            return None
+        return read_peaks()
+
+
+def _capacity(card: int) -> int:
+    """All that PyTorch could hold on a card that it already uses."""
+    free, total = torch.cuda.mem_get_info(card)
+    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(card)
+    return min(free + torch.cuda.memory_reserved(card), int(total * fraction))
+
+
+@contextlib.contextmanager
+def _without_new_gradients() -> Iterator[None]:
+    def parameters() -> list[torch.nn.Parameter]:
+        found = gc.get_referrers(torch.nn.Parameter)
+        return [each for each in found if type(each) is torch.nn.Parameter and each.is_leaf]
+
+    # Set aside, so that the trials add nothing to gradients that the user already has.
+    earlier = [(each, each.grad) for each in parameters() if each.grad is not None]
+    for parameter, _ in earlier:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter in parameters():
+            parameter.grad = None
+        for parameter, gradient in earlier:
+            parameter.grad = gradient
+        gc.collect()
+        allocator.empty_cache()

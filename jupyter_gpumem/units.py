@@ -1,0 +1,41 @@
+"""Sizes, counts and durations as people read them."""
+
+from collections.abc import Sequence
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+
+def size(n: float | None) -> str:
+    """Three significant digits in binary units: `512 MiB`, `1.50 GiB`."""
+    if n is None:
+        return "unknown"
+    if abs(n) < KIB:
+        return f"{n:.0f} B"
+    for unit in ("KiB", "MiB", "GiB", "TiB"):
+        n /= KIB
+        if abs(n) < 1023.5 or unit == "TiB":
+            break
+    digits = 2 if abs(n) < 9.995 else 1 if abs(n) < 99.95 else 0
+    return f"{n:.{digits}f} {unit}"
+
+
+def signed(n: int | None) -> str:
+    return f"+{size(n)}" if n is not None and n >= 0 else size(n)
+
+
+def counted(n: int, noun: str, plural: str = "") -> str:
+    return f"1 {noun}" if n == 1 else f"{n:,} {plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 90:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.0f} h"
+
+
+def listed(items: Sequence[str], most: int = 3) -> str:
+    """`a, b and c`, or `a, b, c and 4 more`."""
+    shown = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else list(items)
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

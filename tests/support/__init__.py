@@ -1,0 +1,1 @@
+"""Real kernels, servers and processes for the tests and the benchmarks."""
