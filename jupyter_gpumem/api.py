@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .actions.release import Release
     from .diagnosis.doctor import Checkup
     from .diagnosis.explain import Explanation
-    from .holders.report import Holders
+    from .holders.answer import Holders
     from .kernel.tracker import Tracker
     from .ledger.account import Account
     from .ledger.history import History

@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import settings
+from support.machine import REAL, Machine
 
 from jupyter_gpumem.probes.pytorch import installed_build
-from support.machine import REAL, Machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

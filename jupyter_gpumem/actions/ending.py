@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import psutil
 
@@ -34,11 +34,11 @@ def end(targets: Iterable[psutil.Process], grace: float = _GRACE) -> list[psutil
     return left
 
 
-def end_descendants(ancestor: psutil.Process) -> list[int]:
+def end_descendants(ancestor: psutil.Process, spared: Container[int | None] = ()) -> list[int]:
     """Returns the pids ended. A pool replaces its workers, so look again, without the grace."""
     ended: list[int] = []
     for grace in (_GRACE, 0, 0):
-        found = lineage.descendants(ancestor)
+        found = [each for each in lineage.descendants(ancestor) if each.pid not in spared]
         if not found:
             break
         end(found, grace)

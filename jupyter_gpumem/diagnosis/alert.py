@@ -1,10 +1,9 @@
 """A warning, before it is worded for a terminal or a notebook."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    from ..holders.report import Holder, Unexplained
+from ..holders.answer import Holder, Unexplained
 
 
 @dataclass(frozen=True)
@@ -12,5 +11,5 @@ class Alert:
     kind: Literal["empty_cache", "growth", "imbalance"]
     headline: str
     cause: tuple[object, ...]  # it is not shown again while this stays the same
-    holders: "tuple[Holder | Unexplained, ...]" = ()
+    holders: tuple[Holder | Unexplained, ...] = ()
     notes: tuple[str, ...] = ()

@@ -173,7 +173,7 @@ def _memory_use(reading: Reading) -> Iterator[Finding]:
             yield Finding(
                 "warning",
                 f"This process has a stray context on {device.label} ({size(device.overhead)}) and "
-                f"no tensors there. Only a restart removes it; `%gpumem pick` or {MASK} prevents it.",
+                "no tensors there. Only a restart removes it; `%gpumem pick` prevents it.",
             )
     for advice in frameworks.greedy():
         yield Finding("warning", advice)

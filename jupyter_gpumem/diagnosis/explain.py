@@ -80,9 +80,9 @@ def _sightings(family: Family, text: str) -> Iterator[_Sighting]:
             continue
         before = text[max(0, match.start() - _CONTEXT) : match.start()]
         message = reading.message_at(text, match.start())
-        if family.name == "cuda_oom" and not match[0].startswith("cuda"):
-            if _NAMES_ANOTHER_DEVICE.search(before[-200:]):
-                continue
+        is_bare = family.name == "cuda_oom" and not match[0].startswith("cuda")
+        if is_bare and _NAMES_ANOTHER_DEVICE.search(before[-200:]):
+            continue
         if family.name in PYTORCH_OOM:
             resume = match.start() + len(message)
             yield _Sighting(reading.of_pytorch_oom(message), message, before)

@@ -39,7 +39,7 @@ FAMILIES = (
         "cuda_oom",
         r"cuda out of memory|outofmemoryerror:allocation on device"
         r"|allocation on device \d{1,3} would exceed"
-        r"|(?<!youtried)(?<!you)tried to allocate (?=more than|[\d.,]{1,24}(?:[kmgt]ib|bytes\.?\(?gpu))"
+        r"|(?<!you)tried to allocate (?=more than|[\d.,]{1,24}(?:[kmgt]ib|bytes\.?\(?gpu))"
         r"|gpu \d{1,3} has a total capaci?ty of|gpu \d{1,3}; [\d.,]{1,12} [kmgt]ib total capacity",
         "The GPU is out of memory.",
     ),
@@ -95,7 +95,7 @@ FAMILIES = (
         "cublas_init",
         "cublas_status_(?:not_initialized|alloc_failed)|cusolver_status_alloc_failed"
         "|when calling cu(?:solverdn|sparse)create|cublas runtime error : library not init",
-        "cuBLAS could not start. That usually hides a full card: it needs memory outside PyTorch's.",
+        "cuBLAS could not start. That usually hides a full card: it needs memory of its own.",
         f"Run `%gpumem clean` to leave it some room. {_WHO}",
         "If the card has room, an earlier kernel has failed: run the code on the CPU to see how.",
     ),
@@ -210,7 +210,7 @@ FAMILIES = (
         r"insufficient shared memory|out of shared memory|unable to write to file </torch_"
         r"|is killed by signal: bus error|unable to allocate shared memory",
         "DataLoader workers have filled the shared memory in /dev/shm. This is not GPU memory.",
-        "Give the container more (`--shm-size=8g`), or use fewer workers; `num_workers=0` needs none.",
+        "Give the container more (`--shm-size=8g`), or use fewer workers, or none.",
     ),
     _family(
         "host_oom",

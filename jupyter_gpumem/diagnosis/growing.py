@@ -44,7 +44,7 @@ class GrowthDetector:
         return None
 
     def _may_be_loading(self, index: int, trend: Trend, now: float) -> bool:
-        """Weights on their way to the card rise like a leak. It takes two looks to rule them out."""
+        """Weights being loaded rise like a leak. It takes two looks to rule them out."""
         if trend.churns:
             return False
         stack = frames.outwards(frames.stacks().get(self._thread))
@@ -88,6 +88,7 @@ def _alert(index: int, trend: Trend, room: int, cache_calls: int) -> Alert:
         notes.insert(0, "empty_cache() cannot help: it gives back only what no tensor is using.")
     headline = (
         f"Memory on GPU {index} is growing by {size(trend.rate)}/s (+{size(trend.rise)} in "
-        f"{duration(trend.seconds)}). At this rate the card is full in {duration(room / trend.rate)}."
+        f"{duration(trend.seconds)}). At this rate the card is full in "
+        f"{duration(room / trend.rate)}."
     )
     return Alert("growth", headline, (), notes=tuple(notes))

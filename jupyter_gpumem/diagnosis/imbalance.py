@@ -42,8 +42,8 @@ def _uneven(seen: Replication, used: list[CellDevice]) -> tuple[str, list[str]] 
         share = (1 - moved / movable) / count
         return "uneven", [
             headline,
-            f"`jupyter_gpumem.BalancedDataParallel(model, first_share={share:.2f})` would lower the "
-            f"highest peak to about {size(first - moved)}.",
+            f"`jupyter_gpumem.BalancedDataParallel(model, first_share={share:.2f})` would lower "
+            f"the highest peak to about {size(first - moved)}.",
         ]
     return "uneven", [
         headline,

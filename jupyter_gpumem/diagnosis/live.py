@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..holders import survey
+from ..holders.answer import Holder
 from ..holders.claims import GRAPH, MODEL_ROLES, PARAMETERS
 from ..holders.kinds import class_name, is_a
-from ..holders.report import Holder, find_holders
+from ..holders.report import find_holders
 from ..ledger import own_account
 from ..ledger.account import DeviceAccount
 from ..ledger.origins import Origins

@@ -60,13 +60,17 @@ def judge(facts: Facts) -> Verdict:
 def _despite_room(facts: Facts) -> Verdict | None:
     requested, free, allowed = facts["requested"], facts["free"], facts.get("allowed")
     held = facts.get("reserved", facts.get("allocated"))
-    is_limited = allowed is not None and allowed < 0.99 * facts.get("total", allowed * 2)
-    if is_limited and held is not None and allowed is not None and held + requested > allowed:
-        if free >= requested or facts.get("allocated", 0) + requested > allowed:
+    if (
+        allowed is not None
+        and held is not None
+        and allowed < 0.99 * facts.get("total", 2 * allowed)
+    ):
+        in_the_way = held if free >= requested else facts.get("allocated", 0)
+        if in_the_way + requested > allowed:
             return Verdict(
                 "limit",
-                f"This process is limited to {size(allowed)}: {size(held)} held + {size(requested)} "
-                f"asked for is over that. The card had {size(free)} free.",
+                f"This process is limited to {size(allowed)}: {size(held)} held + "
+                f"{size(requested)} asked for is over that. The card had {size(free)} free.",
             )
     # A message cut short before its allocator figures may have lost the mention of a limit.
     if free >= 1.05 * requested + 20 * MIB and held is not None:

@@ -4,7 +4,8 @@ import time
 from collections.abc import Sequence
 
 from ..holders import survey
-from ..holders.report import Holder, Holders, Unexplained, find_holders
+from ..holders.answer import Holder, Holders, Unexplained
+from ..holders.report import find_holders
 from ..ledger import cache
 from ..ledger.account import DeviceAccount
 from ..ledger.origins import Origins
@@ -65,8 +66,8 @@ def _alert(
         names = [h.path for h in found.holders if h.pins and h.path.isidentifier()][:4]
         step = f"`%gpumem compact {' '.join(names)}` moves them out; " if names else ""
         notes["fragmentation"] = (
-            f"{size(unused.pinned)} is fragmentation: small live tensors pin larger segments. {step}"
-            "`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` prevents it."
+            f"{size(unused.pinned)} is fragmentation: small live tensors pin larger segments. "
+            f"{step}`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` prevents it."
         )
     if unused.graph_pools >= least:
         notes["graph pools"] = (

@@ -1,18 +1,17 @@
-"""The answer to `why`: every allocated byte, under its holder or marked as unexplained."""
+"""Put every allocated byte under its holder, or mark it as unexplained."""
 
 import difflib
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
-from typing import Literal
 
 from ..errors import GpumemError
 from ..ledger import cache
 from ..ledger.origins import BEFORE_TRACKING, Origins
 from ..probes import pytorch
 from ..probes.shell import Shell, running_count, variable_names
+from .answer import Holder, Holders, Reason, Unexplained
 from .claims import Claim, Claims
 from .fixes import RELEASE, Fix, Fixer
 from .kinds import Kind
@@ -20,7 +19,6 @@ from .portrait import Portrait
 from .roots import Root, Source
 from .survey import Survey, surveyed
 
-Reason = Literal["cublas", "autograd_cycle", "native", "not_searched"]
 _REASONS: dict[Reason, str] = {
     "cublas": "cuBLAS workspaces, which PyTorch keeps for each thread that multiplies matrices",
     "autograd_cycle": "a cycle inside autograd, as backward(create_graph=True) leaves; "
@@ -29,44 +27,6 @@ _REASONS: dict[Reason, str] = {
     "not_searched": "not found in the time allowed",
 }
 _MOST_SHARERS = 20
-
-
-@dataclass(frozen=True)
-class Holder:
-    path: str
-    device: int
-    bytes: int
-    shared_with: tuple[str, ...]
-    origin: int | None
-    hidden: bool
-    fix: str | None
-    frees: int | None
-    advice: str
-    description: str
-    before_tracking: bool
-    deleted: str | None  # the variable that it was under, if that is gone
-    parts: dict[str, int]
-    pins: int  # unused cache that its blocks keep from being given back
-
-
-@dataclass(frozen=True)
-class Unexplained:
-    reason: Reason
-    device: int
-    bytes: int
-    origin: int | None
-    before_tracking: bool
-    description: str
-    fix: str
-
-
-@dataclass(frozen=True)
-class Holders:
-    holders: tuple[Holder, ...] = ()
-    unexplained: int = 0
-    unexplained_parts: tuple[Unexplained, ...] = ()
-    complete: bool = True
-    _name: str | None = field(default=None, repr=False)
 
 
 def find_holders(
@@ -130,7 +90,7 @@ class _Report:
         unfound = survey.sizes.keys() - self._users.keys() - survey.workspaces
         unexplained["native" if survey.complete else "not_searched"] |= unfound
         shares.sort(key=lambda share: -survey.bytes_of(share[2]))
-        holders = []
+        holders: list[Holder] = []
         for claim, device, blocks in shares:
             if holders and time.monotonic() > self._deadline:
                 unexplained["not_searched"] |= blocks.keys()

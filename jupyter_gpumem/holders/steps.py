@@ -72,15 +72,15 @@ def _step(graph: Graph, root: Root, found: list[Route], owner: Any, child: Any) 
     if key in graph.gradients and id(owner) in graph.owners.get(key, ()):
         return onward(".grad", ".grad")
     is_globals = type(owner) is dict and (owner is root.subject or "__builtins__" in owner)
-    if is_globals and (name := _key_of(owner, child)) and type(name[0]) is str:
+    if is_globals and (entry := _key_of(owner, child)) and type(entry[0]) is str:
         if last.steps[-1] == ".__globals__":
-            return Route((*last.steps[:-1], f" → the global {name[0]}"), None, key)
-        text = f" → {name[0]}" if root.source is Source.HIDDEN else f".{name[0]}"
-        return onward(text, f".{name[0]}" if name[0].isidentifier() else None, "{} = None")
-    if is_a(owner, dict) and (name := _key_of(owner, child)):
-        literal = _literal(name[0])
-        if last.steps[-1][1:] in _MODULE_REGISTRIES and type(name[0]) is str:
-            text = f"[{name[0]}]" if name[0].isdigit() else f".{name[0]}"
+            return Route((*last.steps[:-1], f" → the global {entry[0]}"), None, key)
+        text = f" → {entry[0]}" if root.source is Source.HIDDEN else f".{entry[0]}"
+        return onward(text, f".{entry[0]}" if entry[0].isidentifier() else None, "{} = None")
+    if is_a(owner, dict) and (entry := _key_of(owner, child)):
+        literal = _literal(entry[0])
+        if last.steps[-1][1:] in _MODULE_REGISTRIES and type(entry[0]) is str:
+            text = f"[{entry[0]}]" if entry[0].isdigit() else f".{entry[0]}"
             return Route((*last.steps[:-1], text), last.code and f"{last.code}[{literal}]", key)
         shown = literal if literal and len(literal) <= 40 else "…"
         return onward(f"[{shown}]", literal and f"[{literal}]", "del {}")
@@ -122,7 +122,7 @@ def _local_name(owner: Any, child: object) -> str | None:
 
 def _closed_over(function: Any, cells: object, child: object) -> str | None:
     if type(function) is types.FunctionType and function.__closure__ is cells is not None:
-        pairs = zip(function.__code__.co_freevars, function.__closure__, strict=True)
+        pairs = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         return next((name for name, cell in pairs if cell is child), None)
     return None
 

@@ -208,11 +208,10 @@ class Walk:
             self._note_block(key, value)
         elif kind is Kind.NODE:
             self.uncounted.add(key)
-            for child in self.reader.node_references(value):
-                if self.kinds.of(child) in (Kind.TENSOR, Kind.NODE):
-                    self._take_native(key, child, stack)
-                else:  # what a pack hook returned
-                    referents.append(child)
+            native, hooked = self.reader.node_references(value)
+            referents += hooked
+            for child in native:
+                self._take_native(key, child, stack)
         elif kind is Kind.ARRAY:
             array = self.kinds.array_type
             dtype, base = array.dtype.__get__(value), array.base.__get__(value)

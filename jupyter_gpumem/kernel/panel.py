@@ -1,6 +1,7 @@
 """What a kernel tells the sidebar: its state, and its answers to the sidebar's requests."""
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -51,7 +52,7 @@ class _Reply:
 
 
 def answer(request: str) -> _Reply:
-    requests = {
+    requests: dict[str, Callable[[], object]] = {
         "holders": _refresh_holders,
         "preview": lambda: api.clean(dry_run=True),
         "clean": api.clean,

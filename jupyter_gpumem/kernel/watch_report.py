@@ -1,7 +1,8 @@
 """Start and finish the extra work for a cell under `%%gpuwatch`."""
 
 from ..holders import survey
-from ..holders.report import Holder, find_holders
+from ..holders.answer import Holder
+from ..holders.report import find_holders
 from ..ledger.history import Cell, CellDevice
 from ..ledger.lines import LineTracer
 from ..ledger.origins import Origins

@@ -1,13 +1,10 @@
 """The detailed record of one cell under `%%gpuwatch`."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from ..holders.answer import Holder
 from .history import CellWarning
 from .lines import Line
-
-if TYPE_CHECKING:
-    from ..holders.report import Holder
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,7 @@ class Watched:
     host_delta: int | None
     devices: tuple[WatchedDevice, ...]
     empty_cache: EmptyCacheCalls
-    left_behind: "tuple[Holder, ...]"
+    left_behind: tuple[Holder, ...]
     lines: tuple[Line, ...] | None
     warnings: tuple[CellWarning, ...]
     notes: tuple[str, ...]

@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 
@@ -34,15 +35,21 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def stacks() -> dict[int, FrameType]:
-    """The innermost frame of each thread."""
-    return sys._current_frames()
+    """The innermost frame of each thread; of this one, the innermost that is not ours.
+
+    A function that held its own frame would be in a cycle, with all of its callers' locals.
+    """
+    found = sys._current_frames()
+    ident = threading.get_ident()
+    outer = next((frame for frame in outwards(found.pop(ident)) if not is_ours(frame)), None)
+    return found if outer is None else {**found, ident: outer}
 
 
 def inside_cell() -> bool:
     """True below a running cell, as when `%%capture` runs its body as a cell of its own."""
     return any(
         frame.f_code.co_name == "run_code" and frame.f_code.co_filename.endswith("shell.py")
-        for frame in outwards(sys._getframe())
+        for frame in outwards(sys._getframe(1))
     )
 
 

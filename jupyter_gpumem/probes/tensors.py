@@ -105,21 +105,28 @@ class TensorReader:
     def is_opaque(self, node: Any) -> bool:
         return type(node).__name__ in _OPAQUE_NODES
 
-    def node_references(self, node: Any) -> Iterator[Any]:
-        """The next nodes of a graph, and what this one saved. Never `_saved_*`, which unpacks."""
+    def node_references(self, node: Any) -> tuple[list[Any], list[Any]]:
+        """The nodes and tensors that a node holds in C++, and the objects of its saving hooks.
+
+        Never `_saved_*`, which would run those hooks and recompute checkpoints.
+        """
         cls = self._function_type if issubclass(type(node), self._function_type) else type(node)
         if id(cls) not in self._saved_names:
             self._saved_names[id(cls)] = [n for n in vars(cls) if n.startswith("_raw_saved_")]
+        native = [node.variable] if "variable" in vars(cls) else []
+        hooked = []
         with contextlib.suppress(RuntimeError):  # a custom function whose graph is gone
-            yield from (edge for edge, _ in cls.next_functions.__get__(node) if edge is not None)
-        if "variable" in vars(cls):
-            yield node.variable
+            native += [edge for edge, _ in cls.next_functions.__get__(node) if edge is not None]
         for name in self._saved_names[id(cls)]:
             with contextlib.suppress(RuntimeError):  # `backward` has released it
                 saved = getattr(cls, name).__get__(node)
                 for value in saved if type(saved) is tuple else (saved,):
-                    if (data := getattr(value, "data", None)) is not None:
-                        yield data
+                    data, hook = getattr(value, "data", None), getattr(value, "unpack_hook", None)
+                    if hook is not None:
+                        hooked += [data, hook]
+                    elif data is not None:
+                        native.append(data)
+        return native, hooked
 
     def visible_bytes(self, tensor: Any) -> int:
         """The size of the tensor's elements, whatever the size of its storage."""

@@ -30,7 +30,7 @@ def micro_batches(
         raise ValueError(f"the batch needs tensors of one length in their first dimension; {found}")
     length = lengths.pop()
     parts = [slice(start, min(start + size, length)) for start in range(0, length, size)]
-    if targets is None:
+    if targets is None or ignore_index is None:
         counts = [part.stop - part.start for part in parts]
     else:
         counts = [int((targets[part] != ignore_index).sum()) for part in parts]

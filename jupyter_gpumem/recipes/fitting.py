@@ -123,7 +123,7 @@ class _Search:
         found = _measure(self._step, batch_size)
         if found == {}:
             raise GpumemError("The step allocated nothing on a GPU.")
-        self.trials.append(Trial(batch_size, found and max(found.values())))
+        self.trials.append(Trial(batch_size, max(found.values()) if found else None))
         if self._progress:
             outcome = f"peak {size(max(found.values()))}" if found else "out of memory"
             print(f"Trial {len(self.trials)}: batch size {batch_size}, {outcome}", flush=True)

@@ -9,6 +9,7 @@ from .document import Block, Document, Plot, Table, Text, cell_name
 from .holders import holder_table
 
 if TYPE_CHECKING:
+    from ..ledger.lines import Line
     from ..ledger.watched import Watched
 
 _MOST_ROWS = 40
@@ -20,8 +21,9 @@ def footer(devices: Sequence[CellDevice], free: Mapping[int, int | None]) -> Doc
 
 
 def _footer_line(device: CellDevice, free: int | None) -> str:
+    change = f"{signed(device.allocated_delta)} → {size(device.allocated)}"
     parts = [
-        f"GPU {device.index}  {signed(device.allocated_delta)} → {size(device.allocated)} in tensors",
+        f"GPU {device.index}  {change} in tensors",
         f"peak {size(device.peak)}",
         "free unknown" if free is None else f"{size(free)} free",
     ]
@@ -97,17 +99,21 @@ def watched(result: "Watched") -> Document:
     if result.left_behind:
         blocks += [Text("Left behind", "strong"), holder_table(result.left_behind[:8])]
     if result.lines:
-        rows = [
-            (
-                f"line {n.line}",
-                f"{n.function}()" if n.function else "",
-                f"{n.hits:,}",
-                size(n.allocated),
-                signed(n.net),
-                n.source[:70],
-            )
-            for n in result.lines[:_MOST_LINES]
-        ]
-        styles = ("text", "text", "number", "number", "number", "code")
-        blocks.append(Table(styles, rows, ("By line", "", "Hits", "Allocated", "Net", "Source")))
+        blocks.append(_line_table(result.lines[:_MOST_LINES]))
     return Document([*blocks, *(Text(note, "muted") for note in result.notes)])
+
+
+def _line_table(lines: "Sequence[Line]") -> Table:
+    rows = [
+        (
+            f"line {n.line}",
+            f"{n.function}()" if n.function else "",
+            f"{n.hits:,}",
+            size(n.allocated),
+            signed(n.net),
+            n.source[:70],
+        )
+        for n in lines
+    ]
+    titles = ("By line", "", "Hits", "Allocated", "Net", "Source")
+    return Table(("text", "text", "number", "number", "number", "code"), rows, titles)

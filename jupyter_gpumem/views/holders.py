@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ..diagnosis.alert import Alert
+from ..holders.answer import Holder, Holders, Unexplained
 from ..units import MIB, counted, listed, size
 from .document import Block, Document, Table, Text, cell_name
 
 if TYPE_CHECKING:
     from ..actions.reclaim import Reclaimed
-    from ..holders.report import Holder, Holders, Unexplained
 
 _MOST_HOLDERS = 12
 _VERBS = {
@@ -21,21 +21,21 @@ _VERBS = {
 }
 
 
-def _what(holder: "Holder") -> str:
+def _what(holder: Holder) -> str:
     deleted = f", from the deleted `{holder.deleted}`" if holder.deleted else ""
     shared = f"; shared with {listed(holder.shared_with)}" if holder.shared_with else ""
     return f"{holder.description}{deleted}{shared}"
 
 
-def _row(each: "Holder | Unexplained") -> Sequence[str]:
+def _row(each: Holder | Unexplained) -> Sequence[str]:
     origin = cell_name(each.origin, each.before_tracking)
-    if not hasattr(each, "path"):
+    if isinstance(each, Unexplained):
         return size(each.bytes), each.description, origin, each.fix
     fix = each.fix if each.fix and "\n" not in each.fix else "%gpumem why"
     return size(each.bytes), f"{each.path}: {_what(each)}".replace("`", ""), origin, fix
 
 
-def holder_table(holders: "Sequence[Holder | Unexplained]") -> Table:
+def holder_table(holders: Sequence[Holder | Unexplained]) -> Table:
     return Table(("number", "text", "text", "code"), list(map(_row, holders)))
 
 
@@ -45,7 +45,7 @@ def alert(warning: Alert) -> Document:
     return Document([Text(warning.headline, "strong"), *table, *notes], is_warning=True)
 
 
-def why(result: "Holders") -> Document:
+def why(result: Holders) -> Document:
     if result._name and not result.holders:
         return Document([Text(f"`{result._name}` holds no GPU memory.")])
     parts = () if result._name else result.unexplained_parts
@@ -72,7 +72,7 @@ def why(result: "Holders") -> Document:
     return Document(blocks)
 
 
-def _in_full(holder: "Holder") -> Iterator[Block]:
+def _in_full(holder: Holder) -> Iterator[Block]:
     origin = cell_name(holder.origin, holder.before_tracking)
     yield Text(f"{size(holder.bytes)}  `{holder.path}`: {_what(holder)}  {origin}")
     if holder.fix:

@@ -112,7 +112,8 @@ def _plot(plot: Plot) -> str:
     gap = int(width > 6)
     columns = "".join(
         _box(
-            f"vertical-align:bottom;width:{width - gap}px;margin-right:{gap}px;box-sizing:content-box;"
+            f"vertical-align:bottom;box-sizing:content-box;"
+            f"width:{width - gap}px;margin-right:{gap}px;"
             f"height:{round(level * scale)}px;background:{_COLOURS['allocated']};"
             f"border-top:{round(peak * scale) - round(level * scale)}px solid {_COLOURS['cached']}",
             title=size(level) if level == peak else f"{size(level)}, peak {size(peak)}",

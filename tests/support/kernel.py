@@ -52,7 +52,15 @@ class Kernel:
     def __init__(self, prefix, env, folder):
         connection_file = str(folder / f"kernel-{uuid.uuid4()}.json")
         self.manager = KernelManager(connection_file=connection_file)
-        command = [*prefix, sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
+        command = [
+            *prefix,
+            sys.executable,
+            "-m",
+            "ipykernel_launcher",
+            "-f",
+            "{connection_file}",
+            "--log-level=ERROR",
+        ]
         self.manager._kernel_spec = KernelSpec(argv=command, language="python")
         self.manager.start_kernel(env=env, cwd=str(folder))
         self.client = self.manager.client()

@@ -1,0 +1,61 @@
+import json
+import re
+
+import pytest
+from support.machine import MIB
+
+
+def test_the_report(kernel):
+    kernel.run("before = mib(100)")
+    body = "kept = mib(200)\nspike = mib(400); time.sleep(0.2)\ndel spike; torch.cuda.empty_cache()"
+    report = json.loads(kernel.run(f"%%gpuwatch --json\n{body}").stdout)
+    (device,) = report["devices"]
+    assert [device[key] // MIB for key in ("before", "after", "peak")] == [100, 300, 700]
+    assert max(level for _, level in device["timeline"]) == 700 * MIB
+    assert report["empty_cache"] == {"calls": 1, "freed": 400 * MIB, "by_libraries": 0}
+    assert [(h["path"], h["bytes"]) for h in report["left_behind"]] == [("kept", 200 * MIB)]
+    text = kernel.run(f"%%gpuwatch\ndel kept\n{body}").text
+    assert re.search(r"GPU 0 +300 MiB +300 MiB +\+0 B +700 MiB", text)
+    assert "1 call, which freed" in text and "kept: uint8 tensor" in text
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "1 + 1",
+        "1 + 1;",
+        "import asyncio\nawait asyncio.sleep(0)\n7",
+        "def fail():\n    raise ValueError('here')\n\nfail()",
+        "\n\nx = (",
+        "%%capture\nprint('hidden')",
+    ],
+)
+@pytest.mark.parametrize("flags", ["", " --lines"])
+def test_the_cell_behaves_as_without_it(kernel, body, flags):
+    def behaviour(output):
+        return output.status, output.result, output.stdout, re.sub(r"In ?\[\d+\]", "", output.error)
+
+    plain = kernel.run(body, check=False)
+    watched = kernel.run(f"%%gpuwatch{flags}\n{body}", check=False)
+    assert behaviour(watched) == behaviour(plain)
+    assert "took" in watched.text
+
+
+def test_lines(kernel):
+    kernel.run("def make():\n    return torch.empty(30 * 2**20, dtype=torch.uint8, device='cuda')")
+    output = kernel.run("""
+        %%gpuwatch --lines --json
+        kept = []
+        for _ in range(3):
+            torch.empty(100 * 2**20, dtype=torch.uint8, device="cuda")
+            kept.append(make())
+    """)
+    lines = json.loads(output.stdout)["lines"]
+    assert [
+        (n["function"], n["line"], n["hits"], n["allocated"] // MIB, n["net"] // MIB) for n in lines
+    ] == [
+        ("make", 2, 3, 90, 90),
+        (None, 3, 3, 300, 0),
+    ]
+    assert lines[0]["source"].startswith("return torch.empty(30")
+    assert kernel.value("sys.gettrace()") is None
