@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
+from ..errors import GpumemError
 from . import facts as reading
 from . import oom_cause, pasted
 from .facts import Facts
@@ -57,12 +58,16 @@ def explain_text(text: str) -> Explanation:
 
 def explain_pieces(pieces: Iterable[str]) -> Explanation:
     best: dict[Family, _Sighting] = {}
+    is_empty = True
     for text in pasted.squeezed(pieces):
+        is_empty &= not text
         for family in FAMILIES:
             for sighting in _sightings(family, text):
                 # The last of the fullest: earlier ones may have been caught and retried.
                 if family not in best or _fullness(sighting) >= _fullness(best[family]):
                     best[family] = sighting
+    if is_empty:
+        raise GpumemError("There is no text to explain.")
     found = [family for family in FAMILIES if family in best]
     if not found:
         return Explanation(None)

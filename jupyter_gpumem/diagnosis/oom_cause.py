@@ -30,9 +30,10 @@ def judge(facts: Facts) -> Verdict:
         return verdict
     if requested is None or total is None or free is None or allocated is None:
         return _undecided(facts)
+    what = "Live tensors fill the card" if allocated > requested else "The request is too large"
     tensors = Verdict(
         "tensors",
-        f"Live tensors fill the card: {size(allocated)} in use + {size(requested)} asked for = "
+        f"{what}: {size(allocated)} in use + {size(requested)} asked for = "
         f"{size(allocated + requested)}, on a card of {size(total)} with {size(free)} free.",
     )
     if allocated + requested > total - min(_CONTEXT, total / 20):

@@ -1,6 +1,5 @@
 """Give each block to one root: the one that a person would name."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 from .graph import Graph, reach
@@ -27,6 +26,7 @@ class Claims:
         self.via: dict[int, int] = {}
         self.role: dict[int, str] = {}
         self._taken: set[int] = set()
+        self._with_own_role = graph.parents.keys() - graph.plain_tensors | graph.gradients
         self._by_root = {key: Claim(root, [key]) for key, root in graph.roots.items()}
         self.role.update(dict.fromkeys(graph.roots, TENSORS))
         if first is not None and id(first) in graph.roots:
@@ -49,7 +49,7 @@ class Claims:
         loose.sort(key=lambda r: -graph.reader.visible_bytes(graph.objects[value[r]]))
         for root in others:
             if value[root] not in self.via:
-                self._add(self._by_root[id(root)], id(root), value[root])
+                self._add(self._by_root[id(root)], id(root), [value[root]])
         self._spread_all([*models, *others, *loose])
 
     def _spread_all(self, roots: list[Root]) -> None:
@@ -60,34 +60,33 @@ class Claims:
 
     def _spread(self, claim: Claim, avoid: set[int]) -> None:
         children, via = self._graph.children, self.via
-        for parent in claim.nodes:  # it grows as we go
-            for child in children.get(parent, ()):
-                if child not in via and child not in avoid:
-                    self._add(claim, parent, child)
+        for parent in filter(children.__contains__, claim.nodes):  # it grows as we go
+            fresh = [child for child in children[parent] if child not in via and child not in avoid]
+            self._add(claim, parent, fresh)
 
-    def _add(self, claim: Claim, parent: int, child: int) -> None:
-        graph = self._graph
-        self.via[child] = parent
-        claim.nodes.append(child)
-        role, cls = self.role[parent], type(graph.objects[child])
-        if role is not GRAPH and cls is not graph.reader.plain_tensor_type:
-            if child in graph.autograd_nodes:
-                role = GRAPH
-            elif type.__subclasscheck__(graph.reader.parameter_type, cls):
-                role = PARAMETERS
-            elif issubclass(cls, graph.reader.optimizer_type):
-                role = OPTIMIZER_STATE
-        self.role[child] = GRADIENTS if role is not GRAPH and child in graph.gradients else role
-        address = graph.block_of.get(child)
-        if address is not None and address not in self._taken:
-            self._taken.add(address)
-            claim.blocks[address] = child
+    def _add(self, claim: Claim, parent: int, children: list[int]) -> None:
+        graph, inherited = self._graph, self.role[parent]
+        adopted = dict.fromkeys(children, parent)
+        self.via.update(adopted)
+        claim.nodes += adopted
+        self.role.update(dict.fromkeys(adopted, inherited))
+        for child in adopted.keys() & self._with_own_role if inherited is not GRAPH else ():
+            self.role[child] = self._own_role(child) or inherited
+        block_of, taken = graph.block_of, self._taken
+        for child in filter(block_of.__contains__, adopted):
+            if (address := block_of[child]) not in taken:
+                taken.add(address)
+                claim.blocks[address] = child
 
-    def roles(self, blocks: dict[int, int], sizes: dict[int, int]) -> dict[str, int]:
-        totals: Counter[str] = Counter()
-        for address, node in blocks.items():
-            totals[self.role[node]] += sizes[address]
-        return dict(totals.most_common())
+    def _own_role(self, key: int) -> str | None:
+        graph, cls = self._graph, type(self._graph.objects[key])
+        if key in graph.autograd_nodes:
+            return GRAPH
+        if key in graph.gradients:
+            return GRADIENTS
+        if type.__subclasscheck__(graph.reader.parameter_type, cls):
+            return PARAMETERS
+        return OPTIMIZER_STATE if issubclass(cls, graph.reader.optimizer_type) else None
 
 
 def _plainest_first(root: Root) -> tuple[bool, bool, str]:

@@ -43,6 +43,11 @@ class Fix(NamedTuple):
     advice: str
 
 
+class _Target(NamedTuple):
+    blocks: set[int]
+    bytes: int
+
+
 class _Option(NamedTuple):
     code: str
     plan: Plan
@@ -56,9 +61,11 @@ class Fixer:
 
     def fix(self, holder: Portrait, sharers: list[Root], role_of: dict[int, str]) -> Fix:
         # What is lying about in a model can go without the model.
-        loose = {a for a, node in holder.blocks.items() if role_of[node] not in MODEL_ROLES}
-        is_mostly_model = self._survey.bytes_of(loose) < holder.bytes / 4
-        target = set(holder.blocks) if is_mostly_model else loose
+        of_model = sum(holder.roles.get(role, 0) for role in MODEL_ROLES)
+        target = _Target(set(holder.blocks), holder.bytes)
+        if 0 < of_model <= holder.bytes * 3 / 4:
+            loose = {a for a, node in holder.blocks.items() if role_of[node] not in MODEL_ROLES}
+            target = _Target(loose, holder.bytes - of_model)
         tried = []
         for option in self._options(holder, sharers, target):
             if self._covers(option.plan.freed, target):
@@ -75,14 +82,11 @@ class Fixer:
                     )
         return Fix(None, None, _in_words(holder.root, sharers))
 
-    def _covers(self, freed: set[int], target: set[int]) -> bool:
-        wanted = self._survey.bytes_of(target)
-        left = self._survey.bytes_of(target - freed)
-        return left <= wanted / 50 or left <= min(MIB, wanted / 4)
+    def _covers(self, freed: set[int], target: _Target) -> bool:
+        left = self._survey.bytes_of(target.blocks - freed)
+        return left <= target.bytes / 50 or left <= min(MIB, target.bytes / 4)
 
-    def _options(
-        self, holder: Portrait, sharers: list[Root], target: set[int]
-    ) -> Iterator[_Option]:
+    def _options(self, holder: Portrait, sharers: list[Root], target: _Target) -> Iterator[_Option]:
         source = holder.root.source
         if source in (Source.HIDDEN, Source.GARBAGE):
             yield _Option(CLEAN, self._planner.clean(), "None of your variables holds this.")
@@ -109,12 +113,12 @@ class Fixer:
             if not is_in_code:
                 yield from self._removals(holder, sharers)
 
-    def _command(self, name: str, root: Root, others: list[Root], target: set[int]) -> _Option:
+    def _command(self, name: str, root: Root, others: list[Root], target: _Target) -> _Option:
         """The command on as few names as will do."""
         plan_for = self._planner.for_command(name)
         roots = [root, *others]
         plan = plan_for(roots)
-        if len(others) <= _MOST_NAMES_TO_TRIM and self._covers(plan.freed, target):
+        if 0 < len(others) <= _MOST_NAMES_TO_TRIM and self._covers(plan.freed, target):
             for other in others:
                 # An optimizer must follow its parameters, or the next step would fail.
                 value = self._graph.objects[self._graph.children[id(other)][0]]

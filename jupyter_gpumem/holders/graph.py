@@ -4,7 +4,8 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from itertools import chain, repeat
+from itertools import chain, compress, filterfalse, repeat
+from operator import gt
 from typing import Any
 
 from .kinds import Kind
@@ -34,6 +35,9 @@ class Graph:
         self.objects, self.base_of = walk.objects, walk.base_of
         self.block_of = walk.block_users()
         self.owners, self.gradients = walk.owners, walk.gradients
+        self.tensors, self.movable = walk.tensors, walk.movable
+        self.plain_tensors = walk.plain_tensors
+        self._has_swept = walk.has_swept
         self.reader, self.kinds = walk.reader, walk.kinds
         self.parents: dict[int, list[int]] = {}
         self.children: dict[int, list[int]] = {}
@@ -41,6 +45,12 @@ class Graph:
         self.roots = {key: walk.roots[key] for key in self.parents.keys() & walk.roots.keys()}
         self.autograd_nodes = {k for k in self.parents.keys() & walk.uncounted if self._is_node(k)}
         self._users = Counter(self.block_of.values())
+        self.blocks = self._users.keys()
+        self._sharing: dict[int, list[int]] = {}  # the users of each block that has several
+        if len(self._users) < len(self.block_of):
+            for key, address in self.block_of.items():
+                if self._users[address] > 1:
+                    self._sharing.setdefault(address, []).append(key)
         self.unseen = self._with_unseen_references(walk)
         self.pinned = self._storages_with_unseen_users(walk)
         self.garbage: Root | None = None
@@ -49,6 +59,8 @@ class Graph:
         """Root what no name leads to. Call it once, when the walk is over."""
         for key in self.unseen:
             self._add_root(Root(Source.NATIVE, ""), [key])
+        if not self._has_swept:  # then every node was reached from a root
+            return
         unreachable = self.parents.keys() - reach(self.roots, self.children)
         stuck = self._uncollectable(set(unreachable))
         if stuck:
@@ -65,7 +77,13 @@ class Graph:
         return self.roots_above(users)
 
     def roots_above(self, nodes: Iterable[int]) -> list[Root]:
-        return [self.roots[key] for key in reach(nodes, self.parents) & self.roots.keys()]
+        parents = chain.from_iterable(map(self.parents.__getitem__, nodes))
+        return [self.roots[key] for key in reach(parents, self.parents) if key in self.roots]
+
+    def roots_sharing(self, users: dict[int, int]) -> list[Root]:
+        """`roots_holding`, faster for having one user of each block."""
+        others = (self._sharing[address] for address in self._sharing.keys() & users.keys())
+        return self.roots_above(chain(users.values(), *others))
 
     def blocks_under(self, roots: Iterable[Root], cuts: Cuts | None = None) -> set[int]:
         below = reach(map(id, roots), {**self.children, **cuts} if cuts else self.children)
@@ -95,8 +113,10 @@ class Graph:
 
     def freed_blocks(self, gone: AbstractSet[int]) -> set[int]:
         """The blocks of which every user is among the nodes that are `gone`."""
-        lost = Counter(map(self.block_of.__getitem__, self.block_of.keys() & gone))
-        return {address for address, _ in lost.items() & self._users.items()}
+        freed = set(filter(None, map(self.block_of.get, gone)))
+        shared = self._sharing.keys() & freed if self._sharing else ()
+        freed -= {a for a in shared if not all(key in gone for key in self._sharing[a])}
+        return freed
 
     def _is_node(self, key: int) -> bool:
         return self.kind(key) is Kind.NODE
@@ -128,27 +148,29 @@ class Graph:
                     children[parent] = [key]
                     pending.append(parent)
 
-    def _spare_references(self, keys: Iterable[int]) -> Iterable[int]:
+    def _spare_references(self, keys: Iterable[int]) -> list[int]:
         """Each object's reference count, less the walk's own reference and this call's."""
         probe = {0: object()}
         ours = next(map(sys.getrefcount, map(probe.__getitem__, [0])))
-        return (n - ours for n in map(sys.getrefcount, map(self.objects.__getitem__, keys)))
+        return [n - ours for n in map(sys.getrefcount, map(self.objects.__getitem__, keys))]
 
     def _with_unseen_references(self, walk: Walk) -> set[int]:
-        keys = list(self.parents.keys() - self.roots.keys() - walk.uncounted)
-        counts = list(self._spare_references(keys))
+        exempt = walk.uncounted.union(self.roots)
+        keys = list(filterfalse(exempt.__contains__, self.parents))
+        counts = self._spare_references(keys)
+        edges = map(len, map(self.parents.__getitem__, keys))
+        doubtful = {*compress(keys, map(gt, counts, edges)), *self.owners.keys() & keys}
         unseen = set()
-        for key, references in zip(keys, counts, strict=True):
-            seen = len(self.parents[key])
-            if references <= seen and key not in self.owners:
-                continue  # then C++ has none either, where it takes a Python reference
+        for key, references in zip(doubtful, self._spare_references(doubtful), strict=True):
             owners = len(self.owners.get(key, ()))
             users = self._native_users(self.objects[key])
-            expected = seen - owners + (self.reader.native_reference if users else 0)
+            expected = (
+                len(self.parents[key]) - owners + (self.reader.native_reference if users else 0)
+            )
             if references > expected or (users > owners and self.kind(key) is Kind.TENSOR):
                 unseen.add(key)
-        if not self.reader.native_reference:
-            tensors = (key for key in self.block_of if self.kind(key) is Kind.TENSOR)
+        if not self.reader.native_reference:  # then a use from C++ shows in no Python count
+            tensors = self.tensors.intersection(self.block_of)
             users_of = self.reader.tensor_users
             unseen.update(k for k in tensors if k not in self.owners and users_of(self.objects[k]))
         return unseen
@@ -157,13 +179,15 @@ class Graph:
         kind = self.kinds.of(value)
         if kind is Kind.TENSOR:
             return self.reader.tensor_users(value)
-        return self.reader.storage_users(value) if kind is Kind.STORAGE else 0
+        return self.reader.storage_users([value])[0] if kind is Kind.STORAGE else 0
 
     def _storages_with_unseen_users(self, walk: Walk) -> set[int]:
         keys = list(walk.storage_at.values())
-        counts = list(self._spare_references(keys))
-        users = map(self.reader.storage_users, map(self.objects.__getitem__, keys))
+        counts = self._spare_references(keys)
+        users = self.reader.storage_users(map(self.objects.__getitem__, keys))
         native, seen, walked = self.reader.native_reference, self._users, self.block_of
+        if sum(users) == len(walked) and max(counts, default=0) <= native:
+            return set()
         return {
             address
             for address, key, references, tensors in zip(

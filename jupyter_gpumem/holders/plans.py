@@ -4,11 +4,11 @@ so a promise, a dry run and the real thing cannot disagree."""
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 from ..ledger import cache
 from ..units import KIB, MIB
 from .graph import Cuts, reach
-from .kinds import Kind
 from .roots import Root, Source
 from .survey import Survey
 
@@ -33,9 +33,7 @@ class Planner:
         self._hidden = self._graph.roots_from(Source.HIDDEN)
         self._errors = {r for r in self._hidden if r.slot and r.slot.sort == "traceback"}
         self._clean: Plan | None = None
-        found = set(self._graph.block_of.values())
-        unfound = survey.sizes.keys() - found - survey.workspaces
-        self._has_mystery = survey.bytes_of(unfound) > 2 * MIB
+        self._has_mystery = survey.bytes_of(survey.unfound) > 2 * MIB
 
     def net_bytes(self, plan: Plan) -> int:
         return self._survey.bytes_of(plan.freed) - sum(plan.added)
@@ -95,31 +93,28 @@ class Planner:
         dying = self._graph.dying_nodes({**self._all_cuts(plan), **native})
         return self._graph.freed_blocks(dying | set(plan.moved))
 
-    def _tensors_under(self, roots: Sequence[Root]) -> list[int]:
+    def _tensors_under(self, roots: Sequence[Root]) -> set[int]:
         """The tensors that the user can get at from these roots: not a graph's, nor a base."""
         graph = self._graph
         edges = graph.children
         if graph.base_of:
             views = graph.base_of.keys() & edges.keys()
             edges = edges | {v: [c for c in edges[v] if c != graph.base_of[v]] for v in views}
-        below = reach(map(id, roots), edges, graph.autograd_nodes)
-        plain, objects = graph.reader.plain_tensor_type, graph.objects
-        return [k for k in below if type(objects.get(k)) is plain or graph.kind(k) is Kind.TENSOR]
+        return reach(map(id, roots), edges, graph.autograd_nodes) & graph.tensors
 
-    def _movable(self, tensors: list[int]) -> list[int]:
-        graph = self._graph
-        is_plain, objects = graph.reader.is_plain, graph.objects
-        return [key for key in tensors if key in graph.block_of and is_plain(objects[key])]
+    def _movable(self, tensors: set[int]) -> list[int]:
+        return list(filter(self._graph.block_of.__contains__, tensors & self._graph.movable))
 
-    def _detaching(self, tensors: list[int], moved: list[int]) -> Plan:
+    def _detaching(self, tensors: set[int], moved: list[int]) -> Plan:
         graph = self._graph
-        nodes, plan, moving = graph.autograd_nodes, Plan(moved=moved), set(moved)
-        for key in graph.children.keys() & tensors:
+        nodes, plan = graph.autograd_nodes, Plan(moved=moved)
+        moving = graph.base_of.keys() & moved if graph.base_of else ()
+        for key in tensors.intersection(graph.children):
             base = graph.base_of.get(key)
             has_graph = not nodes.isdisjoint(
                 [*graph.children[key], *graph.children.get(base or 0, ())]
             )
-            wanted = has_graph or (base is not None and key in moving)
+            wanted = has_graph or key in moving
             if wanted and graph.reader.can_drop_graph(graph.objects[key]):
                 plan.detached.append(key)
                 plan.cuts[key] = [c for c in graph.children[key] if c not in nodes and c != base]
@@ -146,12 +141,11 @@ class Planner:
             plan.hidden = list({*plan.hidden, *self._errors})
         dying = graph.dying_nodes(self._all_cuts(plan))
         # A view that a surviving graph has saved cannot be moved.
-        stuck = {
-            key
-            for key in (graph.base_of.keys() & graph.owners.keys()).intersection(plan.moved)
-            if not dying.issuperset(graph.owners[key])
-        }
-        plan.freed = graph.freed_blocks(dying.union(plan.moved) - stuck) - graph.pinned
+        saved_views = graph.base_of.keys() & graph.owners.keys()
+        stuck = {key for key in saved_views - dying if not dying.issuperset(graph.owners[key])}
+        gone = dying.union(filterfalse(stuck.__contains__, plan.moved))
+        plan.freed = graph.freed_blocks(gone)
+        plan.freed -= graph.pinned
         opaque = (graph.reader.is_opaque(graph.objects[k]) for k in dying & graph.autograd_nodes)
         plan.certain = self._survey.complete and not (self._has_mystery and any(opaque))
         return plan

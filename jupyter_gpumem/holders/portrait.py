@@ -2,6 +2,7 @@
 
 from collections import deque
 from functools import cached_property
+from itertools import compress
 
 from ..units import KIB, counted, listed, size
 from . import steps
@@ -21,24 +22,23 @@ class Portrait:
     ) -> None:
         self._survey, self._graph, self._claims = survey, survey.graph, claims
         self._claim, self.root, self.blocks = claim, claim.root, blocks
-        self.bytes = survey.bytes_of(blocks)
-        self.roles = claims.roles(blocks, survey.sizes)
-        self._weight = dict.fromkeys(claim.nodes, 0)
-        self._weights_only = dict.fromkeys(claim.nodes, 0)
-        self._weigh()
+        sizes = dict(zip(blocks.values(), map(survey.sizes.__getitem__, blocks), strict=True))
+        roles = list(map(claims.role.__getitem__, sizes))
+        totals = {r: sum(compress(sizes.values(), map(r.__eq__, roles))) for r in set(roles)}
+        self.roles = dict(sorted(totals.items(), key=lambda item: (-item[1], item[0])))
+        self.bytes = sum(totals.values())
+        self._tensor_count = len(roles) - roles.count(GRAPH)
+        self._weight = self._summed_upwards(sizes)
+        self._weights_only: dict[int, int] = {}
+        if PARAMETERS in totals:
+            of_models = (role in (PARAMETERS, GRADIENTS) for role in roles)
+            self._weights_only = self._summed_upwards(dict(compress(sizes.items(), of_models)))
 
-    def _weigh(self) -> None:
-        weight, weights_only, via = self._weight, self._weights_only, self._claims.via
-        for address, node in self.blocks.items():
-            weight[node] = self._survey.sizes[address]
+    def _summed_upwards(self, sizes: dict[int, int]) -> dict[int, int]:
+        weight, via = dict.fromkeys(self._claim.nodes, 0) | sizes, self._claims.via
         for node in reversed(self._claim.nodes[1:]):
             weight[via[node]] += weight[node]
-        if PARAMETERS in self.roles:
-            for address, node in self.blocks.items():
-                if self._claims.role[node] in (PARAMETERS, GRADIENTS):
-                    weights_only[node] = self._survey.sizes[address]
-            for node in reversed(self._claim.nodes[1:]):
-                weights_only[via[node]] += weights_only[node]
+        return weight
 
     def _branches(self, node: int, share: float) -> list[int]:
         """The children of `node` that have `share` of the bytes; none if it is one thing."""
@@ -46,18 +46,16 @@ class Portrait:
         is_model = is_a(value, graph.reader.module_type)
         if node in graph.autograd_nodes or is_a(value, graph.reader.optimizer_type):
             return []
-        if is_model and self._weights_only[node] >= _BULK * self._weight[node]:
+        if is_model and self._weights_only.get(node, 0) >= _BULK * self._weight[node]:
             return []
-        if is_a(value, list, tuple, set, deque):
+        if is_a(value, list, tuple, set, deque) or graph.kind(node) is Kind.TENSOR:
             share = _BULK
-        if graph.kind(node) is Kind.TENSOR:
-            share = _BULK
-        least, via = share * self.bytes, self._claims.via
+        least, weight, via = share * self.bytes, self._weight.get, self._claims.via
+        heavy = (child for child in graph.children.get(node, ()) if weight(child, 0) >= least)
         return [
             child
-            for child in dict.fromkeys(graph.children.get(node, ()))
-            if self._weight.get(child, 0) >= least
-            and via[child] == node
+            for child in dict.fromkeys(heavy)
+            if via[child] == node
             and child not in graph.autograd_nodes
             and graph.kind(child) is not Kind.LEAF
         ]
@@ -138,7 +136,7 @@ class Portrait:
             ]
             is_named = is_a(value, graph.reader.module_type, graph.reader.optimizer_type)
             return (f"{class_name(type(value))}: " if is_named else "") + ", ".join(parts).strip()
-        count = sum(self._claims.role[node] is not GRAPH for node in self.blocks.values())
+        count = self._tensor_count
         viewed = self._survey.bytes_of(self.small_views)
         if viewed >= self.bytes / 4:
             what = (

@@ -65,9 +65,6 @@ class _Report:
         self._pinning = cache.pinning_blocks(survey.segments)
         self._fixer = Fixer(survey)
         self._complete = survey.complete
-        self._users: dict[int, list[int]] = {}
-        for node, address in self._graph.block_of.items():
-            self._users.setdefault(address, []).append(node)
 
     def build(self, name: str | None, only: Callable[[int, int | None], bool] | None) -> Holders:
         survey = self._survey
@@ -83,13 +80,15 @@ class _Report:
                 unexplained[reason] |= claim.blocks.keys()
                 continue
             for device, on_device in survey.blocks_on.items():
-                blocks = {a: n for a, n in claim.blocks.items() if a in on_device and a in wanted}
+                blocks = claim.blocks
+                if only or len(survey.blocks_on) > 1:
+                    blocks = {a: n for a, n in blocks.items() if a in on_device and a in wanted}
                 if blocks and self._is_asked_for(claim, name, named):
                     shares.append((claim, device, blocks))
         unexplained["cublas"] = survey.workspaces
-        unfound = survey.sizes.keys() - self._users.keys() - survey.workspaces
-        unexplained["native" if survey.complete else "not_searched"] |= unfound
-        shares.sort(key=lambda share: -survey.bytes_of(share[2]))
+        unexplained["native" if survey.complete else "not_searched"] |= survey.unfound
+        if len(shares) > 1:
+            shares.sort(key=lambda share: -survey.bytes_of(share[2]))
         holders: list[Holder] = []
         for claim, device, blocks in shares:
             if holders and time.monotonic() > self._deadline:
@@ -98,7 +97,9 @@ class _Report:
             else:
                 holders.append(self._holder(claims, claim, device, blocks))
         parts = [
-            part for r, found in unexplained.items() for part in self._parts(r, found & wanted)
+            part
+            for r, found in unexplained.items()
+            for part in self._parts(r, {a for a in found if a in wanted})
         ]
         parts.sort(key=lambda part: -part.bytes)
         total = sum(part.bytes for part in parts)
@@ -121,7 +122,7 @@ class _Report:
 
     def _holder(self, claims: Claims, claim: Claim, device: int, blocks: dict[int, int]) -> Holder:
         portrait = Portrait(self._survey, claims, claim, blocks)
-        above = self._graph.roots_above(node for a in blocks for node in self._users[a])
+        above = self._graph.roots_sharing(blocks)
         sharers = sorted(
             (root for root in above if root is not claim.root and root.source <= Source.NATIVE),
             key=lambda root: (root.source, root.label),
@@ -152,7 +153,7 @@ class _Report:
 
     def _parts(self, reason: Reason, blocks: Collection[int]) -> Iterable[Unexplained]:
         for device, on_device in self._survey.blocks_on.items():
-            if here := on_device.keys() & blocks:
+            if here := {address for address in blocks if address in on_device}:
                 origin = self._origin(here)
                 yield Unexplained(
                     reason=reason,
@@ -164,12 +165,14 @@ class _Report:
                     fix="%gpumem why" if reason == "not_searched" else RELEASE,
                 )
 
-    def _origin(self, blocks: Iterable[int]) -> int | None:
+    def _origin(self, blocks: Collection[int]) -> int | None:
         """The first cell by the end of which over half of these bytes were there."""
-        by_cell: dict[int | None, int] = {}
-        for address in blocks:
-            cell = self._cells[address]
-            by_cell[cell] = by_cell.get(cell, 0) + self._survey.sizes[address]
+        cells = list(map(self._cells.__getitem__, blocks))
+        if len(set(cells)) == 1:
+            return cells[0]
+        by_cell: Counter[int | None] = Counter()
+        for cell, address in zip(cells, blocks, strict=True):
+            by_cell[cell] += self._survey.sizes[address]
         missing = sum(by_cell.values()) / 2
         for cell in sorted(each for each in by_cell if each is not None):
             missing -= by_cell[cell]

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, compress, repeat, tee
+from itertools import chain, compress, repeat
 from operator import is_not
 from typing import Any
 
@@ -23,7 +23,6 @@ from .walk import OutOfTime, Walk
 _GLANCE, _LONGER_LOOK = 512, 8192  # objects looked at in a row without finding GPU memory
 _MOST_YOUNG_OBJECTS = 50_000
 _MOST_REFERRER_SEARCHES = 16
-_ANY_ADDRESS = range(1, 2**64)
 
 
 @dataclass
@@ -35,6 +34,7 @@ class Survey:
     sizes: dict[int, int]  # of every allocated block, by address
     blocks_on: dict[int, dict[int, int]]  # the same, by card
     workspaces: set[int]
+    unfound: set[int]  # the other blocks that no object was seen to use
     complete: bool  # false if time ran out
 
     def bytes_of(self, blocks: Iterable[int]) -> int:
@@ -64,9 +64,10 @@ def surveyed(shell: Shell, seconds: float = math.inf) -> Iterator[Survey]:
         try:
             graph, complete = _search(walk, roots, segments, sizes)
             graph.add_unnamed_roots()
-            unfound = sizes.keys() - graph.block_of.values()
+            unfound = sizes.keys() - graph.blocks
+            workspaces = _workspaces(segments, unfound)
             yield Survey(
-                graph, segments, sizes, blocks_on, _workspaces(segments, unfound), complete
+                graph, segments, sizes, blocks_on, workspaces, unfound - workspaces, complete
             )
         finally:
             walk.close()
@@ -78,7 +79,7 @@ def slots_holding_tensors(shell: Shell, names: list[str]) -> list[Slot]:
     `names`, to memory that those variables lead to as well."""
     with allocator.collector_paused(), tensors.undisturbed():
         roots = Roots(shell)
-        walk = Walk(tensors.reader(), _ANY_ADDRESS, roots.fences, math.inf)
+        walk = Walk(tensors.reader(), None, roots.fences, math.inf)
         try:
             _start_all(walk, roots, near=True)
             walk.resume()
@@ -97,11 +98,12 @@ def _search(
 ) -> tuple[Graph, bool]:
     try:
         for _ in _widening(walk, roots):
-            unfound = sizes.keys() - walk.block_of.values()
+            unfound = sizes.keys() - walk.storage_at.keys()
             if len(unfound) < 256 and unfound == _workspaces(segments, unfound):
                 graph = Graph(walk)
                 if not graph.unseen and not graph.pinned:
                     return graph, True
+                del graph  # or the next stage would find it in the heap
         _whole_heap(walk)
     except OutOfTime as error:
         error.__traceback__ = None  # its frames hold objects that were being looked at
@@ -115,7 +117,7 @@ def _widening(walk: Walk, roots: Roots) -> Iterator[None]:
     """Walk in stages, cheapest first, and pause after each."""
     _start_all(walk, roots, near=True)
     yield
-    # Printing a traceback leaves young garbage that refers to its frames.
+    # A cycle that waits for the collector is usually young.
     young = _tracked_objects(0, 1)
     if len(young) < _MOST_YOUNG_OBJECTS:
         walk.sweep(young, _LONGER_LOOK)
@@ -149,8 +151,10 @@ def _whole_heap(walk: Walk) -> None:
 def _tracked_objects(*generations: int | None) -> list[Any]:
     """What the collector tracks, but no tuples: a second reference to one that another thread is
     still filling makes that thread fail. All of it runs in C, so no thread can come between."""
-    found, same = tee(chain.from_iterable(map(gc.get_objects, generations)))
-    return list(compress(found, map(is_not, map(type, same), repeat(tuple))))
+    found: list[Any] = []
+    fill = filter(None, map(found.extend, map(gc.get_objects, generations)))
+    no_tuples = compress(found, map(is_not, map(type, found), repeat(tuple)))
+    return list(chain(fill, no_tuples, iter(found.clear, None)))
 
 
 def _workspaces(segments: list[Segment], unfound: set[int]) -> set[int]:

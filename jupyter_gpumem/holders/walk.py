@@ -7,17 +7,20 @@ that the walk has to it, which is what lets reference counts be checked afterwar
 import gc
 import time
 from collections.abc import Container, Iterable
-from itertools import compress, islice
+from itertools import compress, repeat
+from operator import is_
+from types import TracebackType
 from typing import Any
 
 from ..probes.tensors import TensorReader
-from .kinds import Kind, Kinds, class_name, collection_type, home_of
+from .barren import CHUNK, classes_if_barren, starts_barren
+from .kinds import Kind, Kinds, class_name, home_of
 from .roots import Root, Source
 
 NOBODY = 0  # the parent of an object that was found lying in the heap
-_CHUNK = 1000
-_SAMPLE = 16
-_LEAF, _PLAIN, _COLLECTION, _CLASS = Kind.LEAF, Kind.PLAIN, Kind.COLLECTION, Kind.CLASS
+_STRIDE = 64  # objects between looks at the clock
+_LEAF, _PLAIN, _COLLECTION = Kind.LEAF, Kind.PLAIN, Kind.COLLECTION
+_CLASS, _TENSOR = Kind.CLASS, Kind.TENSOR
 
 # An object to look into, or more of one's referents to take in.
 Task = int | tuple[int, list[Any]]
@@ -29,7 +32,7 @@ class OutOfTime(Exception):
 
 class Walk:
     def __init__(
-        self, reader: TensorReader, blocks: Container[int], fences: set[int], deadline: float
+        self, reader: TensorReader, blocks: Container[int] | None, fences: set[int], deadline: float
     ) -> None:
         self.reader = reader
         self.kinds = Kinds(reader)
@@ -40,10 +43,15 @@ class Walk:
         self.owners: dict[int, list[int]] = {}  # references from PyTorch's C++ side
         self.block_of: dict[int, int] = {}  # of each tensor and storage
         self.storage_at: dict[int, int] = {}
+        self.tensors: set[int] = set()
+        self.movable: set[int] = set()  # ordinary tensors, which can be given a new storage
+        self.plain_tensors: set[int] = set()  # of no subclass, not even Parameter
+        self.has_swept = False
         self.base_of: dict[int, int] = {}
         self.gradients: set[int] = set()
         self.uncounted: set[int] = set()  # objects whose references were not all noted
-        self._blocks = blocks
+        self._blocks = blocks  # None where the allocator has no map: then any GPU address counts
+        self._tensors: list[int] = []  # waiting to be looked into together
         self._deadline = deadline
         self._fences = fences | {id(self), id(self.objects), id(self.roots), id(vars(self))}
         self._postponed: list[list[Task]] = []
@@ -59,6 +67,7 @@ class Walk:
     def start(self, root: Root, referents: list[Any], patience: int | None = None) -> None:
         """Walk from a root. Postpone the rest after `patience` objects without a find."""
         self.roots[id(root)] = root
+        self._fences.add(id(root))
         self._drain([self._batch(id(root), referents)], patience)
 
     def resume(self, patience: int | None = None) -> None:
@@ -79,6 +88,7 @@ class Walk:
         """Take in objects that no root has led to: garbage, or what only C code refers to."""
         fresh = list(compress(found, [key not in self.parent for key in map(id, found)]))
         found.clear()
+        self.has_swept = True
         self._drain([self._batch(NOBODY, fresh)], patience)
 
     def block_users(self) -> dict[int, int]:
@@ -86,9 +96,9 @@ class Walk:
         idle = {
             key
             for key in self.block_of.keys() & self.storage_at.values()
-            if self.parent[key] == NOBODY
+            if self.parent.get(key) == NOBODY
             and key not in self.more_parents
-            and self.reader.storage_users(self.objects[key])
+            and self.reader.storage_users([self.objects[key]])[0]
         }
         return {k: a for k, a in self.block_of.items() if k not in idle} if idle else self.block_of
 
@@ -97,51 +107,59 @@ class Walk:
         return parent, referents
 
     def _drain(self, stack: list[Task], patience: int | None) -> None:
+        heavy: list[Task] | None = None if patience is None else []
+        idle = 0
+        while stack and (patience is None or idle < patience):
+            if time.monotonic() > self._deadline:
+                raise OutOfTime
+            found = len(self.block_of)
+            self._take_steps(stack, heavy)
+            while self._tensors:
+                self._look_into_tensors(stack)
+            idle = idle + _STRIDE if len(self.block_of) == found else 0
+        if stack or heavy:
+            self._postponed.append([*(heavy or ()), *stack])
+
+    def _take_steps(self, stack: list[Task], heavy: list[Task] | None) -> None:
+        """A short stretch of the walk. Large collections of plain data are put aside in `heavy`."""
         objects, by_type = self.objects, self.kinds.by_type
-        found, idle, steps = len(self.block_of), 0, 0
-        heavy: list[Task] = []
-        while stack:
-            steps += 1
-            if not steps & 63:
-                if time.monotonic() > self._deadline:
-                    raise OutOfTime
-                idle = idle + 64 if len(self.block_of) == found else 0
-                found = len(self.block_of)
-                if patience is not None and idle >= patience:
-                    break
+        for _ in range(_STRIDE):
+            if not stack:
+                return
             task = stack.pop()
-            if type(task) is tuple:
+            if not isinstance(task, int):
                 self._take_chunk(*task, stack)
-                if task[1]:
-                    steps |= 63  # a chunk is slow enough to look at the clock after each
-                continue
-            assert type(task) is int
+                return
             value = objects[task]
             kind = by_type[id(type(value))]
-            if kind is Kind.TENSOR:
-                self._look_into_tensor(task, value, stack)
-                continue
-            if kind is _COLLECTION and patience is not None and self._looks_barren(value):
+            if (
+                heavy is not None
+                and kind is _COLLECTION
+                and starts_barren(value, self.kinds, self._fences)
+            ):
                 heavy.append(task)
                 continue
             referents = gc.get_referents(value)
-            if kind is not _PLAIN and kind is not _COLLECTION:
+            if type(value) is TracebackType:
+                # Garbage from printing a traceback refers to its frames, and little else does.
+                self.uncounted.add(id(value.tb_frame))
+            elif kind is not _PLAIN and kind is not _COLLECTION:
                 self._look_inside(task, value, kind, referents, stack)
-            if len(referents) > _CHUNK:
+            if len(referents) > CHUNK:
                 stack.append(self._batch(task, referents))
             else:
                 self._take(task, referents, stack)
-        if stack or heavy:
-            self._postponed.append(heavy + stack)
 
     def _take_chunk(self, parent: int, referents: list[Any], stack: list[Task]) -> None:
-        chunk = referents[-_CHUNK:]
-        del referents[-_CHUNK:]
+        chunk = referents[-CHUNK:]
+        del referents[-CHUNK:]
         if referents:
             stack.append((parent, referents))
         else:
             self._fences.discard(id(referents))
-        classes = self._classes_if_barren(chunk) if len(chunk) == _CHUNK else None
+        classes = (
+            classes_if_barren(chunk, self.kinds, self._fences) if len(chunk) == CHUNK else None
+        )
         if classes is not None:
             self.uncounted.update(map(id, classes))
         self._take(parent, chunk if classes is None else classes, stack)
@@ -162,50 +180,65 @@ class Walk:
             else:
                 first[key] = parent
                 self.objects[key] = child
-                stack.append(key)
+                (self._tensors if kind is _TENSOR else stack).append(key)
 
     def _take_native(self, owner: int, child: Any, stack: list[Task]) -> None:
         self.owners.setdefault(id(child), []).append(owner)
         self._take(NOBODY, (child,), stack)
 
-    def _look_into_tensor(self, key: int, tensor: Any, stack: list[Task]) -> None:
-        reader = self.reader
-        referents = gc.get_referents(tensor)
-        if len(referents) != 1 or id(referents[0]) not in self._fences:  # more than its class
-            self._take(key, referents, stack)
-        storage = reader.storage(tensor)
-        if storage is not None:
-            self._note_block(key, storage)
-        else:
-            for address in reader.sparse_addresses(tensor):
-                if address in self._blocks:
-                    part = object()
-                    self.objects[id(part)], self.block_of[id(part)] = part, address
-                    self.owners[id(part)] = [key]
-        if (base := reader.base(tensor)) is not None:
-            self.base_of[key] = id(base)
-            self._take_native(key, base, stack)
-        grad_fn = reader.grad_fn(tensor)
-        # The collector does see a custom function's node when the tensor is its only owner.
-        if grad_fn is not None and not any(each is grad_fn for each in referents):
-            self._take_native(key, grad_fn, stack)
-        if (grad := reader.grad(tensor, grad_fn)) is not None:
-            self.gradients.add(id(grad))
-            self._take_native(key, grad, stack)
+    def _look_into_tensors(self, stack: list[Task]) -> None:
+        keys, self._tensors = self._tensors, []
+        tensors = list(map(self.objects.__getitem__, keys))
+        storages = self.reader.storages(tensors)
+        self._note_blocks(keys, storages)
+        reader, fences = self.reader, self._fences
+        self.tensors.update(keys)
+        is_exact = map(is_, map(type, tensors), repeat(reader.plain_tensor_type))
+        self.plain_tensors.update(compress(keys, is_exact))
+        self.movable.update(compress(keys, map(reader.is_plain, tensors)))
+        for key, tensor, storage in zip(keys, tensors, storages, strict=True):
+            referents = gc.get_referents(tensor)
+            if len(referents) != 1 or id(referents[0]) not in fences:  # more than its class
+                self._take(key, referents, stack)
+            if storage is None:
+                parts = reader.sparse_storages(tensor)
+                stand_ins = {id(each): each for each in (object() for _ in parts)}
+                self.objects.update(stand_ins)
+                self.owners.update((each, [key]) for each in stand_ins)
+                self._note_blocks(list(stand_ins), parts)
+            if (base := reader.base(tensor)) is not None:
+                self.base_of[key] = id(base)
+                self._take_native(key, base, stack)
+            grad_fn = reader.grad_fn(tensor)
+            # The collector does see a custom function's node when the tensor is its only owner.
+            if grad_fn is not None and not any(each is grad_fn for each in referents):
+                self._take_native(key, grad_fn, stack)
+            # Asking any other tensor for its gradient draws a warning.
+            may_have_grad = grad_fn is None or reader.retains_grad(tensor)
+            if may_have_grad and (grad := reader.grad(tensor)) is not None:
+                self.gradients.add(id(grad))
+                self._take_native(key, grad, stack)
 
-    def _note_block(self, key: int, storage: Any) -> None:
-        address = self.reader.address(storage)
-        if address in self._blocks:
-            self.block_of[key] = address
-            self.storage_at[address] = id(storage)
-            self.objects[id(storage)] = storage
+    def _note_blocks(self, keys: list[int], storages: list[Any]) -> None:
+        if self._blocks is None:
+            addresses = [0 if each is None else self.reader.address(each) for each in storages]
+            on_gpu = list(map(bool, addresses))
+        else:
+            addresses = self.reader.addresses(storages)
+            on_gpu = list(map(self._blocks.__contains__, addresses))
+        if not all(on_gpu):
+            keys, storages = list(compress(keys, on_gpu)), list(compress(storages, on_gpu))
+            addresses = list(compress(addresses, on_gpu))
+        self.block_of.update(zip(keys, addresses, strict=True))
+        self.storage_at.update(zip(addresses, map(id, storages), strict=True))
+        self.objects.update(zip(map(id, storages), storages, strict=True))
 
     def _look_inside(
         self, key: int, value: Any, kind: Kind, referents: list[Any], stack: list[Task]
     ) -> None:
         """Add what the collector does not see."""
         if kind is Kind.STORAGE:
-            self._note_block(key, value)
+            self._note_blocks([key], [value])
         elif kind is Kind.NODE:
             self.uncounted.add(key)
             native, hooked = self.reader.node_references(value)
@@ -219,46 +252,3 @@ class Walk:
                 referents.append(base)
             elif dtype.hasobject:
                 referents += [array.tolist(value)] if dtype.names else array.flat.__get__(value)
-
-    def _looks_barren(self, collection: Any) -> bool:
-        """Whether this is a large collection whose first items lead to no tensor."""
-        base = collection_type(collection)
-        if base.__len__(collection) <= _CHUNK:
-            return False
-        items = dict.values(collection) if base is dict else base.__iter__(collection)
-        try:
-            return self._classes_if_barren(list(islice(items, _SAMPLE))) is not None
-        except RuntimeError:  # another thread has changed it
-            return True
-
-    def _classes_if_barren(self, items: list[Any]) -> list[Any] | None:
-        """If plain data is all that `items` lead to, the classes of that data; else None.
-
-        This goes a level at a time with no Python code for each object, which is several times
-        faster than noting references, and most of a large heap is such data.
-        """
-        classes: dict[int, Any] = {}
-        allowance = 64 * len(items)
-        for _ in range(8):
-            type_ids = list(map(id, map(type, items)))
-            present = set(type_ids)
-            for unknown in present - self.kinds.by_type.keys():
-                self.kinds.learn(type(items[type_ids.index(unknown)]))
-            kinds = {each: self.kinds.by_type[each] for each in present}
-            if not {*kinds.values()} <= {_LEAF, _PLAIN, _COLLECTION, _CLASS}:
-                return None
-            if metaclasses := {each for each, kind in kinds.items() if kind is _CLASS}:
-                found = list(compress(items, map(metaclasses.__contains__, type_ids)))
-                classes.update(zip(map(id, found), found, strict=True))
-            inner = {each for each, kind in kinds.items() if kind in (_PLAIN, _COLLECTION)}
-            if not inner:
-                return list(classes.values())
-            if inner != present:
-                items = list(compress(items, map(inner.__contains__, type_ids)))
-            if not self._fences.isdisjoint(map(id, items)):
-                items = [item for item in items if id(item) not in self._fences]
-            items = gc.get_referents(*items)
-            allowance -= len(items)
-            if allowance < 0:
-                break
-        return None

@@ -1,6 +1,7 @@
 """Follow a kernel from cell to cell."""
 
 import contextlib
+import importlib
 import logging
 import os
 import time
@@ -128,6 +129,10 @@ class Tracker:
     def _first_reading(self, reading: Reading) -> None:
         self.notices.hear(reading)
         own_account.entry.note_strangers(reading)
+        # This thread is idle now. Importing here keeps the first warning within its time.
+        with _never_failing_the_cell():
+            for module in ("diagnosis.unfreed", "diagnosis.growing", "commands"):
+                importlib.import_module(f"..{module}", __package__)
 
     def _before_cell(self, info: Any) -> None:
         with _never_failing_the_cell():

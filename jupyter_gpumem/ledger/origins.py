@@ -53,10 +53,14 @@ class Origins:
     def of(self, sizes: dict[int, int], running: int | None) -> dict[int, int | None]:
         """The cell of each of these blocks. One that is not on record is the running cell's."""
         known, earlier = self._cells, self._sizes
-        cells = {
-            address: known[address] if earlier.get(address) == size else running
-            for address, size in sizes.items()
-        }
+        cells = (
+            known.copy()
+            if sizes == earlier
+            else {
+                address: known[address] if earlier.get(address) == size else running
+                for address, size in sizes.items()
+            }
+        )
         for address, witness in self._witnesses.items():
             if address in cells and witness.storage.expired():
                 cells[address] = running

@@ -7,7 +7,7 @@ reached. Use it inside `undisturbed()`.
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from . import pytorch
@@ -43,14 +43,16 @@ class TensorReader:
         self.optimizer_type = torch.optim.Optimizer
         self.grad_fn = base.grad_fn.__get__
         self.base = base._base.__get__
-        self._grad = base.grad.__get__
-        self._retains_grad = base.retains_grad.__get__
+        self.grad = base.grad.__get__
+        self.retains_grad = base.retains_grad.__get__
         self._own_storage = base.untyped_storage
         self._storage_device = native.StorageBase.device.__get__
         self._storage_address = native.StorageBase.data_ptr
+        self._storage_handle = native.StorageBase._cdata.__get__
         self._tensor_uses = getattr(base, "_use_count", None)
         self._storage_uses = getattr(native, "_storage_Use_Count", None)
         self._function_type = native._FunctionBase
+        self._saved_type = getattr(native._autograd, "SavedTensor", None)
         self._torch = torch
         self._saved_names: dict[int, list[str]] = {}
         self.native_reference = self._measure_native_reference()
@@ -63,10 +65,6 @@ class TensorReader:
             shared = sys.getrefcount(storage)
             del tensor
             return shared - sys.getrefcount(storage)
-
-    def grad(self, tensor: Any, grad_fn: object) -> Any:
-        # Asking any other tensor for its gradient draws a warning.
-        return self._grad(tensor) if grad_fn is None or self._retains_grad(tensor) else None
 
     def storage(self, tensor: Any) -> Any:
         """A dense tensor's storage, or None."""
@@ -83,22 +81,38 @@ class TensorReader:
         except RuntimeError:  # a wrapper subclass, whose data is in its attributes
             return 0
 
-    def sparse_addresses(self, tensor: Any) -> list[int]:
+    def storages(self, tensors: list[Any]) -> list[Any]:
+        """Each one's storage; None where it is sparse or, as a fake tensor, has no real one."""
+        plain, parameter = self.plain_tensor_type, self.parameter_type
+        if all(cls is plain or cls is parameter for cls in map(type, tensors)):
+            with contextlib.suppress(RuntimeError):
+                return list(map(self._own_storage, tensors))
+        found = map(self.storage, tensors)
+        return [each if each is not None and self.address(each) else None for each in found]
+
+    def addresses(self, storages: list[Any]) -> list[int]:
+        """Like `address` for many at once, except that it may give host addresses too."""
+        try:
+            return list(map(self._storage_address, storages))
+        except (RuntimeError, TypeError):
+            return [0 if each is None else self.address(each) for each in storages]
+
+    def sparse_storages(self, tensor: Any) -> list[Any]:
         parts = _SPARSE_PARTS.get(str(self.tensor_type.layout.__get__(tensor)), ())
-        with self._torch.no_grad():
-            found = [getattr(self.tensor_type, part)(tensor) for part in parts]
-        return [self.address(self._own_storage(part)) for part in found]
+        with self._torch.no_grad() if parts else contextlib.nullcontext():
+            return [self._own_storage(getattr(self.tensor_type, part)(tensor)) for part in parts]
 
     def tensor_users(self, tensor: Any) -> int:
         """How many C++ objects hold this tensor: views, graphs, or the owner of a gradient."""
         return self._tensor_uses(tensor) - 1 if self._tensor_uses else 0
 
-    def storage_users(self, storage: Any) -> int:
-        """How many tensors use this storage."""
-        return self._storage_uses(storage._cdata) - 1 if self._storage_uses else 0
+    def storage_users(self, storages: Iterable[Any]) -> list[int]:
+        """How many tensors use each storage."""
+        count = self._storage_uses or (lambda _: 1)
+        return [n - 1 for n in map(count, map(self._storage_handle, storages))]
 
     def is_node_type(self, cls: type) -> bool:
-        if issubclass(cls, self._function_type):
+        if cls is self._saved_type or issubclass(cls, self._function_type):
             return True
         return type(cls) is type and cls.__module__ == "builtins" and hasattr(cls, "next_functions")
 
@@ -110,23 +124,27 @@ class TensorReader:
 
         Never `_saved_*`, which would run those hooks and recompute checkpoints.
         """
+        if type(node) is self._saved_type:  # checkpointing keeps its inputs in these
+            return self._inside([node])
         cls = self._function_type if issubclass(type(node), self._function_type) else type(node)
         if id(cls) not in self._saved_names:
             self._saved_names[id(cls)] = [n for n in vars(cls) if n.startswith("_raw_saved_")]
         native = [node.variable] if "variable" in vars(cls) else []
-        hooked = []
+        saved: list[Any] = []
         with contextlib.suppress(RuntimeError):  # a custom function whose graph is gone
             native += [edge for edge, _ in cls.next_functions.__get__(node) if edge is not None]
         for name in self._saved_names[id(cls)]:
             with contextlib.suppress(RuntimeError):  # `backward` has released it
-                saved = getattr(cls, name).__get__(node)
-                for value in saved if type(saved) is tuple else (saved,):
-                    data, hook = getattr(value, "data", None), getattr(value, "unpack_hook", None)
-                    if hook is not None:
-                        hooked += [data, hook]
-                    elif data is not None:
-                        native.append(data)
-        return native, hooked
+                found = getattr(cls, name).__get__(node)
+                saved += found if type(found) is tuple else (found,)
+        held, hooked = self._inside(saved)
+        return native + held, hooked
+
+    @staticmethod
+    def _inside(saved: list[Any]) -> tuple[list[Any], list[Any]]:
+        pairs = [(getattr(s, "data", None), getattr(s, "unpack_hook", None)) for s in saved]
+        native = [data for data, hook in pairs if hook is None and data is not None]
+        return native, [part for pair in pairs if pair[1] is not None for part in pair]
 
     def visible_bytes(self, tensor: Any) -> int:
         """The size of the tensor's elements, whatever the size of its storage."""
@@ -140,12 +158,10 @@ class TensorReader:
             return f"{dtype} tensor"
 
     def is_plain(self, tensor: Any) -> bool:
-        """Whether this is an ordinary dense tensor, which can be moved in place."""
+        """Whether a tensor that has a storage is an ordinary one, which can be moved in place."""
         cls = type(tensor)
-        return (
-            (cls is self._torch.Tensor or cls is self.parameter_type)
-            and tensor.layout is self._torch.strided
-            and not (tensor.is_quantized or tensor.is_nested)
+        return (cls is self.plain_tensor_type or cls is self.parameter_type) and not (
+            tensor.is_quantized or tensor.is_nested
         )
 
     def drop_graph(self, tensor: Any) -> bool:

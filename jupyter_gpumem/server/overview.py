@@ -32,7 +32,7 @@ def overview(
             for account in balance(cards.reading, uses, own[0].pid if own else None)
         ],
         "processes": [_process(each, owner) for each, owner in owners],
-        "kernel": kernel and _kernel(kernel, own, uses),
+        "kernel": kernel and _kernel(kernel, own, uses, is_blind=bool(cards.residents.notes)),
     }
 
 
@@ -56,9 +56,11 @@ def _process(resident: Resident, kernel: KernelInfo | None) -> dict[str, Any]:
     return entry
 
 
-def _kernel(kernel: KernelInfo, own: list[Resident], uses: list[Use]) -> dict[str, Any]:
+def _kernel(
+    kernel: KernelInfo, own: list[Resident], uses: list[Use], is_blind: bool
+) -> dict[str, Any]:
     sizes = [each.bytes for each in own]
-    is_unlisted = not own and any(use.has_context or use.reserved for use in uses)
+    is_unlisted = not own and (is_blind or any(use.has_context or use.reserved for use in uses))
     found = kernel.state or {}
     return {
         "id": kernel.id,

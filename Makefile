@@ -1,0 +1,68 @@
+PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+VENV ?= .venv
+RUN = PATH="$(abspath $(VENV))/bin:$$PATH"
+PYTEST = $(RUN) pytest -n 2
+SIDEBAR = $(shell find labextension/src labextension/style labextension/schema -type f) \
+          labextension/package-lock.json
+
+.PHONY: demo test lint test-slow test-gpu test-oldest test-cpu bench
+
+demo: $(VENV)/.demo $(VENV)/.package
+	@$(RUN) python scripts/demo.py $(if $(HEADLESS),--headless)
+
+test: lint
+	@scripts/needs cc chromium
+	$(PYTEST) -m "not slow"
+
+lint: $(VENV)/.dev $(VENV)/.package
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	cd labextension && $(RUN) npm run --silent lint
+
+# Installs into clean environments, and the soak.
+test-slow: $(VENV)/.dev $(VENV)/.package
+	$(PYTEST) -m slow
+
+# One at a time, since the tests share the real card.
+test-gpu: $(VENV)/.dev $(VENV)/.package
+	@scripts/needs nvidia-smi chromium
+	GPUMEM_REAL_GPU=1 $(RUN) pytest -m "not slow and not simulated"
+
+test-oldest:
+	@scripts/needs cc chromium $(OLDEST_PYTHON)
+	$(MAKE) VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) .venv-oldest/.oldest .venv-oldest/.package
+	$(MAKE) VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) run-suite
+	$(MAKE) test-cpu
+
+# CPU_TORCH is how pip finds a CPU build on this machine.
+CPU_TORCH ?= torch --index-url https://download.pytorch.org/whl/cpu
+test-cpu:
+	$(MAKE) VENV=.venv-cpu .venv-cpu/.test .venv-cpu/.package
+	.venv-cpu/bin/pip install -q jupyterlab
+	.venv-cpu/bin/pip install -q $(CPU_TORCH)
+	$(MAKE) VENV=.venv-cpu run-suite
+
+.PHONY: run-suite
+run-suite:
+	$(PYTEST) -m "not slow and not libraries"
+
+bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.package
+	$(RUN) python -m benchmarks $(ONLY)
+
+$(VENV)/.pip:
+	@scripts/needs $(PYTHON)
+	$(PYTHON) -m venv $(VENV) || { echo "Install Python's venv module (Debian: python3-venv)."; exit 1; }
+	$(VENV)/bin/pip install -q "pip>=25.1"
+	@touch $@
+
+# One stamp for each dependency group in pyproject.toml.
+$(addprefix $(VENV)/.,demo dev test oldest peers): $(VENV)/.%: pyproject.toml $(VENV)/.pip
+	$(VENV)/bin/pip install -q --group $*
+	@touch $@
+
+# This builds the sidebar too.
+$(VENV)/.package: pyproject.toml $(SIDEBAR) $(VENV)/.pip
+	$(VENV)/bin/pip install -q -e .
+	@touch $@

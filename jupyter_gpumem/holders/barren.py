@@ -1,0 +1,60 @@
+"""Recognise plain data, which leads to no tensor, many objects at a time.
+
+Most of a large heap is such data. Going through it a level at a time, with no Python code for
+each object, is several times faster than noting its references.
+"""
+
+import gc
+from collections.abc import Set as AbstractSet
+from itertools import compress, islice
+from types import FunctionType
+from typing import Any
+
+from .kinds import Kind, Kinds, collection_type
+
+CHUNK = 1000
+_SAMPLE = 16
+_DEPTH = 8
+_CONTAINERS = (Kind.PLAIN, Kind.COLLECTION)
+_HARMLESS = {Kind.LEAF, Kind.CLASS, *_CONTAINERS}
+
+
+def starts_barren(collection: Any, kinds: Kinds, fences: AbstractSet[int]) -> bool:
+    """Whether this is a large collection whose first items are plain data."""
+    base = collection_type(collection)
+    if base.__len__(collection) <= CHUNK:
+        return False
+    items = dict.values(collection) if base is dict else base.__iter__(collection)
+    try:
+        return classes_if_barren(list(islice(items, _SAMPLE)), kinds, fences) is not None
+    except RuntimeError:  # another thread has changed it
+        return True
+
+
+def classes_if_barren(items: list[Any], kinds: Kinds, fences: AbstractSet[int]) -> list[Any] | None:
+    """If plain data is all that `items` lead to, the classes of that data; else None."""
+    classes: dict[int, Any] = {}
+    allowance = 64 * len(items)
+    for _ in range(_DEPTH):
+        type_ids = list(map(id, map(type, items)))
+        present = set(type_ids)
+        for unknown in present - kinds.by_type.keys():
+            kinds.learn(type(items[type_ids.index(unknown)]))
+        kind_of = {each: kinds.by_type[each] for each in present}
+        if not _HARMLESS.issuperset(kind_of.values()):
+            return None
+        if metaclasses := {each for each, kind in kind_of.items() if kind is Kind.CLASS}:
+            found = list(compress(items, map(metaclasses.__contains__, type_ids)))
+            classes.update(zip(map(id, found), found, strict=True))
+        inner = {each for each, kind in kind_of.items() if kind in _CONTAINERS}
+        if not inner:
+            return list(classes.values())
+        if metaclasses:  # leaves may stay, since they refer to nothing
+            items = list(compress(items, map(inner.__contains__, type_ids)))
+        items = gc.get_referents(*items)
+        if id(FunctionType) in present:  # each refers to its module's globals
+            items = [item for item in items if id(item) not in fences]
+        allowance -= len(items)
+        if allowance < 0:
+            break
+    return None

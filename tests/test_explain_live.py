@@ -1,0 +1,108 @@
+"""Errors raised in a real kernel, by the real allocator."""
+
+import json
+
+import pytest
+
+from support.machine import MIB
+
+pytestmark = [pytest.mark.cuda, pytest.mark.simulated]
+
+DEEP = """
+model = nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(2048, 2048, bias=False), nn.Tanh()))).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+def step(n):
+    loss = model(torch.ones(n, 2048, device="cuda")).sum()
+    loss.backward(); optimizer.step()
+step(1)
+"""
+
+
+def fail(kernel, cell):
+    output = kernel.run(cell, check=False)
+    assert output.status == "error" and len(output.shown[0].splitlines()) <= 10
+    return output, kernel.json("explain")
+
+
+def test_the_split_is_from_the_moment_of_failure(kernel):
+    kernel.run(DEEP)
+    kernel.run("torch.empty(1000 * 2**20, dtype=torch.uint8, device='cuda')")
+    output, found = fail(kernel, "step(83_200)")  # 650 MiB an activation: it fails in backward
+    assert "OutOfMemoryError" in output.error and "backward" in output.error
+    assert (found["family"], found["cause"]) == ("cuda_oom", "tensors")
+    split = {part: n // MIB for part, n in found["split"].items()}
+    assert split == {"parameters": 128, "gradients": 128, "optimizer_state": 256, "leftovers": 1000,
+                     "activations": pytest.approx(9 * 650, abs=20)}  # fmt: skip
+    saves = [each["saves"] for each in found["remedies"]]
+    advice = " ".join(found["advice"])
+    assert saves == sorted(saves, reverse=True) and 1000 * MIB in saves
+    assert "half the batch" in advice and "checkpoint" in advice and "no_grad" not in advice
+
+
+def test_eval_mode_with_a_graph_and_what_the_traceback_holds(kernel):
+    kernel.run(DEEP)
+    output, found = fail(kernel, "model.eval(); model(torch.ones(128_000, 2048, device='cuda'))")
+    assert "no_grad" in found["advice"][0] and "The traceback now holds" in output.shown[0]
+    assert "checkpoint" not in " ".join(found["advice"])
+    assert kernel.json("clean")["allocated_freed"] == found["traceback_holds"] > 5000 * MIB
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "model = nn.Sequential(*(nn.Linear(16384, 16384, device='meta') for _ in range(9))).to_empty(device='cuda')",
+        "model = nn.Sequential(*(nn.Linear(8192, 8192, device='cuda') for _ in range(10)))\n"
+        "model(torch.ones(1, 8192, device='cuda')).sum().backward()\n"
+        "torch.optim.Adam(model.parameters()).step()",
+    ],
+    ids=["moving", "optimizer"],
+)
+def test_no_batch_size_helps_where_the_weights_do_not_fit(kernel, cell):
+    _, found = fail(kernel, cell)
+    assert "no batch size will help" in found["advice"][0]
+    assert "half the batch" not in " ".join(found["advice"])
+
+
+@pytest.mark.parametrize(
+    ("cell", "family", "cause"),
+    [
+        ("mib(100_000)", "cuda_oom", "request_exceeds_card"),
+        (
+            "mib(7000); a, b, c = mib(3000), mib(2), mib(3000); del a, c; mib(5000)",
+            "cuda_oom",
+            "fragmentation",
+        ),
+        ("mib(1, card=5)", "invalid_device", None),
+        ("torch.ones(2) + torch.ones(2).cuda()", "device_mismatch", None),
+        ("nn.DataParallel(nn.Linear(2, 2)).weight", "dataparallel_attribute", None),
+        ("torch.empty(2**50)", "host_oom", None),
+    ],
+)
+def test_families(kernel, cell, family, cause):
+    _, found = fail(kernel, cell)
+    assert (found["family"], found["cause"]) == (family, cause)
+
+
+@pytest.mark.parametrize("cell", ["1 / 0", "torch.ones(2, requires_grad=True).backward()", "x = ("])
+def test_an_unrelated_error_gets_no_diagnosis(kernel, cell):
+    assert kernel.run(cell, check=False).shown == []
+    assert kernel.json("explain")["family"] is None
+
+
+def test_a_neighbour_a_freer_card_and_a_limit(machine):
+    machine.env["SIMGPU_MIB"] = "8192,8192"
+    kernel, neighbour = machine.kernel(), machine.neighbour(6000)
+    kernel.run("x = mib(10)")
+    _, found = fail(kernel, "mib(3000)")
+    assert (
+        found["cause"] == "outside_pytorch"
+        and f"pid {neighbour.pid}, 6.15 GiB" in found["advice"][0]
+    )
+    assert "GPU 1 has 7.75 GiB free" in found["advice"][1]
+    _, found = fail(kernel, "torch.cuda.set_per_process_memory_fraction(0.1, 1); mib(3000, card=1)")
+    assert found["cause"] == "limit"
+
+
+def test_a_pasted_error_is_not_expanded_or_run(kernel):
+    cell = "%%gpumem explain --json\n{1/0} $x RuntimeError: CUDA error: invalid device ordinal"
+    assert json.loads(kernel.run(cell).stdout)["family"] == "invalid_device"

@@ -1,0 +1,103 @@
+"""Real libraries: healthy use draws no warning, and their leftovers are named and freed."""
+
+import pytest
+
+from support.machine import MIB, Machine
+
+pytestmark = [pytest.mark.cuda, pytest.mark.libraries]
+
+
+@pytest.fixture(scope="module")
+def notebook(tmp_path_factory):
+    machine = Machine(tmp_path_factory.mktemp("libraries"), HF_HUB_DISABLE_PROGRESS_BARS=1)
+    yield machine.kernel()
+    machine.close()
+
+
+def run_healthy(kernel, cell):
+    kernel.run(cell)
+    record = kernel.last_cell()
+    assert record["devices"] and record["warnings"] == []
+
+
+def recover(kernel, named, at_least):
+    """Delete `model` in vain, then follow the fixes until the card is clear."""
+    output = kernel.run(
+        "del model; gc.collect(); torch.cuda.empty_cache(); torch.cuda.empty_cache()"
+    )
+    answer = kernel.json("why")
+    assert answer["holders"][0]["path"].startswith(named), output.text
+    assert answer["holders"][0]["bytes"] > at_least * MIB and answer["unexplained"] < 70 * MIB
+    for _ in range(4):
+        holders = [h for h in kernel.json("why")["holders"] if h["bytes"] > MIB]
+        if not holders:
+            return
+        before = kernel.allocated()
+        kernel.run(holders[0]["fix"])
+        assert before - kernel.allocated() == pytest.approx(holders[0]["frees"], abs=2 * MIB)
+    raise AssertionError(f"still held: {holders}")
+
+
+def test_a_pipeline_and_text_generation(notebook):
+    run_healthy(notebook, """
+        import transformers
+        name = "distilbert/distilgpt2"
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name).cuda()
+        pipe = transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, device=0)
+        features = transformers.pipeline("feature-extraction", model=model, tokenizer=tokenizer, device=0)
+        vectors = features("The card is full"); del features
+    """)  # fmt: skip
+    # `generate` branches on computed values, which the simulator does not have.
+    run_healthy(notebook, """
+        tokens, cache = tokenizer("The card is", return_tensors="pt").input_ids.cuda(), None
+        with torch.no_grad():
+            for _ in range(300):
+                step = model(tokens, past_key_values=cache, use_cache=True)
+                tokens, cache = step.logits[:, -1:].argmax(-1), step.past_key_values
+        del step, cache
+    """)  # fmt: skip
+    recover(notebook, "pipe", 300)
+
+
+def test_trainer(notebook):
+    run_healthy(notebook, """
+        import transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        data = [{"input_ids": torch.arange(64), "labels": torch.arange(64)}] * 80
+        arguments = transformers.TrainingArguments("out", report_to=[], save_strategy="no", disable_tqdm=True)
+        trainer = transformers.Trainer(model, arguments, train_dataset=data)
+        trainer.train();
+    """)  # fmt: skip
+    recover(notebook, "trainer", 900)
+
+
+def test_lightning(notebook):
+    run_healthy(notebook, """
+        import lightning
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.outputs = nn.Linear(4096, 4096), []
+            def training_step(self, x, index):
+                y = self.layer(x)
+                self.outputs.append(y.detach())
+                return y.sum()
+            def configure_optimizers(self): return torch.optim.Adam(self.parameters())
+        model = Net()
+        fitter = lightning.Trainer(max_epochs=1, accelerator="gpu", devices=1, logger=False,
+                                   enable_checkpointing=False, enable_progress_bar=False)
+        fitter.fit(model, torch.utils.data.DataLoader(torch.zeros(8192, 4096), 512))
+    """)  # fmt: skip
+    recover(notebook, "fitter", 120)
+
+
+def test_torch_compile(notebook):
+    run_healthy(notebook, """
+        model = nn.Sequential(nn.Linear(4096, 4096), nn.GELU(), nn.Linear(4096, 4096)).cuda()
+        fast = torch.compile(model, backend="aot_eager")
+        for _ in range(20):
+            fast(torch.ones(256, 4096, device="cuda")).sum().backward()
+    """)  # fmt: skip
+    notebook.run("%%gpuwatch --lines\nout = fast(torch.ones(256, 4096, device='cuda')).sum()")
+    recover(notebook, "fast", 250)

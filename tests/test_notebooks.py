@@ -1,0 +1,39 @@
+"""Every notebook runs under nbclient, and tells the story that it says it does."""
+
+import json
+
+import pytest
+
+from support.machine import REAL, ROOT
+
+STORIES = {
+    "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "Freed 1.56 GiB of tensors",
+             "from the deleted big", "Would end process"],
+    "out-of-memory": ["Live tensors fill the card", "The traceback now holds", "accumulate 2 steps",
+                      "By line", "2.89 GiB is held outside"],
+    "several-cards": ["loads its first card most", "first_share=0.38"],
+}  # fmt: skip
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(machine, path):
+    if (
+        REAL
+        and path.stem == "several-cards"
+        and len(json.loads(machine.gpumem("--json").stdout)["devices"]) < 2
+    ):
+        pytest.skip("needs two cards")
+    result = machine.folder / "result.ipynb"
+    done = machine.run("jupyter", "execute", path, "--output", result, SIMGPU_MIB="8192,8192")
+    assert done.returncode == 0, done.stderr
+    outputs = [
+        o for cell in json.loads(result.read_text())["cells"] for o in cell.get("outputs", [])
+    ]
+    text = "\n".join(
+        "".join(o.get("text") or o.get("data", {}).get("text/plain", "")) for o in outputs
+    )
+    # The figures are the simulator's; on a real card they depend on its size.
+    expected = [line for line in STORIES[path.stem] if not REAL or not any(map(str.isdigit, line))]
+    expected = [line for line in expected if not REAL or "growing" not in line]
+    assert [line for line in expected if line not in text] == [], text

@@ -1,0 +1,143 @@
+"""`fit_batch`, `micro_batches`, `BalancedDataParallel` and the warnings that lead to it."""
+
+import re
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.functional import cross_entropy
+
+from jupyter_gpumem import micro_batches
+from support.machine import MIB
+
+
+@given(length=st.integers(1, 12), size=st.integers(1, 14), padded=st.booleans())
+def test_accumulated_gradients_equal_the_whole_batchs(length, size, padded):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 4).double()
+    x, y = torch.randn(length, 3).double(), torch.randint(4, [length])
+    if padded:
+        y[1::3] = y[2::4] = -100
+    (expected,) = torch.autograd.grad(cross_entropy(model(x), y), model.weight)
+    options = {"targets": y, "ignore_index": -100} if padded else {}
+    batch = {"x": x, "y": y, "names": list(range(length)), "scale": 2}
+    for part, weight in micro_batches(batch, size, **options):
+        assert len(part["names"]) == len(part["x"]) <= size and part["scale"] == 2
+        (cross_entropy(model(part["x"]), part["y"]) * weight).backward()
+    torch.testing.assert_close(model.weight.grad, expected)
+
+
+@pytest.mark.parametrize(
+    ("batch", "size", "problem"),
+    [
+        (torch.ones(3), 0, "at least 1"),
+        ((torch.ones(3), torch.ones(4)), 2, r"\[3, 4\]"),
+        ([1, 2], 1, "none"),
+    ],
+)
+def test_micro_batches_rejects(batch, size, problem):
+    with pytest.raises(ValueError, match=problem):
+        micro_batches(batch, size)
+
+
+def fit(kernel, arguments):
+    output = kernel.run(f"import jupyter_gpumem; fit = jupyter_gpumem.fit_batch({arguments})")
+    assert "Trial 1: batch size" in output.stdout
+    return kernel.value("[fit.batch_size, fit.accumulation_steps, len(fit.trials)]")
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("fixed", "each"), [(1000, 20), (100, 2), (5000, 500), (10, 3000)])
+def test_fit_batch_on_a_line(kernel, fixed, each):
+    kernel.run(f"def step(n): return mib({fixed}), mib({each} * n)")
+    size, _, trials = fit(kernel, "step")
+    room = kernel.value("torch.cuda.mem_get_info()[0]") / MIB
+    assert 0.93 * (room - fixed) / each - 8 <= size <= (room - fixed) / each and trials <= 5
+    assert kernel.value("torch.cuda.memory_reserved()") == 0
+    kernel.run(f"step({size});")
+
+
+@pytest.mark.simulated
+def test_fit_batch_on_a_curve_and_for_a_wanted_batch(kernel):
+    kernel.run("def step(n): mib(n * n // 10 + 1)")
+    size, steps, _ = fit(kernel, "step, 1000")
+    assert 245 <= size <= 276 and steps in (4, 5)
+    assert fit(kernel, "step, 48")[:2] == [48, 1]
+
+
+def test_fit_batch_leaves_no_gradients_and_passes_errors_on(kernel):
+    kernel.run("""
+        model = nn.Linear(4096, 4096).cuda()
+        def step(n): model(torch.ones(n, 4096, device="cuda")).sum().backward()
+        step(1); model.zero_grad()
+    """)
+    before = kernel.allocated()
+    fit(kernel, "step, 512")
+    assert kernel.allocated() == before
+    for step, problem in [
+        ("1 / 0", "ZeroDivision"),
+        ("mib(10**6)", "Not even"),
+        ("None", "nothing on a GPU"),
+    ]:
+        assert (
+            problem in kernel.run(f"jupyter_gpumem.fit_batch(lambda n: {step})", check=False).error
+        )
+
+
+PARALLEL = """
+import jupyter_gpumem
+def train(wrap, outputs):
+    layers = [m for _ in range(6) for m in (nn.Linear(4096 // 2, 2048), nn.Tanh())]
+    model = wrap(nn.Sequential(*layers, nn.Linear(2048, outputs)).cuda())
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        model(torch.ones(24_000, 2048).cuda()).square().mean().backward(); optimizer.step()
+"""
+
+
+def peaks_and_warning(kernel, cell):
+    output = kernel.run(cell)
+    record = kernel.last_cell()
+    assert [w["kind"] for w in record["warnings"]] in ([], ["imbalance"])
+    warning = "".join(w["message"] for w in record["warnings"])
+    return [device["peak"] for device in record["devices"]], warning, output
+
+
+@pytest.mark.cuda
+@pytest.mark.simulated
+def test_the_suggested_share_lowers_the_highest_peak(machine):
+    kernel = machine.kernel(SIMGPU_MIB="8192,8192")
+    kernel.run(PARALLEL)
+    even, warning, output = peaks_and_warning(kernel, "train(nn.DataParallel, 10)")
+    assert "loads its first card most" in output.text
+    share = re.search(r"first_share=([\d.]+)", warning)[1]
+    cell = f"train(lambda m: jupyter_gpumem.BalancedDataParallel(m, {share}), 10)"
+    balanced, warning, _ = peaks_and_warning(kernel, cell)
+    assert max(balanced) < 0.93 * max(even) and warning == ""
+    _, warning, _ = peaks_and_warning(kernel, "train(nn.DataParallel, 12_000)")
+    assert "inside `forward`" in warning and "first_share" not in warning
+
+    kernel.run("""
+        class Echo(nn.Module):
+            def forward(self, x, extra): return x, extra["y"], torch.tensor([len(x)] * 3).to(x.device)
+        x = torch.arange(40.0).view(10, 4)
+        a, b, sizes = jupyter_gpumem.BalancedDataParallel(Echo(), 0.3)(x, extra={"y": -x, "n": 1})
+    """)
+    assert kernel.value("[a.cpu().equal(x), b.cpu().equal(-x), sizes.cpu()[::3].tolist()]") == [
+        True,
+        True,
+        [3, 7],
+    ]
+
+
+@pytest.mark.cuda
+@pytest.mark.simulated
+def test_data_parallel_on_a_full_gpu_0(machine):
+    machine.env["SIMGPU_MIB"] = "8192,8192"
+    machine.neighbour(6700)
+    _, warning, _ = peaks_and_warning(
+        machine.kernel(), "nn.DataParallel(nn.Linear(8, 8).cuda())(torch.ones(8, 8));"
+    )
+    assert "other processes hold 6.84 GiB of its 8.00 GiB" in warning
