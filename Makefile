@@ -48,7 +48,9 @@ test-cpu:
 run-suite:
 	$(PYTEST) -m "not slow and not libraries"
 
+# A peer brings in the deprecated stand-in for nvidia-ml-py, which warns at every import of torch.
 bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.package
+	@$(VENV)/bin/pip uninstall -qy pynvml 2>/dev/null
 	$(RUN) python -m benchmarks $(ONLY)
 
 $(VENV)/.pip:

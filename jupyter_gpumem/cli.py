@@ -23,7 +23,8 @@ def main(words: Sequence[str] | None = None) -> int:
         print(wanted)
         return 0
     except GpumemError as error:
-        print("gpumem:", *map(text.printable, str(error).splitlines()), file=sys.stderr)
+        lines = map(text.printable, f"gpumem: {error}".split("\n"))
+        print(*lines, sep="\n", file=sys.stderr)
         return 2 if isinstance(error, commands.UsageProblem) else 1
     except KeyboardInterrupt:
         return 130

@@ -24,7 +24,7 @@ _NAMES = {"names": {"nargs": "+", "metavar": "NAME"}, **_DRY_RUN}
 
 
 def _optional(name: str, **options: Any) -> dict[str, dict[str, Any]]:
-    return {name: {"nargs": "?", "default": argparse.SUPPRESS, **options}}
+    return {name: {"nargs": "?", **options}}
 
 
 COMMANDS = (
@@ -154,7 +154,8 @@ class Parser(argparse.ArgumentParser):
         for word in words:
             if word.startswith("-") and word not in (*self._flags, "-") and not word[1:].isdigit():
                 self.error(f"unknown flag {word!r}.{nearest(word, self._flags)}")
-        return vars(self.parse_intermixed_args(words))
+        found = vars(self.parse_intermixed_args(words))
+        return {name: value for name, value in found.items() if value is not None}
 
 
 def nearest(word: str, known: Sequence[str]) -> str:

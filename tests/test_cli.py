@@ -4,7 +4,6 @@ import venv
 from pathlib import Path
 
 import pytest
-
 from support.machine import MIB
 
 

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-
 from support.machine import MIB
 
 pytestmark = [pytest.mark.cuda, pytest.mark.simulated]

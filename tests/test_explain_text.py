@@ -8,12 +8,12 @@ import tracemalloc
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.machine import GIB
 
 from jupyter_gpumem import GpumemError, explain
 from jupyter_gpumem.diagnosis.explain import explain_pieces
 from jupyter_gpumem.diagnosis.families import FAMILIES
 from jupyter_gpumem.diagnosis.pasted import decoded
-from support.machine import GIB
 
 
 def oldest(asked, total, allocated, free, reserved):
@@ -200,13 +200,13 @@ def test_fuzz(junk):
 
 @pytest.mark.parametrize("filler", ["step 1 loss 0.25 lr 3e-4\n", "9"])
 def test_a_long_log_takes_bounded_memory(filler):
-    half = filler * (6_000_000 // len(filler))
-    stream = io.BytesIO(f"{half}\n{MESSAGE}\n{half}".encode())
+    half = filler * (2_000_000 // len(filler))
+    stream = io.BytesIO(f"{half}{half}\n{MESSAGE}\n{half}{half}".encode())
     tracemalloc.start()
     found = explain_pieces(decoded(stream))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert found.facts == explain(MESSAGE).facts and peak < 10_000_000
+    assert found.facts == explain(MESSAGE).facts and peak < 6_000_000
 
 
 def test_from_a_file_and_from_standard_input(machine):

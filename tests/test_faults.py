@@ -1,7 +1,6 @@
 """Whatever is wrong with the machine, cells run as without us, and figures are right or unknown."""
 
 import pytest
-
 from support.machine import MIB, eventually
 
 pytestmark = [pytest.mark.cuda, pytest.mark.simulated]

@@ -3,9 +3,9 @@
 import random
 
 import pytest
+from support.machine import GIB, MIB
 
 from jupyter_gpumem.ledger.growth import Floor, FloorWatch
-from support.machine import GIB, MIB
 
 LEAKING_LOOP = """
 w = torch.ones(1024, device="cuda", requires_grad=True)
@@ -18,13 +18,13 @@ for step in range(2000):
 """
 
 
-def first_threat(level_at, seconds, room=8 * GIB):
+def first_threat(level_at, seconds, room=8 * GIB, after=0):
     watch = FloorWatch()
     for tick in range(seconds * 20):
         at = tick / 20
         level = int(level_at(at))
         trend = watch.add(Floor(at, level, tick * 10, tick * 9, tick * GIB))
-        if trend and trend.is_threat(room - level):
+        if trend and at > after and trend.is_threat(room - level):
             return at, trend
     return None
 
@@ -37,7 +37,7 @@ def test_a_rise_under_a_sawtooth_is_found_with_its_rate(step_seconds, rate):
             + at % step_seconds / step_seconds * 300 * MIB
         )
 
-    at, trend = first_threat(level, 200)
+    at, trend = first_threat(level, 200, after=1.1 * step_seconds)  # the first step is one call
     assert trend.rate == pytest.approx(rate * MIB, rel=0.3)
     assert level(at) < 3 * GIB
 
@@ -81,8 +81,10 @@ def test_it_warns_while_the_cell_runs_and_names_the_holder_at_its_end(machine):
     [
         "kept = []\nfor _ in range(400): kept.append(mib(8)); time.sleep(0.01)",
         "kv = mib(1)\nfor i in range(1, 200): del kv; kv = mib(i * 10); time.sleep(0.02)",
+        "class Slow(nn.Module):\n    def forward(self): time.sleep(0.02); return mib(99).numel(), mib(12)\n"
+        "model = Slow(); kept = [model() for _ in range(200)]",
     ],
-    ids=["appended", "regrown"],
+    ids=["appended", "regrown", "always-in-a-model"],
 )
 def test_other_shapes_of_growth(kernel, loop):
     assert len(growth_in(kernel.run(loop))) == 1

@@ -32,6 +32,11 @@ WORKFLOWS = {
     "layer-by-layer": """
         model = nn.Sequential(*(nn.Linear(4096, 4096, device="cuda").half() for _ in pace(120, 4)))
     """,
+    "one-slow-forward-pass": """
+        class Slow(nn.Tanh):
+            def forward(self, x): time.sleep(0.03); return (x * 2 * 2 * 2 * 2 * 2 * 2).tanh()
+        nn.Sequential(*[Slow()] * 120)(rows(25).requires_grad_()).sum().backward()
+    """,
     "weights-into-a-dict": "state = {i: mib(100) for i in pace(40, 4)}",
     "embeddings-that-fit": """
         model = mlp().eval()

@@ -8,7 +8,6 @@ import venv
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-
 from support.lab import Lab
 from support.machine import ROOT
 from support.page import Page, launch

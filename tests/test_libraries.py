@@ -1,7 +1,6 @@
 """Real libraries: healthy use draws no warning, and their leftovers are named and freed."""
 
 import pytest
-
 from support.machine import MIB, Machine
 
 pytestmark = [pytest.mark.cuda, pytest.mark.libraries]
@@ -9,7 +8,9 @@ pytestmark = [pytest.mark.cuda, pytest.mark.libraries]
 
 @pytest.fixture(scope="module")
 def notebook(tmp_path_factory):
-    machine = Machine(tmp_path_factory.mktemp("libraries"), HF_HUB_DISABLE_PROGRESS_BARS=1)
+    machine = Machine(
+        tmp_path_factory.mktemp("libraries"), HF_HUB_DISABLE_PROGRESS_BARS=1, USE_HUB_KERNELS=0
+    )
     yield machine.kernel()
     machine.close()
 

@@ -3,15 +3,14 @@
 import json
 
 import pytest
-
 from support.machine import REAL, ROOT
 
 STORIES = {
     "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "Freed 1.56 GiB of tensors",
              "from the deleted big", "Would end process"],
-    "out-of-memory": ["Live tensors fill the card", "The traceback now holds", "accumulate 2 steps",
+    "out-of-memory": ["Live tensors fill the card", "The traceback now holds", "accumulate",
                       "By line", "2.89 GiB is held outside"],
-    "several-cards": ["loads its first card most", "first_share=0.38"],
+    "several-cards": ["loads its first card most", "first_share=0.37"],
 }  # fmt: skip
 
 

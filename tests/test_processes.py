@@ -5,9 +5,9 @@ import os
 import sys
 
 import pytest
+from support.machine import HOLD_MEMORY, MIB, is_alive
 
 from jupyter_gpumem.probes.processes import masked
-from support.machine import HOLD_MEMORY, MIB, is_alive
 
 
 def listing(machine, **settings):

@@ -6,10 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.machine import MIB
 from torch.nn.functional import cross_entropy
 
 from jupyter_gpumem import micro_batches
-from support.machine import MIB
 
 
 @given(length=st.integers(1, 12), size=st.integers(1, 14), padded=st.booleans())

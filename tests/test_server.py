@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-from jupyter_gpumem import state
 from support.lab import Lab
 from support.machine import MIB, eventually, is_alive
+
+from jupyter_gpumem import state
 
 ROUTES = [
     ("gpumem/state", None),

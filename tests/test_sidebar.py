@@ -6,7 +6,6 @@ import sys
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-
 from support.lab import Lab
 from support.machine import HOLD_MEMORY, MIB, eventually, is_alive
 from support.page import Page, launch
@@ -48,6 +47,7 @@ def test_from_a_leak_to_an_empty_card(machine, browser):
     expect(page.page.locator("#gpumem-status")).to_have_text("GPU: 1.77 GiB")
     others = page.panel.locator(".gpumem-processes > li")
     expect(others.filter(has_text="last week <b>.ipynb")).to_contain_text("tab closed")
+    page.page.evaluate("jupyterapp.shell.collapseLeft()")
     page.screenshot("light")
     page.command("apputils:change-theme", theme="JupyterLab Dark")
     page.screenshot("dark")
@@ -66,6 +66,7 @@ def test_from_a_leak_to_an_empty_card(machine, browser):
     page.expect_report("The card got back 512 MiB.")
     eventually(lambda: used(lab) == before - 512 * MIB)
     expect(holders).to_have_count(1)
+    expect(page.panel.locator(".gpumem-warning")).to_have_count(0)
 
     page.press("End")
     expect(page.dialog).to_contain_text(f"This ends them ({keeper})")

@@ -138,7 +138,7 @@ def test_it_can_be_interrupted_and_the_warning_gives_up_in_time(kernel):
 def test_a_reference_that_python_cannot_see_voids_the_promise(kernel):
     kernel.run("x = mib(100); capsule = torch.utils.dlpack.to_dlpack(x[1:])")
     (holder,) = kernel.json("why")["holders"]
-    assert holder["frees"] is None or "offload" in holder["fix"]
+    assert holder["frees"] is None and "Python cannot see" in holder["advice"]
     assert kernel.json("free x --dry-run")["allocated_freed"] == 0 == kernel.json("free x")["freed"]
 
 

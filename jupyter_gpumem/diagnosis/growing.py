@@ -1,7 +1,8 @@
 """Decide whether a rising floor deserves a warning, and word it."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import NamedTuple
 
 from ..ledger.growth import Floor, FloorWatch, Trend
@@ -10,6 +11,7 @@ from ..probes.allocator import Counters
 from ..units import MIB, duration, size
 from .alert import Alert
 
+_CALLS = {"_call_impl", "generate"}
 _LOADERS = {"_apply", "load", "load_file", "load_state_dict", "from_pretrained"}
 
 
@@ -28,6 +30,7 @@ class GrowthDetector:
         self._suspicions: dict[int, _Suspicion] = {}
         self._quiet_until = 0.0
         self._pause = 0.5
+        self._has_looked = False  # at a model call
 
     def add(self, at: float, levels: Sequence[Counters], cache_calls: int) -> Alert | None:
         for index, level in enumerate(levels):
@@ -39,16 +42,28 @@ class GrowthDetector:
             )
             if trend and not trend.only_loads and at >= self._quiet_until:
                 room = _room(index, level)
-                if trend.is_threat(room) and not self._may_be_loading(index, trend, at):
+                if (
+                    trend.is_threat(room)
+                    and not self._may_be_one_call()
+                    and not self._may_be_loading(index, trend, at)
+                ):
                     return _alert(index, trend, room, cache_calls)
         return None
+
+    def _stack(self) -> Iterator[FrameType]:
+        return frames.outwards(frames.stacks().get(self._thread))
+
+    def _may_be_one_call(self) -> bool:
+        """One slow forward pass, or one `generate`, rises until it returns. A loop makes more."""
+        calls = [f for f in self._stack() if f.f_code.co_name in _CALLS and not frames.is_users(f)]
+        is_first_look, self._has_looked = not self._has_looked, bool(calls)
+        return bool(calls) and (frames.seen_before(calls[-1]) or is_first_look)
 
     def _may_be_loading(self, index: int, trend: Trend, now: float) -> bool:
         """Weights being loaded rise like a leak. It takes two looks to rule them out."""
         if trend.churns:
             return False
-        stack = frames.outwards(frames.stacks().get(self._thread))
-        if any(f.f_code.co_name in _LOADERS and not frames.is_users(f) for f in stack):
+        if any(f.f_code.co_name in _LOADERS and not frames.is_users(f) for f in self._stack()):
             return True
         earlier = self._suspicions.get(index)
         if earlier and (trend.last.at <= earlier.at or trend.last.allocated <= earlier.allocated):

@@ -30,7 +30,7 @@ class Portrait:
         self._tensor_count = len(roles) - roles.count(GRAPH)
         self._weight = self._summed_upwards(sizes)
         self._weights_only: dict[int, int] = {}
-        if PARAMETERS in totals:
+        if PARAMETERS in totals or GRADIENTS in totals:
             of_models = (role in (PARAMETERS, GRADIENTS) for role in roles)
             self._weights_only = self._summed_upwards(dict(compress(sizes.items(), of_models)))
 
@@ -64,7 +64,12 @@ class Portrait:
         chain = [node]
         while (parent := self._claims.via[chain[-1]]) != id(self.root):
             chain.append(parent)
-        return steps.routes(self._graph, self.root, chain[::-1])
+        return self._without_detour(steps.routes(self._graph, self.root, chain[::-1]))
+
+    def _without_detour(self, trail: list[Route]) -> list[Route]:
+        while len(trail) > 1 and steps.is_detour(self._graph, trail[-1]):
+            trail = trail[:-1]
+        return trail
 
     @cached_property
     def _ends(self) -> list[int]:
@@ -89,9 +94,7 @@ class Portrait:
         """The deepest point that still has the bulk below it."""
         trail = self.trails[0] if self.trails else []
         bulky = [r for r in trail if self._weight[r.node] >= _BULK * self.bytes]
-        while len(bulky) > 1 and steps.is_detour(self._graph, bulky[-1]):
-            bulky.pop()
-        return bulky[-1] if bulky else None
+        return self._without_detour(bulky)[-1] if bulky else None
 
     @property
     def path(self) -> str:

@@ -26,6 +26,10 @@ _REASONS: dict[Reason, str] = {
     "native": "held by C++ code, such as an extension or a compiled graph",
     "not_searched": "not found in the time allowed",
 }
+_BEFORE_GRAPHS_SHOW = (
+    "C++ code, or autograd graphs, which PyTorch shows only from 2.10 on: "
+    "try %gpumem detach on stored outputs"
+)
 _MOST_SHARERS = 20
 
 
@@ -161,9 +165,14 @@ class _Report:
                     bytes=self._survey.bytes_of(here),
                     origin=None if origin == BEFORE_TRACKING else origin,
                     before_tracking=origin == BEFORE_TRACKING,
-                    description=_REASONS[reason],
+                    description=self._describe(reason),
                     fix="%gpumem why" if reason == "not_searched" else RELEASE,
                 )
+
+    def _describe(self, reason: Reason) -> str:
+        if reason == "native" and not self._graph.reader.shows_saved_tensors:
+            return _BEFORE_GRAPHS_SHOW
+        return _REASONS[reason]
 
     def _origin(self, blocks: Collection[int]) -> int | None:
         """The first cell by the end of which over half of these bytes were there."""

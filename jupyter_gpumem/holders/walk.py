@@ -54,10 +54,14 @@ class Walk:
         self._tensors: list[int] = []  # waiting to be looked into together
         self._deadline = deadline
         self._fences = fences | {id(self), id(self.objects), id(self.roots), id(vars(self))}
+        self._batches: dict[int, list[Any]] = {}
         self._postponed: list[list[Task]] = []
         self._classes: dict[int, type | None] = {}  # of libraries; None once walked
 
     def close(self) -> None:
+        """Let go of everything now: a sweep takes in our own objects too, which makes cycles."""
+        for batch in self._batches.values():
+            batch.clear()
         self.objects.clear()
         self.roots.clear()
         self._postponed.clear()
@@ -104,6 +108,7 @@ class Walk:
 
     def _batch(self, parent: int, referents: list[Any]) -> Task:
         self._fences.add(id(referents))
+        self._batches[id(referents)] = referents
         return parent, referents
 
     def _drain(self, stack: list[Task], patience: int | None) -> None:
@@ -157,6 +162,7 @@ class Walk:
             stack.append((parent, referents))
         else:
             self._fences.discard(id(referents))
+            del self._batches[id(referents)]
         classes = (
             classes_if_barren(chunk, self.kinds, self._fences) if len(chunk) == CHUNK else None
         )

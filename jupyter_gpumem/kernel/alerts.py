@@ -10,6 +10,7 @@ from ..ledger.growth import Reruns
 from ..ledger.history import CellDevice, CellWarning
 from ..ledger.origins import Origins
 from ..probes import allocator
+from ..probes.allocator import Counters
 from ..probes.cache_calls import CacheCalls
 from ..probes.parallel import Replication
 from ..probes.shell import Shell
@@ -30,11 +31,12 @@ class Alerts:
         self._last_shown: dict[str, tuple[object, ...]] = {}
         self.current: Alert | None = None
 
-    def note_relief(self, devices: Sequence[CellDevice]) -> None:
+    def note_change(self, before: Sequence[Counters], after: Sequence[Counters]) -> None:
         """Once memory has come back, the last warning is out of date, and may be given anew."""
-        if any(min(d.allocated_delta, d.reserved_delta) <= -_RELIEF for d in devices):
-            self._last_shown.pop("empty_cache", None)
-            self.current = None
+        for old, new in zip(before, after, strict=False):
+            if max(old.allocated - new.allocated, old.reserved - new.reserved) >= _RELIEF:
+                self._last_shown.pop("empty_cache", None)
+                self.current = None
 
     def raise_(self, cell: RunningCell, alert: Alert) -> None:
         is_new = not alert.cause or self._last_shown.get(alert.kind) != alert.cause

@@ -53,4 +53,5 @@ class RunningCell:
     @property
     def title(self) -> str:
         lines = (line.strip() for line in self.source[:2000].splitlines())
-        return next((line for line in lines if line and not line.startswith("%%")), "")[:48]
+        first = next((line for line in lines if line and not line.startswith("%%")), "")
+        return first if len(first) <= 36 else first[:35] + "…"

@@ -112,6 +112,7 @@ class Tracker:
         levels = allocator.counters() if levels is None else levels
         if [each._replace(peak=0) for each in levels] != self._levels:
             self.origins.update(cell)
+            self.alerts.note_change(self._levels, levels)
             self._levels = [each._replace(peak=0) for each in levels]
             self.revision += 1
             self.publisher.publish()
@@ -264,8 +265,6 @@ class Tracker:
             output.show(self.shell, cell_views.footer(changed, free))
         if not cell.hushed:
             self.notices.say_any_news()
-        if not cell.growth:
-            self.alerts.note_relief(devices)
         if wants_cards:
             accounts = own_account.devices(reading)
             if calls.count and not allocator.blind_spot():

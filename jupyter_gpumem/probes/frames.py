@@ -9,6 +9,7 @@ from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_USE_LOCALS = frozenset(("locals", "vars", "eval", "exec"))
 
 
 def is_library_file(path: str) -> bool:
@@ -62,7 +63,18 @@ def local_variables(frame: FrameType) -> dict[str, object]:
     variables = dict(cached)
     # Before Python 3.13 the frame keeps that dict, which would keep a local alive past its `del`.
     # Leave it be if a debugger or the function's own `locals()` is using it.
-    if type(cached) is dict and frame.f_trace is None and sys.getrefcount(cached) <= 3:
+    if type(cached) is dict and frame.f_trace is None and _USE_LOCALS.isdisjoint(code.co_names):
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             cached.pop(name, None)
     return variables
+
+
+def seen_before(frame: FrameType) -> bool:
+    """Whether this very call has been passed here before.
+
+    A reference to the frame would keep its locals, and its `id` is reused by the next call. So it
+    is marked, by turning off line events that nobody is listening to.
+    """
+    was_marked = not frame.f_trace_lines
+    frame.f_trace_lines = frame.f_trace is not None
+    return was_marked

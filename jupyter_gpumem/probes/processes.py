@@ -80,7 +80,13 @@ def describe(process: psutil.Process) -> Description:
     is_kernel = any("ipykernel" in word for word in words[:6])
     notebook = environment(process).get("JPY_SESSION_NAME") if mine and is_kernel else None
     return Description(
-        started, user, mine, name, masked(words) if mine else None, is_kernel, notebook
+        started,
+        user,
+        mine,
+        name,
+        masked([*map(os.path.basename, words[:1]), *words[1:]]) if mine else None,
+        is_kernel,
+        notebook,
     )
 
 

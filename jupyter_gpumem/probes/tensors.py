@@ -53,6 +53,7 @@ class TensorReader:
         self._storage_uses = getattr(native, "_storage_Use_Count", None)
         self._function_type = native._FunctionBase
         self._saved_type = getattr(native._autograd, "SavedTensor", None)
+        self.shows_saved_tensors = hasattr(self._saved_type, "data")
         self._torch = torch
         self._saved_names: dict[int, list[str]] = {}
         self.native_reference = self._measure_native_reference()
@@ -117,7 +118,7 @@ class TensorReader:
         return type(cls) is type and cls.__module__ == "builtins" and hasattr(cls, "next_functions")
 
     def is_opaque(self, node: Any) -> bool:
-        return type(node).__name__ in _OPAQUE_NODES
+        return not self.shows_saved_tensors or type(node).__name__ in _OPAQUE_NODES
 
     def node_references(self, node: Any) -> tuple[list[Any], list[Any]]:
         """The nodes and tensors that a node holds in C++, and the objects of its saving hooks.

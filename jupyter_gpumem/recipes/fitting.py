@@ -15,7 +15,7 @@ from ..units import size
 
 _OUT_OF_MEMORY = ("cuda_oom", "hip_oom", "driver_oom", "cublas_init", "cudnn_init")
 _MOST_TRIALS = 16
-_FIRST_JUMP = 32  # times the first trial: far enough for a slope, near enough to be quick
+_LARGEST = 2**24
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,13 @@ class _Search:
         self.trials: list[Trial] = []
         self.peaks: dict[int, dict[int, int]] = {}  # by batch size, then by card
         self._budget: dict[int, float] = {}
+        self._resident: dict[int, int] = {}  # what stays allocated between steps
 
     def run(self, start: int, wanted: int | None) -> int:
         fits, too_large = 0, math.inf if wanted is None else wanted + 1
         size = start
         for _ in range(_MOST_TRIALS):
-            if self._try(size):
+            if self._try(size, accumulating=wanted is not None and size < wanted):
                 fits = size
             else:
                 too_large = size
@@ -88,39 +89,65 @@ class _Search:
                 break
         if not fits:
             raise GpumemError("Not even a batch of 1 fits, so no batch size will help.")
-        if wanted is None and len(self.peaks) > 1 and self._extrapolate() == math.inf:
+        if wanted is None and too_large == math.inf and self._line() == math.inf:
             raise GpumemError("The step's memory does not grow with the batch size it is given.")
         return fits
 
     def _next(self, fits: int, too_large: float) -> int:
+        """The size to try next; `fits` if that is the answer."""
         if not fits:
             return int(too_large // 2)
-        guess = self._extrapolate() if len(self.peaks) > 1 else math.inf
-        if guess == math.inf:  # no slope yet
-            if too_large == math.inf or self.trials[-1].peak is not None:
-                return int(min(fits * _FIRST_JUMP, too_large - 1, 2**24))
-            return round(math.sqrt(fits * too_large))
-        if guess >= too_large and any(t.batch_size == too_large for t in self.trials):
-            # Fragmentation, or a curve: the line has overshot, so step back further each time.
-            failures = sum(trial.peak is None for trial in self.trials)
-            guess = max(too_large * (1 - 0.04 * failures**2), (fits + too_large) / 2)
-            return fits if too_large - fits <= 0.05 * fits else int(min(guess, too_large - 1))
-        guess = min(guess, too_large - 1)
-        is_settled = guess < 1.02 * fits and guess < too_large - 1
-        return fits if is_settled else int(guess)
+        line, safe = self._line(), self._in_proportion(fits)
+        # At small sizes the peak is often the optimizer's, and a line through those overshoots.
+        is_trusted = line <= 1.05 * safe or self._is_straight()
+        leap = fits * (8 if line == math.inf and len(self.peaks) > 1 else 2)
+        guess = min(line, _LARGEST) if is_trusted else min(max(safe, leap), line, _LARGEST)
+        if not any(trial.batch_size == too_large for trial in self.trials):
+            return (
+                fits if guess < min(1.02 * fits, too_large - 1) else int(min(guess, too_large - 1))
+            )
+        if min(guess, too_large) <= 1.1 * fits:
+            return fits
+        # Fragmentation, or a curve, has beaten the line: step back further each time.
+        failures = sum(trial.batch_size >= too_large for trial in self.trials)
+        retreat = max(too_large * (1 - 0.06 * failures**2), (fits + too_large) / 2)
+        return int(min(guess, retreat))
 
-    def _extrapolate(self) -> float:
+    def _in_proportion(self, fits: int) -> float:
+        """A size that is sure to fit if all that the step allocates grows with the batch."""
+        shares = (
+            (self._budget[card] - self._resident[card]) / max(1, peak - self._resident[card])
+            for card, peak in self.peaks[fits].items()
+        )
+        return fits * min(shares)
+
+    def _slopes(self, low: int, high: int) -> dict[int, float]:
+        rises = {card: n - self.peaks[low].get(card, 0) for card, n in self.peaks[high].items()}
+        return {card: rise / (high - low) for card, rise in rises.items() if rise > 0}
+
+    def _line(self) -> float:
         """Where the line through the two largest trials meets the budget, on the tightest card."""
+        if len(self.peaks) < 2:
+            return math.inf
         low, high = sorted(self.peaks)[-2:]
-        limits = [math.inf]
-        for card, peak in self.peaks[high].items():
-            slope = (peak - self.peaks[low].get(card, 0)) / (high - low)
-            if slope > 0:
-                limits.append(high + (self._budget[card] - peak) / slope)
-        return min(limits)
+        slopes = self._slopes(low, high).items()
+        limits = (high + (self._budget[c] - self.peaks[high][c]) / slope for c, slope in slopes)
+        return min(limits, default=math.inf)
 
-    def _try(self, batch_size: int) -> bool:
+    def _is_straight(self) -> bool:
+        if len(self.peaks) < 3:
+            return False
+        low, middle, high = sorted(self.peaks)[-3:]
+        earlier, later = self._slopes(low, middle), self._slopes(middle, high)
+        return bool(later) and all(
+            math.isclose(earlier.get(c, 0), n, rel_tol=0.1) for c, n in later.items()
+        )
+
+    def _try(self, batch_size: int, accumulating: bool) -> bool:
+        # Accumulated gradients stay through each forward pass, where `zero_grad` would free them.
+        gradients = [each.grad for each in _parameters()] if accumulating else []
         found = _measure(self._step, batch_size)
+        gradients.clear()
         if found == {}:
             raise GpumemError("The step allocated nothing on a GPU.")
         self.trials.append(Trial(batch_size, max(found.values()) if found else None))
@@ -130,7 +157,8 @@ class _Search:
         if found is None:
             return False
         self.peaks[batch_size] = found
-        self._budget = {card: _capacity(card) * (1 - self._headroom) for card in found}
+        self._budget |= {card: _capacity(card) * (1 - self._headroom) for card in found}
+        self._resident |= {card: torch.cuda.memory_allocated(card) for card in found}
         return batch_size == 1 or all(peak <= self._budget[card] for card, peak in found.items())
 
 
@@ -155,20 +183,21 @@ def _capacity(card: int) -> int:
     return min(free + torch.cuda.memory_reserved(card), int(total * fraction))
 
 
+def _parameters() -> list[torch.nn.Parameter]:
+    found = gc.get_referrers(torch.nn.Parameter)
+    return [each for each in found if type(each) is torch.nn.Parameter and each.is_leaf]
+
+
 @contextlib.contextmanager
 def _without_new_gradients() -> Iterator[None]:
-    def parameters() -> list[torch.nn.Parameter]:
-        found = gc.get_referrers(torch.nn.Parameter)
-        return [each for each in found if type(each) is torch.nn.Parameter and each.is_leaf]
-
     # Set aside, so that the trials add nothing to gradients that the user already has.
-    earlier = [(each, each.grad) for each in parameters() if each.grad is not None]
+    earlier = [(each, each.grad) for each in _parameters() if each.grad is not None]
     for parameter, _ in earlier:
         parameter.grad = None
     try:
         yield
     finally:
-        for parameter in parameters():
+        for parameter in _parameters():
             parameter.grad = None
         for parameter, gradient in earlier:
             parameter.grad = gradient

@@ -13,7 +13,7 @@ from .text import printable
 _COLOURS = {
     "allocated": "#2f7ed8",
     "cached": "#8fbfee",
-    "overhead": "#9467bd",
+    "overhead": "#43a047",
     "other_processes": "#e8913a",
     "driver": "#7f7f7f",
     "unattributed": "#c9b458",
@@ -23,6 +23,7 @@ _TONES = {"plain": "", "strong": "font-weight:600;", "muted": "opacity:0.75;"}
 _CODE = "font-family:monospace;color:inherit;background:rgba(128,128,128,0.15);padding:0 3px"
 _CELL = "padding:1px 14px 1px 0;border:none;vertical-align:baseline;max-width:none;"
 _PLOT_HEIGHT, _MOST_COLUMNS = 56, 160
+_LONGEST_UNBROKEN = 36
 _IN_BACKTICKS = re.compile(r"`([^`]+)`")
 
 
@@ -39,15 +40,14 @@ def _safe(text: str) -> str:
 
 
 def _code(html: str) -> str:
-    return f'<code style="{_CODE}">{html}</code>' if html else ""
+    wrapping = ";white-space:nowrap" if len(html) <= _LONGEST_UNBROKEN else ""
+    return f'<code style="{_CODE}{wrapping}">{html}</code>' if html else ""
 
 
 def _block(block: Block) -> str:
     if isinstance(block, Text):
         words = _IN_BACKTICKS.sub(lambda found: _code(found[1]), _safe(block.text))
-        return (
-            f'<div style="{_TONES[block.tone]}{"margin-left:12px" * block.indented}">{words}</div>'
-        )
+        return f'<div style="white-space:pre-wrap;{_TONES[block.tone]}{"margin-left:12px" * block.indented}">{words}</div>'
     if isinstance(block, Table):
         rows = [
             [

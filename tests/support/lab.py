@@ -17,6 +17,9 @@ class Lab:
         self, machine, *options, base_url="/", app="jupyterlab", python=sys.executable, **settings
     ):
         self.machine, self.token = machine, uuid.uuid4().hex
+        settings_folder = machine.folder / "config/lab/user-settings/@jupyterlab/apputils-extension"
+        settings_folder.mkdir(parents=True)
+        (settings_folder / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
         with open(machine.folder / "server.log", "w") as log:
             self.process = machine.start(
                 *(python, "-m", app, "--no-browser", "--allow-root", "--ip=127.0.0.1"),
