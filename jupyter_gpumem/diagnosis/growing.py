@@ -15,6 +15,12 @@ _CALLS = {"_call_impl", "generate"}
 _LOADERS = {"_apply", "load", "load_file", "load_state_dict", "from_pretrained"}
 
 
+class _Threat(NamedTuple):
+    card: int
+    trend: Trend
+    room: int
+
+
 class _Suspicion(NamedTuple):
     at: float
     allocated: int
@@ -30,34 +36,42 @@ class GrowthDetector:
         self._suspicions: dict[int, _Suspicion] = {}
         self._quiet_until = 0.0
         self._pause = 0.5
-        self._has_looked = False  # at a model call
+        self._waiting: _Threat | None = None
 
     def add(self, at: float, levels: Sequence[Counters], cache_calls: int) -> Alert | None:
-        for index, level in enumerate(levels):
-            if not level.reserved:
-                continue
-            watch = self._watches.get(index) or self._watches.setdefault(index, FloorWatch())
-            trend = watch.add(
-                Floor(at, level.allocated, level.allocations, level.frees, level.turnover)
-            )
-            if trend and not trend.only_loads and at >= self._quiet_until:
-                room = _room(index, level)
-                if (
-                    trend.is_threat(room)
-                    and not self._may_be_one_call()
-                    and not self._may_be_loading(index, trend, at)
-                ):
-                    return _alert(index, trend, room, cache_calls)
-        return None
+        threats = [self._threat(i, at, level) for i, level in enumerate(levels) if level.reserved]
+        waiting, self._waiting = self._waiting, None
+        threat = next(filter(None, threats), waiting)
+        if threat is None or levels[threat.card].allocated < threat.trend.last.allocated:
+            return None
+        # One slow forward pass, or one `generate`, rises until it returns. A loop goes on to
+        # another call, so a warning from inside a call waits for the next one.
+        call = self._model_call()
+        if call is None and threat is waiting:
+            return None
+        if call is not None and (frames.seen_before(call) or waiting is None):
+            self._waiting = threat
+            return None
+        return _alert(*threat, cache_calls)
+
+    def _threat(self, index: int, at: float, level: Counters) -> _Threat | None:
+        watch = self._watches.get(index) or self._watches.setdefault(index, FloorWatch())
+        trend = watch.add(
+            Floor(at, level.allocated, level.allocations, level.frees, level.turnover)
+        )
+        if trend is None or trend.only_loads or at < self._quiet_until:
+            return None
+        room = _room(index, level)
+        is_threat = trend.is_threat(room) and not self._may_be_loading(index, trend, at)
+        return _Threat(index, trend, room) if is_threat else None
 
     def _stack(self) -> Iterator[FrameType]:
         return frames.outwards(frames.stacks().get(self._thread))
 
-    def _may_be_one_call(self) -> bool:
-        """One slow forward pass, or one `generate`, rises until it returns. A loop makes more."""
+    def _model_call(self) -> FrameType | None:
+        """The outermost call to a model that the cell is in."""
         calls = [f for f in self._stack() if f.f_code.co_name in _CALLS and not frames.is_users(f)]
-        is_first_look, self._has_looked = not self._has_looked, bool(calls)
-        return bool(calls) and (frames.seen_before(calls[-1]) or is_first_look)
+        return calls[-1] if calls else None
 
     def _may_be_loading(self, index: int, trend: Trend, now: float) -> bool:
         """Weights being loaded rise like a leak. It takes two looks to rule them out."""

@@ -12,7 +12,7 @@ WINDOWS = 8  # minima that must rise in a row
 _FINEST_WINDOW = 0.18  # seconds
 _LEAST_RISE = 64 * MIB
 _HORIZON = 600  # seconds
-_LEAST_SPAN_TO_EXTRAPOLATE = 2.5  # seconds
+_LEAST_SPAN_TO_EXTRAPOLATE = 2.0  # seconds
 
 
 class Floor(NamedTuple):
@@ -72,17 +72,16 @@ class FloorWatch:
         self._unpaired: list[Floor | None] = []
         self._highest: list[int] = []  # each level's highest floor that has left its deque
         self._lowest: Floor | None = None
-        self._opened = 0.0
+        self._opened: float | None = None
 
     def add(self, sample: Floor) -> Trend | None:
         """Take a sample. If it ends a sustained rise, return the longest one."""
-        if self._lowest is None:
-            self._lowest, self._opened = sample, sample.at
-        elif sample.allocated < self._lowest.allocated:
+        self._opened = sample.at if self._opened is None else self._opened
+        if self._lowest is None or sample.allocated < self._lowest.allocated:
             self._lowest = sample
         if sample.at - self._opened < _FINEST_WINDOW:
             return None
-        floor, self._lowest = self._lowest, None
+        floor, self._lowest, self._opened = self._lowest, None, sample.at
         trend, level = None, 0
         while True:
             trend = self._push(level, floor) or trend
@@ -103,7 +102,7 @@ class FloorWatch:
             self._highest[level] = max(self._highest[level], floors.popleft().allocated)
         heights = [each.allocated for each in floors]
         # A slow forward pass rises too, but only to where the last one went.
-        new_ground = len(floors) == WINDOWS and heights[-3] > self._highest[level]
+        new_ground = len(floors) == WINDOWS and heights[1] > self._highest[level]
         return Trend(floors[0], floor) if new_ground and _rises_steadily(heights) else None
 
 

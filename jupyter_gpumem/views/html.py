@@ -47,7 +47,8 @@ def _code(html: str) -> str:
 def _block(block: Block) -> str:
     if isinstance(block, Text):
         words = _IN_BACKTICKS.sub(lambda found: _code(found[1]), _safe(block.text))
-        return f'<div style="white-space:pre-wrap;{_TONES[block.tone]}{"margin-left:12px" * block.indented}">{words}</div>'
+        style = f"white-space:pre-wrap;{_TONES[block.tone]}{'margin-left:12px' * block.indented}"
+        return f'<div style="{style}">{words}</div>'
     if isinstance(block, Table):
         rows = [
             [
