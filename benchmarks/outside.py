@@ -1,5 +1,6 @@
 """Everything else that has a target: loading, idling, faults, the terminal and the server."""
 
+import compileall
 import queue
 import sys
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from statistics import median
 
 from support.lab import Lab
-from support.machine import MIB, Machine, eventually, is_alive
+from support.machine import MIB, ROOT, Machine, eventually, is_alive
 
 from .cells import CHANGING
 from .tools import Rows, inside_ms, round_trip_ms, verdict
@@ -18,7 +19,7 @@ ctypes.CDLL("libcuda.so.1").cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c
 %load_ext jupyter_gpumem
 """
 MANY_CELLS = """
-import tracemalloc
+import psutil
 from IPython.core.interactiveshell import ExecutionResult
 def play():
     shell, info = get_ipython(), get_ipython().displayhook.exec_result.info
@@ -26,7 +27,7 @@ def play():
         result = ExecutionResult(info); result.execution_count = count
         shell.events.trigger("pre_run_cell", info); mib(1)
         shell.events.trigger("post_run_cell", result)
-tracemalloc.start()
+before = psutil.Process().memory_info().rss
 thread = threading.Thread(target=play); thread.start(); thread.join()
 """
 
@@ -52,6 +53,7 @@ def run(machine: Machine) -> Rows:
 
 
 def _loading(machine: Machine) -> Rows:
+    compileall.compile_dir(ROOT / "jupyter_gpumem", quiet=1)  # as pip does when it installs
     times = []
     for _ in range(5):
         kernel = machine.kernel(load=False, torch=False)
@@ -108,7 +110,7 @@ def _history(machine: Machine) -> Rows:
     kernel = machine.kernel()
     kernel.run("%gpumem quiet")
     kernel.run(MANY_CELLS)
-    held = kernel.value("tracemalloc.get_traced_memory()[0]") / MIB
+    held = kernel.value("psutil.Process().memory_info().rss - before") / MIB
     yield [
         "Host memory after 100,000 cells' hooks",
         f"{held:.1f} MiB",

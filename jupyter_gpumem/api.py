@@ -76,7 +76,7 @@ def why(name: str | None = None) -> Holders:
 
     tracker = _tracker()
     return find_holders(
-        tracker.shell, tracker.origins, _as_names([name])[0] if name is not None else None
+        tracker.shell, tracker.gpu.origins, _as_names([name])[0] if name is not None else None
     )
 
 
@@ -167,7 +167,7 @@ def explain(text: str | None = None) -> Explanation:
 
     if text is not None:
         return explain_text(str(text))
-    return _tracker().errors.last() or Explanation(
+    return _tracker().gpu.errors.last() or Explanation(
         None, summary="No cell has failed with a GPU error."
     )
 

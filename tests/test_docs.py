@@ -23,7 +23,7 @@ API = (ROOT / "docs/api.md").read_text("utf-8")
 @pytest.mark.parametrize("program", ["%gpumem", "gpumem"])
 def test_commands_and_flags(program):
     in_code = {line.split("  ")[0] for line in commands.overview(program).splitlines()[:-2]}
-    assert set(re.findall(rf"^\| `({program}\b[^`]*)`", COMMANDS, re.MULTILINE)) == in_code
+    assert set(re.findall(rf"^\| `({program}(?: [^`]*)?)`", COMMANDS, re.MULTILINE)) == in_code
 
 
 def test_the_help_page_has_every_command():

@@ -152,7 +152,7 @@ def _tracked_objects(*generations: int | None) -> list[Any]:
     """What the collector tracks, but no tuples: a second reference to one that another thread is
     still filling makes that thread fail. All of it runs in C, so no thread can come between."""
     found: list[Any] = []
-    fill = filter(None, map(found.extend, map(gc.get_objects, generations)))
+    fill: Iterator[Any] = filter(None, map(found.extend, map(gc.get_objects, generations)))
     no_tuples = compress(found, map(is_not, map(type, found), repeat(tuple)))
     return list(chain(fill, no_tuples, iter(found.clear, None)))
 

@@ -48,6 +48,19 @@ class Alerts:
             self._last_shown[alert.kind] = alert.cause
             output.show(self._shell, document)
 
+    def on_sample(
+        self, cell: RunningCell, at: float, levels: Sequence[Counters], cache_calls: int
+    ) -> None:
+        """On the sampler's thread."""
+        from ..diagnosis.growing import GrowthDetector
+
+        cell.detector = cell.detector or GrowthDetector(cell.thread)
+        if alert := cell.detector.add(at, levels, cache_calls):
+            with cell.lock:
+                if not cell.finished:
+                    cell.growth = alert
+                    cell.context.run(self.raise_, cell, alert)
+
     def on_empty_cache(
         self, cell: RunningCell, calls: CacheCalls, cards: Sequence[DeviceAccount], deadline: float
     ) -> None:

@@ -1,12 +1,13 @@
 """Load and unload: the tracker, the magics and the settings."""
 
-from ..probes.shell import Shell
+from typing import Any
+
 from . import tracker, watch
 from .magics import GpuMemMagics
 from .settings import GpuMem
 
 
-def load(shell: Shell) -> None:
+def load(shell: Any) -> None:
     if tracker.active is not None:
         return
     settings = GpuMem(parent=shell)
@@ -17,7 +18,7 @@ def load(shell: Shell) -> None:
     tracker.active.start()
 
 
-def unload(shell: Shell) -> None:
+def unload(shell: Any) -> None:
     if tracker.active is None:
         return
     leaving, tracker.active = tracker.active, None

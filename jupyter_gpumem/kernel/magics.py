@@ -8,16 +8,15 @@ from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class
 
 from .. import api
 from ..errors import GpumemError
-from ..probes.shell import Shell
-from . import output, watch
+from . import watch
 from .tracker import Tracker
 
 
 @magics_class
 class GpuMemMagics(Magics):
-    shell: Shell
+    shell: Any
 
-    def __init__(self, shell: Shell, tracker: Tracker) -> None:
+    def __init__(self, shell: Any, tracker: Tracker) -> None:
         super().__init__(shell)
         self._tracker = tracker
 
@@ -66,6 +65,8 @@ class GpuMemMagics(Magics):
         raise UsageError(problem)
 
     def _run(self, request: Any, cell: str | None) -> None:
+        from . import output
+
         name, arguments = request.command.name, request.arguments
         if request.as_json:
             self._tracker.hush()
@@ -108,5 +109,5 @@ class GpuMemMagics(Magics):
             return
         except GpumemError as error:
             raise UsageError(str(error)) from None
-        self._tracker.watch_from_here(options)
+        self._tracker.gpu.watch(options)
         self.shell.run_cell(cell).raise_error()

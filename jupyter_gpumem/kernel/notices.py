@@ -1,24 +1,22 @@
 """Say once what cannot be seen on this machine."""
 
-from ..ledger import own_account
-from ..probes import allocator, nvml, pytorch
+from typing import Any
+
+from ..probes import nvml, pytorch
 from ..probes.nvml import Reading
-from ..probes.shell import Shell
-from ..views.document import Document, Text
-from . import output
 
 
 class Notices:
-    def __init__(self, shell: Shell) -> None:
+    def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._nvml_problem: str | None = None
         self.said: str | None = None
 
     def at_load(self) -> None:
-        build = pytorch.installed_build()
-        if missing := own_account.missing_pytorch():
+        if missing := pytorch.missing():
             self._say(f"{missing}, so there are no GPU tensors to see. Host RAM is still tracked.")
         elif not nvml.library_is_installed():
+            build = pytorch.installed_build()
             self._nvml_problem = "ROCm has no NVML" if build and build.hip else nvml.NOT_INSTALLED
             self.say_any_news()
 
@@ -28,10 +26,10 @@ class Notices:
             (card.problem for card in reading.cards if card.free is None), None
         )
 
-    def say_any_news(self) -> None:
+    def say_any_news(self, blind_spot: str | None = None) -> None:
         if self.said:
             return
-        if blind_spot := allocator.blind_spot():
+        if blind_spot:
             self._say(f"{blind_spot}, so cells' GPU memory is unknown. Host RAM is still tracked.")
         elif self._nvml_problem:
             self._say(
@@ -40,5 +38,8 @@ class Notices:
             )
 
     def _say(self, notice: str) -> None:
+        from ..views.document import Document, Text
+        from . import output
+
         self.said = notice
         output.show(self._shell, Document([Text(f"gpumem: {notice}", "muted")]))

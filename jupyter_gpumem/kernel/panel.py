@@ -26,7 +26,8 @@ def gather(tracker: "Tracker") -> dict[str, Any]:
     if own_pid is None and any(use.reserved for use in uses) and not entry.is_local:
         own_pid = entry.identify(nvml_thread.read(), uses)
     cells = [cell for cell in list(tracker.cells) if cell.devices][-_MOST_CELLS:]
-    warning = tracker.alerts.current
+    gpu = tracker.gpu_so_far
+    warning = gpu and gpu.alerts.current
     return {
         "pid": os.getpid(),
         "started": psutil.Process().create_time(),
@@ -36,8 +37,8 @@ def gather(tracker: "Tracker") -> dict[str, Any]:
         "cells": as_json(cells),
         "warning": warning
         and {"kind": warning.kind, "headline": warning.headline, "notes": warning.notes},
-        "revision": tracker.revision,
-        "holders": tracker.panel_holders,
+        "revision": gpu.revision if gpu else 0,
+        "holders": gpu and gpu.panel_holders,
     }
 
 
@@ -63,19 +64,19 @@ def answer(request: str) -> _Reply:
     except GpumemError as error:
         return _Reply({"error": str(error)})
     finally:
-        api._tracker().catch_up()
+        api._tracker().gpu.catch_up()
 
 
 def _refresh_holders() -> dict[str, Any]:
     from ..holders.report import find_holders
 
     tracker = api._tracker()
-    tracker.catch_up()
-    found = find_holders(tracker.shell, tracker.origins, seconds=_SEARCH_SECONDS)
-    tracker.panel_holders = {
-        "revision": tracker.revision,
+    tracker.gpu.catch_up()
+    found = find_holders(tracker.shell, tracker.gpu.origins, seconds=_SEARCH_SECONDS)
+    tracker.gpu.panel_holders = {
+        "revision": tracker.gpu.revision,
         "holders": as_json(found.holders[:_MOST_HOLDERS]),
         "unexplained": found.unexplained,
     }
     tracker.publisher.publish()
-    return tracker.panel_holders
+    return tracker.gpu.panel_holders

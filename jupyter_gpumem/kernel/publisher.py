@@ -4,20 +4,21 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import state
-from ..probes.shell import Shell
+
+if TYPE_CHECKING:
+    from .tracker import Tracker
 
 _SETTLE = 0.15  # seconds, so that a run of quick cells costs one write
 
 
 class Publisher:
-    def __init__(self, shell: Shell, gather: Callable[[], dict[str, Any]]) -> None:
-        self._gather = gather
-        self._path = _path_for(shell)
+    def __init__(self, tracker: "Tracker") -> None:
+        self._tracker = tracker
+        self._path = _path_for(tracker.shell)
         self._pid = os.getpid()
         self._wanted, self._stopped = threading.Event(), threading.Event()
         self._writing = threading.Lock()
@@ -44,7 +45,9 @@ class Publisher:
         while self._wanted.wait() and not self._stopped.wait(_SETTLE):
             self._wanted.clear()
             with contextlib.suppress(Exception):  # the sidebar says so if the file is missing
-                gathered = self._gather()
+                from . import panel
+
+                gathered = panel.gather(self._tracker)
                 with self._writing:
                     if self._path and not self._stopped.is_set():
                         state.write(self._path, gathered)
@@ -52,7 +55,7 @@ class Publisher:
                 return
 
 
-def _path_for(shell: Shell) -> Path | None:
+def _path_for(shell: Any) -> Path | None:
     app = getattr(getattr(shell, "kernel", None), "parent", None)
     connection_file = getattr(app, "abs_connection_file", None)
     return Path(connection_file + state.SUFFIX) if isinstance(connection_file, str) else None

@@ -1,54 +1,45 @@
 """The cell that is running now: where it started from, and what the sampler has seen of it."""
 
+from __future__ import annotations
+
 import contextvars
 import threading
 import time
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ..diagnosis.alert import Alert
-from ..ledger.history import CellDevice, CellWarning
-from ..probes import peaks
-from ..probes.allocator import Counters
-from .watch import Options
-
 if TYPE_CHECKING:
+    from ..diagnosis.alert import Alert
     from ..diagnosis.growing import GrowthDetector
+    from ..ledger.history import CellWarning
     from ..ledger.lines import LineTracer
     from ..ledger.watched import Timeline
+    from ..probes.allocator import Counters
+    from .watch import Options
 
 
-@dataclass
 class RunningCell:
-    source: str
-    cell_id: str | None
-    before: list[Counters]
-    host_before: int | None
-    started: float = field(default_factory=time.monotonic)
-    thread: int = field(default_factory=threading.get_ident)
-    # ipykernel finds the cell that an output belongs to in a context variable.
-    context: contextvars.Context = field(default_factory=contextvars.copy_context)
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    finished: bool = False
-    hushed: bool = False  # it has printed JSON, which nothing may follow
-    warnings: list[CellWarning] = field(default_factory=list)
-    detector: "GrowthDetector | None" = None
-    growth: Alert | None = None
-    watch: Options | None = None
-    timeline: "Timeline | None" = None
-    tracer: "LineTracer | None" = None
-    notes: list[str] = field(default_factory=list)
+    def __init__(self, source: str, cell_id: str | None, host_before: int | None) -> None:
+        self.source, self.cell_id, self.host_before = source, cell_id, host_before
+        self.started, self.thread = time.monotonic(), threading.get_ident()
+        # ipykernel finds the cell that an output belongs to in a context variable.
+        self.context = contextvars.copy_context()
+        self.lock = threading.Lock()  # held by the sampler while it warns
+        self.finished = False
+        self.hushed = False  # it prints JSON, which nothing may follow
+        self.before: list[Counters] = []
+        self.warnings: list[CellWarning] = []
+        self.detector: GrowthDetector | None = None
+        self.growth: Alert | None = None
+        self.watch: Options | None = None
+        self.timeline: Timeline | None = None
+        self.tracer: LineTracer | None = None
+        self.notes: list[str] = []
 
-    def touched(self, after: list[Counters]) -> tuple[CellDevice, ...]:
-        devices = []
-        for index, now in enumerate(after):
-            before = self.before[index] if index < len(self.before) else Counters()
-            peak = peaks.keeper.cell_peak(index, before, now)
-            # cudaMallocAsync counts no allocations, so there only the peak shows a spike.
-            if now._replace(peak=0) != before._replace(peak=0) or (peak or 0) > before.allocated:
-                deltas = now.allocated - before.allocated, now.reserved - before.reserved
-                devices.append(CellDevice(index, *deltas, peak, now.allocated, now.reserved))
-        return tuple(devices)
+    def finish(self) -> None:
+        with self.lock:
+            self.finished = True
+        if self.tracer:
+            self.tracer.stop()
 
     @property
     def title(self) -> str:

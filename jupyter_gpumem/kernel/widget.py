@@ -46,10 +46,10 @@ class MemoryWidget:
         used = [each for each in accounts if each.allocated or each.cached] or accounts
         blocks: list[Block] = [block for each in used for block in cards.card(each)]
         blocks += [] if blocks else [Text(tracker.notices.said or "No GPU is in sight.")]
-        if warning := tracker.alerts.current:
+        if warning := tracker.gpu.alerts.current:
             blocks += [Text(warning.headline, "strong"), *map(Text, warning.notes)]
         try:
-            found = find_holders(tracker.shell, tracker.origins, seconds=seconds).holders
+            found = find_holders(tracker.shell, tracker.gpu.origins, seconds=seconds).holders
         except GpumemError as error:
             blocks.append(Text(str(error), "muted"))
         else:
@@ -92,7 +92,7 @@ class MemoryWidget:
 
     def _clean(self) -> None:
         self._say(holders.reclaimed(api.clean()))
-        self._tracker.catch_up()
+        self._tracker.gpu.catch_up()
         self.refresh()
 
     def _release(self) -> None:

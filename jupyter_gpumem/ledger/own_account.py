@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import psutil
 
-from ..probes import allocator, nvml_thread, processes, pytorch
+from ..probes import allocator, nvml_thread, own_process, pytorch
 from ..probes.nvml import Reading
 from . import cache
 from .account import Account, DeviceAccount, Use, balance
@@ -45,17 +45,10 @@ def read() -> Account:
             replace(each, releasable=releasable.get(each.index) if each.cached else each.cached)
             for each in devices(reading)
         ),
-        host_used=processes.host_memory(),
+        host_used=own_process.host_memory(),
         host_available=psutil.virtual_memory().available,
-        notes=tuple(filter(None, [reading.problem, allocator.blind_spot(), missing_pytorch()])),
+        notes=tuple(filter(None, [reading.problem, allocator.blind_spot(), pytorch.missing()])),
     )
-
-
-def missing_pytorch() -> str | None:
-    build = pytorch.installed_build()
-    if build is None:
-        return "PyTorch is not installed here"
-    return None if build.cuda or build.hip else f"PyTorch {build.version} is a CPU build"
 
 
 def _releasable() -> dict[int | None, int]:

@@ -7,12 +7,7 @@ import sys
 import psutil
 
 from . import processes
-
-MARK = "JUPYTER_GPUMEM_KERNEL"  # in the environment, so that it outlasts a double fork
-
-
-def mark_of(process: psutil.Process) -> str:
-    return f"{process.pid}:{process.create_time():.0f}"
+from .own_process import MARK, mark_of
 
 
 def session_and_group(pid: int) -> tuple[int, ...]:

@@ -100,16 +100,3 @@ def masked(words: list[str]) -> str:
             _SECRETS.sub(lambda found: (found["lead"] or found["user"] or "") + _MASK, word)
         )
     return " ".join(shown)
-
-
-@functools.lru_cache(maxsize=1)
-def _self(pid: int) -> psutil.Process:
-    return psutil.Process(pid)
-
-
-def host_memory() -> int | None:
-    """This process's resident RAM."""
-    try:
-        return _self(os.getpid()).memory_info().rss
-    except (psutil.Error, OSError):
-        return None

@@ -1,10 +1,10 @@
 """Reach PyTorch without importing it or starting CUDA."""
 
-import importlib.machinery
 import importlib.util
 import re
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,31 +47,45 @@ def installed_build() -> Build | None:
     return Build(values.get("__version__", "unknown"), values.get("cuda"), values.get("hip"))
 
 
-class ImportWatch:
-    """Calls back once, during `import torch`, so that the rest of that same cell is covered.
+def missing() -> str | None:
+    """Why there can be no GPU tensors here, if there cannot."""
+    build = installed_build()
+    if build is None:
+        return "PyTorch is not installed here"
+    return None if build.cuda or build.hip else f"PyTorch {build.version} is a CPU build"
 
-    It sits on `sys.meta_path` only to hear of imports, and never finds a module.
-    """
+
+class ImportWatch:
+    """Calls back once, as `import torch` ends, so that the rest of that same cell is covered."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback: Callable[[], None] | None = callback
-        if not self._fire_if_ready():
+        self._callback = callback
+        if loaded():
+            callback()
+        else:
             sys.meta_path.insert(0, self)
 
-    def find_spec(
-        self, name: str, path: object = None, target: object = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name.startswith("torch."):
-            self._fire_if_ready()
-        return None
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "torch":
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
+        if spec and hasattr(spec.loader, "__dict__"):
+            self._follow(spec.loader)
+        return spec
 
-    def _fire_if_ready(self) -> bool:
-        if self._callback and hasattr(sys.modules.get("torch.cuda"), "empty_cache"):
-            callback, self._callback = self._callback, None
-            callback()
-        return self._callback is None
+    def _follow(self, loader: Any) -> None:
+        run = loader.exec_module
+
+        def run_and_tell(module: Any) -> None:
+            run(module)
+            if module.__name__ == "torch" and self in sys.meta_path:
+                loader.exec_module = run
+                self.remove()
+                self._callback()
+
+        loader.exec_module = run_and_tell
 
     def remove(self) -> None:
-        self._callback = None
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
+        # A new list, since another thread may be going through this one.
+        sys.meta_path = [each for each in sys.meta_path if each is not self]
