@@ -39,6 +39,7 @@ def run(machine: Machine) -> Rows:
         kernel.run(OUT_OF_SIGHT)
         ours = inside_ms(kernel, WHY, 3 if scale == 1 else 1)
         yield [label, "C code (whole heap)", f"{ours:.0f} ms", "", "", verdict(ours, 2000 * scale)]
+        kernel.run("weights = mib(100)")
         ours = round_trip_ms(kernel, "torch.cuda.empty_cache()", 5) - round_trip_ms(
             kernel, "pass", 5
         )

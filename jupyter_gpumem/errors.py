@@ -2,4 +2,4 @@
 
 
 class GpumemError(Exception):
-    """A request that cannot be carried out. The message says why, and nothing was changed."""
+    """A request that cannot be carried out. The message says why."""

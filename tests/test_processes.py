@@ -92,3 +92,17 @@ def test_tokens_are_masked(line):
 def test_ordinary_arguments_are_not():
     line = "python train.py --tokenizer gpt2 --keyframes=3"
     assert masked(line.split()) == line
+
+
+@pytest.mark.cuda
+def test_a_live_daemons_worker_is_not_taken_for_an_orphans(machine):
+    daemon = """
+import os, time, torch
+if os.fork(): os._exit(0)
+held = torch.empty(2**20, device="cuda")
+if os.fork(): print(os.getpid(), flush=True)
+time.sleep(200)
+"""
+    machine.adopt(int(machine.start(sys.executable, "-c", daemon).stdout.readline()))
+    orphan, keeper = machine.orphan(100, new_session=False)
+    assert listing(machine)[orphan]["kept_by"] == [keeper]

@@ -151,3 +151,14 @@ def test_names_stay_text(kernel):
     assert "\x1b" not in output.text
     kernel.run(kernel.json("why")["holders"][0]["fix"])
     assert kernel.allocated() == 0
+
+
+def test_an_optimizer_is_never_offloaded_without_its_model(kernel):
+    kernel.run(TRAINED)
+    fixes = {holder["path"]: holder["fix"] for holder in kernel.json("why")["holders"]}
+    assert fixes["optimizer"] == "%gpumem offload optimizer model"
+
+
+def test_no_promise_where_one_statement_leaves_a_second_name(kernel):
+    kernel.run("class Store: ...\nStore.net = Store.best = mib(100)")
+    assert kernel.json("why")["holders"][0]["fix"] == "%gpumem free Store"

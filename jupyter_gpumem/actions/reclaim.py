@@ -16,7 +16,7 @@ from ..holders.survey import Survey
 from ..ledger import cache
 from ..probes import allocator, pytorch
 from ..probes.shell import Shell, Slot, hidden_slots, variable_names
-from ..units import MIB, size
+from ..units import MIB, counted, listed, size
 from . import relocate
 
 Command = Literal["clean", "free", "detach", "offload", "compact"]
@@ -147,19 +147,25 @@ def _still_held(
 
 
 def _carry_out(shell: Shell, command: Command, names: list[str], work: _Work) -> None:
-    if work.detached or work.moved:
-        relocate.drop_graphs(work.detached)
-        homes = relocate.to_host(work.moved, work.trimmed)
-    for slot in work.slots:
-        slot.drop()
-    for name in names if command == "free" else ():
-        shell.user_ns.pop(name, None)
+    groups: list[relocate.Group] = []
     try:
+        if work.detached or work.moved:
+            relocate.drop_graphs(work.detached)
+            groups = relocate.grouped(work.moved, work.trimmed)
+            relocate.to_host(groups, work.trimmed)
+        for slot in work.slots:
+            slot.drop()
+        for name in names if command == "free" else ():
+            shell.user_ns.pop(name, None)
         _collect()
         allocator.empty_cache()
     finally:
-        if command == "compact" and work.moved:
-            relocate.back_to_cards(homes)
+        stranded = relocate.back_to_cards(groups) if command == "compact" and groups else 0
+    if stranded:
+        raise GpumemError(
+            f"The card had no room to take back {counted(stranded, 'tensor')} of "
+            f"{listed(names)}. The values are safe, on the CPU."
+        )
 
 
 def _collect() -> None:

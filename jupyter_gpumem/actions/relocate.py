@@ -19,8 +19,8 @@ def drop_graphs(pending: list[Any]) -> None:
     pending.clear()
 
 
-def to_host(moving: list[Any], trimmed: set[int]) -> list[Group]:
-    """Move tensors to the CPU. From a `trimmed` block, copy only what each tensor shows."""
+def grouped(moving: list[Any], trimmed: set[int]) -> list[Group]:
+    """Tensors that share a storage go together, except out of a `trimmed` block."""
     reader = tensors.reader()
     groups: dict[int, Group] = {}
     with tensors.undisturbed():
@@ -29,20 +29,31 @@ def to_host(moving: list[Any], trimmed: set[int]) -> list[Group]:
                 address = tensor.untyped_storage().data_ptr()
                 key = id(tensor) if address in trimmed else address
                 groups.setdefault(key, (tensor.device, []))[1].append(tensor)
-        for _, members in groups.values():
+    return list(groups.values())
+
+
+def to_host(groups: list[Group], trimmed: set[int]) -> None:
+    """From a `trimmed` block, copy only what the tensor shows."""
+    with tensors.undisturbed():
+        for _, members in groups:
             if members[0].untyped_storage().data_ptr() in trimmed:
                 with _mode_of(members[0]):
                     members[0].data = members[0].detach().to("cpu")
             else:
                 _move_together(members, "cpu")
-    return list(groups.values())
 
 
-def back_to_cards(groups: list[Group]) -> None:
-    """Largest first, so that small blocks fill the gaps and open no segments of their own."""
+def back_to_cards(groups: list[Group]) -> int:
+    """Largest first, so that small blocks fill the gaps. Returns how many found no room."""
+    stranded = 0
     with tensors.undisturbed():
         for device, members in sorted(groups, key=lambda g: -g[1][0].untyped_storage().nbytes()):
-            _move_together(members, device)
+            try:
+                if members[0].device != device:
+                    _move_together(members, device)
+            except pytorch.loaded().OutOfMemoryError:
+                stranded += len(members)
+    return stranded
 
 
 def _move_together(members: list[Any], device: Any) -> None:

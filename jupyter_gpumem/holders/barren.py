@@ -7,7 +7,7 @@ each object, is several times faster than noting its references.
 import gc
 from collections.abc import Set as AbstractSet
 from itertools import compress, islice
-from types import FunctionType
+from operator import not_
 from typing import Any
 
 from .kinds import Kind, Kinds, collection_type
@@ -34,7 +34,7 @@ def starts_barren(collection: Any, kinds: Kinds, fences: AbstractSet[int]) -> bo
 def classes_if_barren(items: list[Any], kinds: Kinds, fences: AbstractSet[int]) -> list[Any] | None:
     """If plain data is all that `items` lead to, the classes of that data; else None."""
     classes: dict[int, Any] = {}
-    allowance = 64 * len(items)
+    allowance = 32 * len(items)
     for _ in range(_DEPTH):
         type_ids = list(map(id, map(type, items)))
         present = set(type_ids)
@@ -52,9 +52,10 @@ def classes_if_barren(items: list[Any], kinds: Kinds, fences: AbstractSet[int]) 
         if metaclasses:  # leaves may stay, since they refer to nothing
             items = list(compress(items, map(inner.__contains__, type_ids)))
         items = gc.get_referents(*items)
-        if id(FunctionType) in present:  # each refers to its module's globals
-            items = [item for item in items if id(item) not in fences]
         allowance -= len(items)
         if allowance < 0:
             break
+        # Functions and frames refer to their globals, and other objects to modules and the shell.
+        if Kind.PLAIN in kind_of.values() and not fences.isdisjoint(map(id, items)):
+            items = list(compress(items, map(not_, map(fences.__contains__, map(id, items)))))
     return None

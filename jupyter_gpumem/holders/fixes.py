@@ -31,8 +31,8 @@ _ADVICE = {
     "through them. To prevent this, store .item() or .detach(), and evaluate under "
     "torch.no_grad().",
     "compact": "Keeps the values, in copies of their own and without autograd graphs.",
-    "offload": "Keeps the values, on the CPU and without autograd graphs; .cuda() brings them "
-    "back. If you are done with them: `%gpumem free {everyone}`",
+    "offload": "Keeps the values, on the CPU and without autograd graphs."
+    " If you are done with them: `%gpumem free {everyone}`",
     "free": "Deletes {listed}.",
 }
 
@@ -58,6 +58,7 @@ class Fixer:
     def __init__(self, survey: Survey) -> None:
         self._survey, self._graph = survey, survey.graph
         self._planner = Planner(survey)
+        self._has_models = any(map(self._is_trained, self._graph.roots.values()))
 
     def fix(self, holder: Portrait, sharers: list[Root], role_of: dict[int, str]) -> Fix:
         # What is lying about in a model can go without the model.
@@ -118,11 +119,16 @@ class Fixer:
         plan_for = self._planner.for_command(name)
         roots = [root, *others]
         plan = plan_for(roots)
+        if name == "offload":
+            # A model and its optimizer move together, or the next step would fail.
+            for _ in range(2 if self._has_models else 0):
+                moving = [r for r in self._graph.roots_above(plan.moved) if self._is_trained(r)]
+                if added := sorted(set(moving) - set(roots), key=lambda each: each.label):
+                    roots += added
+                    plan = plan_for(roots)
         if 0 < len(others) <= _MOST_NAMES_TO_TRIM and self._covers(plan.freed, target):
             for other in others:
-                # An optimizer must follow its parameters, or the next step would fail.
-                value = self._graph.objects[self._graph.children[id(other)][0]]
-                if name == "offload" and is_a(value, self._graph.reader.optimizer_type):
+                if name == "offload" and self._is_trained(other):
                     continue
                 fewer = [each for each in roots if each is not other]
                 if self._covers((smaller := plan_for(fewer)).freed, target):
@@ -132,6 +138,14 @@ class Fixer:
         advice = _ADVICE[name].format(everyone=everyone, listed=listed(names, len(names)))
         return _Option(f"%gpumem {name} {' '.join(names)}", plan, advice)
 
+    def _is_trained(self, root: Root) -> bool:
+        """Whether this is a variable with a model or an optimizer in it."""
+        if root.source is not Source.VARIABLE or not root.code:
+            return False
+        graph = self._graph
+        value = graph.objects[graph.children[id(root)][0]]
+        return is_a(value, graph.reader.module_type, graph.reader.optimizer_type)
+
     def _removals(self, holder: Portrait, sharers: list[Root]) -> Iterator[_Option]:
         """Code that takes the memory out of a cache, a container, a class or a module."""
         graph = self._graph
@@ -139,13 +153,17 @@ class Fixer:
         statements: dict[str, str] = {}
         cuts: Cuts = {}
         for trail in holder.trails:
-            if removal := _removal(graph.objects.get, trail, is_installed):
-                statement, route, empties = removal
-                statements[statement] = route.text
-                for key in [route.node] if empties else graph.parents[route.node]:
-                    kept = [child for child in graph.children[key] if child != route.node]
-                    if empties or self._leads_to(key, trail):
-                        cuts[key] = () if empties else kept
+            removal = _removal(graph.objects.get, trail, is_installed)
+            if removal is None or removal[0] in statements:
+                continue
+            statement, route, empties = removal
+            statements[statement] = route.text
+            if empties:
+                cuts[route.node] = ()
+            elif parent := self._parent_on(trail, route.node):
+                kept = cuts[parent] = list(cuts.get(parent, graph.children[parent]))
+                if route.node in kept:
+                    kept.remove(route.node)  # one statement removes one name
         if not statements:
             return
         advice = f"Loses what is kept in {listed(list(statements.values()))}."
@@ -158,10 +176,11 @@ class Fixer:
             advice += f" Deletes {listed(names, len(names))}."
             yield _Option(f"{code}\n%gpumem free {' '.join(names)}\n{CLEAN}", plan, advice)
 
-    def _leads_to(self, parent: int, trail: list[Route]) -> bool:
-        """Whether `parent` is on the trail, or is the attribute dict of something that is."""
-        on_trail = {route.node for route in trail}
-        return parent in on_trail or not on_trail.isdisjoint(self._graph.parents[parent])
+    def _parent_on(self, trail: list[Route], node: int) -> int | None:
+        """The node's parent on the trail, which may be the attribute dict of something on it."""
+        on_trail, parents = {route.node for route in trail}, self._graph.parents
+        found = (p for p in parents[node] if p in on_trail or not on_trail.isdisjoint(parents[p]))
+        return next(found, None)
 
 
 def _removal(

@@ -103,7 +103,11 @@ class Planner:
         return reach(map(id, roots), edges, graph.autograd_nodes) & graph.tensors
 
     def _movable(self, tensors: set[int]) -> list[int]:
-        return list(filter(self._graph.block_of.__contains__, tensors & self._graph.movable))
+        graph = self._graph
+        movable = tensors & graph.movable
+        views = movable.intersection(graph.base_of)
+        movable -= {key for key in views if not graph.reader.can_drop_graph(graph.objects[key])}
+        return list(filter(graph.block_of.__contains__, movable))
 
     def _detaching(self, tensors: set[int], moved: list[int]) -> Plan:
         graph = self._graph

@@ -67,6 +67,8 @@ def _step(graph: Graph, root: Root, found: list[Route], owner: Any, child: Any) 
     if len(found) > 1 and (name := _closed_over(graph.objects.get(found[-2].node), owner, child)):
         index = next(i for i, cell in enumerate(owner) if cell is child)
         return Route((*found[-2].steps, f" → {name}"), last.code and f"{last.code}[{index}]", key)
+    if type(owner) is staticmethod:  # reading the attribute has unwrapped it
+        return Route(last.steps, last.code, key)
     if type(owner) is types.CellType:
         return onward("", ".cell_contents")
     if key in graph.gradients and id(owner) in graph.owners.get(key, ()):

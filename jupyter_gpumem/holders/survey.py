@@ -117,17 +117,18 @@ def _widening(walk: Walk, roots: Roots) -> Iterator[None]:
     """Walk in stages, cheapest first, and pause after each."""
     _start_all(walk, roots, near=True)
     yield
+    walk.resume(_LONGER_LOOK)
+    yield
     # A cycle that waits for the collector is usually young.
     young = _tracked_objects(0, 1)
     if len(young) < _MOST_YOUNG_OBJECTS:
         walk.sweep(young, _LONGER_LOOK)
     young.clear()
-    walk.resume(_LONGER_LOOK)
-    yield
-    walk.resume()
     yield
     _start_all(walk, roots, near=False)
     walk.visit_library_classes()
+    yield
+    walk.resume()
     yield
 
 

@@ -8,7 +8,7 @@ import gc
 import time
 from collections.abc import Container, Iterable
 from itertools import compress, repeat
-from operator import is_
+from operator import is_, is_not, not_
 from types import TracebackType
 from typing import Any
 
@@ -90,7 +90,8 @@ class Walk:
 
     def sweep(self, found: list[Any], patience: int | None = None) -> None:
         """Take in objects that no root has led to: garbage, or what only C code refers to."""
-        fresh = list(compress(found, [key not in self.parent for key in map(id, found)]))
+        known = self._fences.union(self.objects)
+        fresh = list(compress(found, map(not_, map(known.__contains__, map(id, found)))))
         found.clear()
         self.has_swept = True
         self._drain([self._batch(NOBODY, fresh)], patience)
@@ -201,7 +202,11 @@ class Walk:
         self.tensors.update(keys)
         is_exact = map(is_, map(type, tensors), repeat(reader.plain_tensor_type))
         self.plain_tensors.update(compress(keys, is_exact))
-        self.movable.update(compress(keys, map(reader.is_plain, tensors)))
+        self.movable.update(reader.plain_among(keys, tensors))
+        if reader.are_bare(tensors) and all(map(is_not, storages, repeat(None))):
+            referents = gc.get_referents(*tensors)
+            if fences.issuperset(map(id, referents)):  # only their classes
+                return
         for key, tensor, storage in zip(keys, tensors, storages, strict=True):
             referents = gc.get_referents(tensor)
             if len(referents) != 1 or id(referents[0]) not in fences:  # more than its class
@@ -219,9 +224,7 @@ class Walk:
             # The collector does see a custom function's node when the tensor is its only owner.
             if grad_fn is not None and not any(each is grad_fn for each in referents):
                 self._take_native(key, grad_fn, stack)
-            # Asking any other tensor for its gradient draws a warning.
-            may_have_grad = grad_fn is None or reader.retains_grad(tensor)
-            if may_have_grad and (grad := reader.grad(tensor)) is not None:
+            if (grad := reader.grad(tensor)) is not None:
                 self.gradients.add(id(grad))
                 self._take_native(key, grad, stack)
 

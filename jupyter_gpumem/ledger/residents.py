@@ -51,10 +51,11 @@ def census(reading: Reading, aliases: Mapping[int, int] | None = None) -> Reside
     keepers: dict[int, list[psutil.Process]] = {}
     if ghosts := listed - local.keys():
         unlisted = [each for each in users.mine() if each.pid not in listed]
-        keepers = _keepers({pid for pid in ghosts if not processes.find(pid)}, unlisted)
+        keepers = _keepers({pid for pid in ghosts if not processes.find(pid)}, unlisted, listed)
         # An entry with no process, and a process with no entry: these are the host's pids, and
         # any that match one here do so by chance.
-        if ghosts - keepers.keys() and any(not driver_users.is_fork(p.pid) for p in unlisted):
+        is_doubtful = ghosts - keepers.keys() and not users.can_vouch
+        if is_doubtful and any(not driver_users.is_fork(p.pid) for p in unlisted):
             local = {}
     if aliases:
         local = {pid: found for pid, here in aliases.items() if (found := processes.find(here))}
@@ -68,9 +69,11 @@ def census(reading: Reading, aliases: Mapping[int, int] | None = None) -> Reside
     return Residents(tuple(residents), tuple(dict.fromkeys(filter(None, problems))))
 
 
-def _keepers(dead: set[int], unlisted: list[psutil.Process]) -> dict[int, list[psutil.Process]]:
+def _keepers(
+    dead: set[int], unlisted: list[psutil.Process], listed: set[int]
+) -> dict[int, list[psutil.Process]]:
     """For each dead process, the forks that it left behind with the driver open."""
-    stranded = [each for each in unlisted if _has_outlived_its_parent(each)]
+    stranded = [each for each in unlisted if _has_outlived_its_parent(each, listed)]
     found: dict[int, list[psutil.Process]] = {}
     unlinked = []
     for fork in stranded:
@@ -80,19 +83,20 @@ def _keepers(dead: set[int], unlisted: list[psutil.Process]) -> dict[int, list[p
             unlinked.append(fork)
     # With one dead process left they can only be its forks, unless its pid is the host's.
     left = dead - found.keys()
-    if unlinked and len(left) == 1 and driver_users.sees_host_pids():
+    families = {lineage.session_and_group(fork.pid) for fork in unlinked}
+    if len(families) == len(left) == 1 and driver_users.sees_host_pids():
         found[left.pop()] = unlinked
     return found
 
 
-def _has_outlived_its_parent(process: psutil.Process) -> bool:
+def _has_outlived_its_parent(process: psutil.Process, listed: set[int]) -> bool:
     """Whether no original is left above this fork, only other forks of the same program."""
     with contextlib.suppress(psutil.Error):
         program = process.exe()
         for each in (process, *process.parents()):
             if not processes.is_mine(each) or _program(each) != program:
                 return True
-            if not driver_users.is_fork(each.pid):
+            if each.pid in listed or not driver_users.is_fork(each.pid):
                 return False
     return False
 

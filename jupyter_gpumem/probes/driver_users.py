@@ -39,6 +39,11 @@ class DriverUsers:
             )
             self._folder = next((at for at, name in paths if _CONTROL_FILE.fullmatch(name)), None)
 
+    @property
+    def can_vouch(self) -> bool:
+        """Whether a listed pid that has the driver open here is surely that very process."""
+        return self._folder is not None and sees_host_pids()
+
     def includes(self, pid: int) -> bool | None:
         """None if we may not look, as at another user's process."""
         if sys.platform != "linux":

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 
-from . import processes
+from . import driver_users, processes
 from .own_process import MARK, mark_of
 
 
@@ -17,6 +17,11 @@ def session_and_group(pid: int) -> tuple[int, ...]:
         return os.getsid(pid), os.getpgid(pid)
     except OSError:
         return ()
+
+
+def _is_fork_of(process: psutil.Process, kernel: psutil.Process) -> bool:
+    same = processes.arguments(process) == kernel.cmdline() and process.cwd() == kernel.cwd()
+    return same and driver_users.is_fork(process.pid)
 
 
 def descendants(ancestor: psutil.Process) -> list[psutil.Process]:
@@ -35,7 +40,12 @@ def descendants(ancestor: psutil.Process) -> list[psutil.Process]:
                 if processes.is_mine(other) and (
                     session_and_group(other.pid)[:1] == (ancestor.pid,)
                     or processes.environment(other).get(MARK) == mark
-                    or (is_unique and processes.arguments(other) == words)
+                    or (is_unique and _is_fork_of(other, ancestor))
                 ):
                     found.update([other, *other.children(recursive=True)])
+    # A terminal multiplexer that a cell started also serves sessions opened from elsewhere.
+    for each in list(found):
+        with contextlib.suppress(psutil.Error):
+            if each.name().lower().partition(":")[0] in ("tmux", "screen"):
+                found -= {each, *each.children(recursive=True)}
     return sorted((each for each in found if processes.find(each.pid)), key=lambda each: each.pid)

@@ -8,6 +8,8 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import chain, compress, repeat
+from operator import is_
 from typing import Any
 
 from . import pytorch
@@ -39,12 +41,13 @@ class TensorReader:
         self.plain_tensor_type = torch.Tensor
         self.storage_type = native.StorageBase
         self.parameter_type = torch.nn.Parameter
+        self._exact_types = {id(self.plain_tensor_type), id(self.parameter_type)}
         self.module_type = torch.nn.Module
         self.optimizer_type = torch.optim.Optimizer
-        self.grad_fn = base.grad_fn.__get__
+        self._grad_fn = base.grad_fn.__get__
         self.base = base._base.__get__
-        self.grad = base.grad.__get__
-        self.retains_grad = base.retains_grad.__get__
+        self._grad = base.grad.__get__
+        self._retains_grad = base.retains_grad.__get__
         self._own_storage = base.untyped_storage
         self._storage_device = native.StorageBase.device.__get__
         self._storage_address = native.StorageBase.data_ptr
@@ -67,6 +70,19 @@ class TensorReader:
             del tensor
             return shared - sys.getrefcount(storage)
 
+    def grad_fn(self, tensor: Any) -> Any:
+        try:
+            return self._grad_fn(tensor)
+        except RuntimeError:  # a view whose base has since been changed in place
+            return None
+
+    def grad(self, tensor: Any) -> Any:
+        with contextlib.suppress(RuntimeError):
+            # Asking any other tensor for its gradient draws a warning.
+            if self._grad_fn(tensor) is None or self._retains_grad(tensor):
+                return self._grad(tensor)
+        return None
+
     def storage(self, tensor: Any) -> Any:
         """A dense tensor's storage, or None."""
         try:
@@ -84,8 +100,7 @@ class TensorReader:
 
     def storages(self, tensors: list[Any]) -> list[Any]:
         """Each one's storage; None where it is sparse or, as a fake tensor, has no real one."""
-        plain, parameter = self.plain_tensor_type, self.parameter_type
-        if all(cls is plain or cls is parameter for cls in map(type, tensors)):
+        if self._are_exact(tensors):
             with contextlib.suppress(RuntimeError):
                 return list(map(self._own_storage, tensors))
         found = map(self.storage, tensors)
@@ -165,6 +180,22 @@ class TensorReader:
             tensor.is_quantized or tensor.is_nested
         )
 
+    def plain_among(self, keys: list[int], tensors: list[Any]) -> Iterable[int]:
+        """The keys of those for which `is_plain` holds, found at once if that is all of them."""
+        base = self.tensor_type
+        is_uniform = self._are_exact(tensors) and not any(
+            any(map(flag.__get__, tensors)) for flag in (base.is_quantized, base.is_nested)
+        )
+        return keys if is_uniform else compress(keys, map(self.is_plain, tensors))
+
+    def are_bare(self, tensors: list[Any]) -> bool:
+        """Whether none of them is a view or has a graph or a gradient."""
+        links = (map(link, tensors) for link in (self.base, self._grad_fn, self._grad))
+        return all(map(is_, chain.from_iterable(links), repeat(None)))
+
+    def _are_exact(self, tensors: list[Any]) -> bool:
+        return self._exact_types.issuperset(map(id, map(type, tensors)))
+
     def drop_graph(self, tensor: Any) -> bool:
         """Detach in place, so that every alias and container of the tensor sees it.
 
@@ -178,13 +209,19 @@ class TensorReader:
             return False
         # A view cannot be detached in place: give its Python object a detached twin's insides.
         twin = self.tensor_type.detach(tensor)
-        twin.requires_grad_(tensor.requires_grad and self.grad_fn(tensor) is None)
-        self._torch._C._swap_tensor_impl(tensor, twin)
+        if tensor.requires_grad and not self.base(tensor).requires_grad:  # a leaf in its own right
+            twin.requires_grad_().grad = self.grad(tensor)
+        try:
+            self._torch._C._swap_tensor_impl(tensor, twin)
+        except RuntimeError:
+            return False
         return True
 
     def can_drop_graph(self, tensor: Any) -> bool:
         return self.base(tensor) is None or (
-            hasattr(self._torch._C, "_swap_tensor_impl") and self.is_plain(tensor)
+            hasattr(self._torch._C, "_swap_tensor_impl")
+            and self.is_plain(tensor)
+            and not self._retains_grad(tensor)  # its hook refers to the insides
         )
 
 

@@ -96,6 +96,8 @@ def release(result: "Release") -> Document:
     return Document(
         [
             Text(f"{verb} process {result.pid}{children}, to release {amount}.", "strong"),
+            *[Text(f"Descendants: {listed(list(map(str, result.descendants)), 30)}.")]
+            * bool(children),
             Text(f"Variables lost: {lost}."),
         ]
     )
