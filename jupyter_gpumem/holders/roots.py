@@ -3,7 +3,7 @@
 import enum
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -51,8 +51,12 @@ class Roots:
         self._globals = {id(d): (n, d) for n, m in modules.items() if (d := _module_attributes(m))}
         self._shared = {id(slot.mapping): slot.mapping for slot in self._slots}
         self._shared[id(ipython.user_ns)] = ipython.user_ns
+        self._unvisited = {
+            key: ("IPython", each) for key, each in self._shared.items()
+        } | self._globals
         self._machinery = {
             "get_ipython()": ipython,
+            "get_ipython().events": ipython.events,
             "get_ipython().kernel": getattr(ipython, "kernel", None),
             "sys.stdout": sys.stdout,
             "sys.stderr": sys.stderr,
@@ -72,16 +76,16 @@ class Roots:
         for slot in self._slots:
             yield Root(Source.HIDDEN, slot.label, slot=slot), [slot.mapping.get(slot.key)]
 
-    def far(self) -> Iterator[Start]:
-        yield from _thread_locals()
+    def namespaces(self, only: Container[int] | None = None) -> Iterator[Start]:
+        """Modules' globals and IPython's own attributes, each only the first time."""
         taken = {(id(slot.mapping), slot.key) for slot in self._slots}
         taken |= {(id(self._shell.user_ns), name) for name in self._names}
-        for key, mapping in self._shared.items():
-            name = self._globals[key][0] if key in self._globals else "IPython"
-            rest = [v for k, v in list(mapping.items()) if (key, k) not in taken]
-            yield Root(Source.LIBRARY, name, module=name, subject=mapping), rest
-        for key, (name, mapping) in self._globals.items():
-            if key not in self._shared:
+        for key in [key for key in self._unvisited if only is None or key in only]:
+            name, mapping = self._unvisited.pop(key)
+            if key in self._shared:
+                rest = [v for k, v in list(mapping.items()) if (key, k) not in taken]
+                yield Root(Source.LIBRARY, name, module=name, subject=mapping), rest
+            else:
                 code = f"__import__('sys').modules[{name!r}]"
                 root = Root(Source.LIBRARY, name, code, module=name, subject=mapping)
                 yield root, list(mapping.values())
@@ -91,7 +95,7 @@ class Roots:
             yield Root(Source.LIBRARY, label, module="IPython", subject=value), value
 
 
-def _thread_locals() -> Iterator[Start]:
+def thread_locals() -> Iterator[Start]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     for ident, innermost in frames.stacks().items():
         thread = "the running cell" if ident == threading.get_ident() else None

@@ -7,22 +7,18 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, compress, repeat
-from operator import is_not
-from typing import Any
 
 from ..errors import GpumemError
 from ..probes import allocator, pytorch, tensors
 from ..probes.allocator import Segment
 from ..probes.shell import Shell, Slot
 from ..units import MIB
+from . import heap
 from .graph import Graph
-from .roots import Roots, Source
+from .roots import Roots, Source, thread_locals
 from .walk import OutOfTime, Walk
 
 _GLANCE, _LONGER_LOOK = 512, 8192  # objects looked at in a row without finding GPU memory
-_MOST_YOUNG_OBJECTS = 50_000
-_MOST_REFERRER_SEARCHES = 16
 
 
 @dataclass
@@ -81,7 +77,7 @@ def slots_holding_tensors(shell: Shell, names: list[str]) -> list[Slot]:
         roots = Roots(shell)
         walk = Walk(tensors.reader(), None, roots.fences, math.inf)
         try:
-            _start_all(walk, roots, near=True)
+            _start_near(walk, roots)
             walk.resume()
             graph = Graph(walk)
             named = [r for r in graph.roots_from(Source.VARIABLE) if r.label in names]
@@ -104,7 +100,9 @@ def _search(
                 if not graph.unseen and not graph.pinned:
                     return graph, True
                 del graph  # or the next stage would find it in the heap
-        _whole_heap(walk)
+        if not walk.has_time_for_the_heap:
+            raise OutOfTime
+        heap.sweep_everything(walk)
     except OutOfTime as error:
         error.__traceback__ = None  # its frames hold objects that were being looked at
         complete = False
@@ -115,47 +113,30 @@ def _search(
 
 def _widening(walk: Walk, roots: Roots) -> Iterator[None]:
     """Walk in stages, cheapest first, and pause after each."""
-    _start_all(walk, roots, near=True)
+    _start_near(walk, roots)
     yield
     walk.resume(_LONGER_LOOK)
     yield
-    # A cycle that waits for the collector is usually young.
-    young = _tracked_objects(0, 1)
-    if len(young) < _MOST_YOUNG_OBJECTS:
-        walk.sweep(young, _LONGER_LOOK)
-    young.clear()
+    heap.sweep_young(walk)
+    for root, referents in thread_locals():
+        walk.start(root, referents, _GLANCE)
     yield
-    _start_all(walk, roots, near=False)
-    walk.visit_library_classes()
-    yield
+    if walk.has_time_for_the_heap:
+        heap.climb(walk, roots)
+        yield
     walk.resume()
     yield
-
-
-def _start_all(walk: Walk, roots: Roots, near: bool) -> None:
-    for root, referents in roots.near() if near else roots.far():
-        walk.start(root, referents, _GLANCE if near else None)
-    for root, value in () if near else roots.machinery():
+    for root, referents in roots.namespaces():
+        walk.start(root, referents)
+    for root, value in roots.machinery():
         walk.start(root, gc.get_referents(value))
-
-
-def _whole_heap(walk: Walk) -> None:
-    walk.sweep(_tracked_objects(None))
     walk.visit_library_classes()
-    # The arguments of a callback that C code keeps are in a tuple, which the sweep has left out.
-    unseen = Graph(walk).unseen
-    if 0 < len(unseen) <= _MOST_REFERRER_SEARCHES:
-        referrers = gc.get_referrers(*map(walk.objects.__getitem__, unseen))
-        walk.sweep([each for each in referrers if type(each) is tuple])
+    yield
 
 
-def _tracked_objects(*generations: int | None) -> list[Any]:
-    """What the collector tracks, but no tuples: a second reference to one that another thread is
-    still filling makes that thread fail. All of it runs in C, so no thread can come between."""
-    found: list[Any] = []
-    fill: Iterator[Any] = filter(None, map(found.extend, map(gc.get_objects, generations)))
-    no_tuples = compress(found, map(is_not, map(type, found), repeat(tuple)))
-    return list(chain(fill, no_tuples, iter(found.clear, None)))
+def _start_near(walk: Walk, roots: Roots) -> None:
+    for root, referents in roots.near():
+        walk.start(root, referents, _GLANCE)
 
 
 def _workspaces(segments: list[Segment], unfound: set[int]) -> set[int]:

@@ -5,6 +5,7 @@ that the walk has to it, which is what lets reference counts be checked afterwar
 """
 
 import gc
+import sys
 import time
 from collections.abc import Container, Iterable
 from itertools import compress, repeat
@@ -18,6 +19,7 @@ from .kinds import Kind, Kinds, class_name, home_of
 from .roots import Root, Source
 
 NOBODY = 0  # the parent of an object that was found lying in the heap
+_SECONDS_PER_BLOCK = 5e-8
 _STRIDE = 64  # objects between looks at the clock
 _LEAF, _PLAIN, _COLLECTION = Kind.LEAF, Kind.PLAIN, Kind.COLLECTION
 _CLASS, _TENSOR = Kind.CLASS, Kind.TENSOR
@@ -68,6 +70,15 @@ class Walk:
         self._classes.clear()
         self.kinds.forget()
 
+    @property
+    def has_time_for_the_heap(self) -> bool:
+        """A pass over the collector's objects cannot be cut short, so reckon its cost first."""
+        return self._deadline - time.monotonic() > sys.getallocatedblocks() * _SECONDS_PER_BLOCK
+
+    def check_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+
     def start(self, root: Root, referents: list[Any], patience: int | None = None) -> None:
         """Walk from a root. Postpone the rest after `patience` objects without a find."""
         self.roots[id(root)] = root
@@ -116,8 +127,7 @@ class Walk:
         heavy: list[Task] | None = None if patience is None else []
         idle = 0
         while stack and (patience is None or idle < patience):
-            if time.monotonic() > self._deadline:
-                raise OutOfTime
+            self.check_time()
             found = len(self.block_of)
             self._take_steps(stack, heavy)
             while self._tensors:

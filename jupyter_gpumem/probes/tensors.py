@@ -70,6 +70,12 @@ class TensorReader:
             del tensor
             return shared - sys.getrefcount(storage)
 
+    def tensor_classes(self) -> list[type]:
+        classes: list[type] = [self.tensor_type]
+        for cls in classes:  # it grows as we go
+            classes += type.__subclasses__(cls)
+        return classes
+
     def grad_fn(self, tensor: Any) -> Any:
         try:
             return self._grad_fn(tensor)

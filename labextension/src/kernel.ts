@@ -62,5 +62,8 @@ export async function ask<K extends keyof IAnswers>(
 }
 
 export async function loadExtension(kernel: Kernel.IKernelConnection): Promise<void> {
-  await evaluate(kernel, "get_ipython().extension_manager.load_extension(__import__('jupyter_gpumem').__name__)");
+  await evaluate(
+    kernel,
+    "get_ipython().extension_manager.load_extension(__import__('jupyter_gpumem').__name__)"
+  );
 }
