@@ -171,10 +171,9 @@ class _OutOfMemory:
             saves = (split["activations"] if doing.in_backward else graph) * 2 // 3
             yield Remedy(saves, "checkpointing (`torch.utils.checkpoint`), at some cost in time.")
         if not doing.in_optimizer:
+            how = "" if doing.eval_with_graph else ", with gradient accumulation to train as before"
             yield Remedy(
-                working // 2,
-                "half the batch, with gradient accumulation to train as before "
-                "(`jupyter_gpumem.fit_batch`, `micro_batches`).",
+                working // 2, f"half the batch{how} (`jupyter_gpumem.fit_batch` sizes it)."
             )
         if not doing.half_precision and not doing.in_optimizer:
             # Autocast leaves some operations in float32, and keeps a half copy of the weights.

@@ -31,8 +31,8 @@ _ADVICE = {
     "through them. To prevent this, store .item() or .detach(), and evaluate under "
     "torch.no_grad().",
     "compact": "Keeps the values, in copies of their own and without autograd graphs.",
-    "offload": "Keeps the values, on the CPU and without autograd graphs."
-    " If you are done with them: `%gpumem free {everyone}`",
+    "offload": "Keeps the values, on the CPU and without autograd graphs. "
+    "If you are done with them: `%gpumem free {everyone}`",
     "free": "Deletes {listed}.",
 }
 

@@ -48,8 +48,8 @@ def find_holders(
     if not pytorch.started():
         return Holders(_name=name)
     deadline = time.monotonic() + seconds
-    # Making sense of what was walked takes up to twice as long as walking it.
-    with surveyed(shell, seconds / 3) as survey:
+    # Making sense of what was walked takes about as long as walking it.
+    with surveyed(shell, seconds / 2) as survey:
         return _Report(survey, origins, shell, deadline).build(name, only)
 
 

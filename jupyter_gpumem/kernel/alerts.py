@@ -130,5 +130,6 @@ class Alerts:
             total = sum(each.bytes for each in found.holders)
             large = tuple(h for h in found.holders[:3] if h.bytes >= max(MIB, total / 10))
             if large or (found.complete and found.unexplained < _RELIEF):
-                return replace(alert, holders=large)
+                partial = () if found.complete else ("At least that: `%gpumem why` has the rest.",)
+                return replace(alert, holders=large, notes=partial)
         return replace(alert, notes=("`%gpumem why` lists what holds it.",))
