@@ -30,6 +30,7 @@ class Origins:
     def __init__(self) -> None:
         self._cells: dict[int, int | None] = {}  # by address
         self._sizes: dict[int, int] = {}
+        self._layouts: dict[int, allocator.Layout] = {}  # by segment
         self._witnesses: dict[int, _Witness] = {}  # by address, oldest first
 
     @property
@@ -39,16 +40,31 @@ class Origins:
     def update(self, cell: int | None) -> None:
         """Charge every block that is new since the last update to `cell`."""
         with allocator.collector_paused():
-            sizes: dict[int, int] = {}
-            for blocks in allocator.live_blocks(allocator.segments() or []).values():
-                sizes.update(blocks)
-        self._cells = self.of(sizes, cell)
-        self._sizes = sizes
-        self._witnesses = {
-            address: witness
-            for address, witness in self._witnesses.items()
-            if not witness.storage.expired()
-        }
+            gone, present = self._changed_segments()
+        for address in gone - present.keys():
+            del self._cells[address], self._sizes[address]
+        for address, size in present.items():
+            if self._sizes.get(address) != size:
+                self._cells[address], self._sizes[address] = cell, size
+        for address in [a for a, witness in self._witnesses.items() if witness.storage.expired()]:
+            del self._witnesses[address]
+            if address in self._cells:
+                self._cells[address] = cell
+
+    def _changed_segments(self) -> tuple[set[int], dict[int, int]]:
+        """The blocks that these had, and the sizes of those that they have. Most stay the same."""
+        outdated, layouts, changed = dict(self._layouts), {}, []
+        for segment in allocator.segments() or ():
+            start = segment["address"]
+            layouts[start] = allocator.layout(segment)
+            if outdated.get(start) == layouts[start]:
+                del outdated[start]
+            else:
+                changed.append(segment)
+        self._layouts = layouts
+        gone = {a for layout in outdated.values() for a in layout.addresses if a in self._sizes}
+        on_cards = allocator.live_blocks(changed).values()
+        return gone, {address: size for blocks in on_cards for address, size in blocks.items()}
 
     def of(self, sizes: dict[int, int], running: int | None) -> dict[int, int | None]:
         """The cell of each of these blocks. One that is not on record is the running cell's."""

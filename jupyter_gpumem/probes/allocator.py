@@ -5,12 +5,14 @@ import functools
 import gc
 import os
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from . import pytorch
 from .patches import original
 
 Segment = dict[str, Any]
+_ADDRESS, _STATE = itemgetter("address"), itemgetter("state")
 
 
 class Counters(NamedTuple):
@@ -20,6 +22,14 @@ class Counters(NamedTuple):
     allocations: int = 0  # blocks ever handed out
     frees: int = 0  # blocks ever taken back
     turnover: int = 0  # bytes ever handed out
+
+
+class Layout(NamedTuple):
+    """All that tells one state of a segment from another, and is quick to compare."""
+
+    total: int
+    addresses: list[int]
+    states: list[str]
 
 
 class Device(NamedTuple):
@@ -148,6 +158,11 @@ def live_blocks(found: list[Segment]) -> dict[int, dict[int, int]]:
                 }
             )
     return by_device
+
+
+def layout(segment: Segment) -> Layout:
+    blocks = segment["blocks"]
+    return Layout(segment["total_size"], list(map(_ADDRESS, blocks)), list(map(_STATE, blocks)))
 
 
 def workspace_sizes() -> set[int]:
