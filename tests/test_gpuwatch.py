@@ -33,7 +33,12 @@ def test_the_report(kernel):
 @pytest.mark.parametrize("flags", ["", " --lines"])
 def test_the_cell_behaves_as_without_it(kernel, body, flags):
     def behaviour(output):
-        return output.status, output.result, output.stdout, re.sub(r"In ?\[\d+\]", "", output.error)
+        return (
+            output.status,
+            output.result,
+            output.stdout,
+            re.sub(r"In ?\[\d+\]|/\S+\.py", "", output.error),
+        )
 
     plain = kernel.run(body, check=False)
     watched = kernel.run(f"%%gpuwatch{flags}\n{body}", check=False)
