@@ -18,17 +18,21 @@ import ctypes
 ctypes.CDLL("libcuda.so.1").cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(2**21))
 %load_ext jupyter_gpumem
 """
+# From a thread, since hooks that fire below a running cell are taken for that cell's own.
 MANY_CELLS = """
 import psutil
-from IPython.core.interactiveshell import ExecutionResult
-def play():
-    shell, info = get_ipython(), get_ipython().displayhook.exec_result.info
-    for count in range(100_000):
-        result = ExecutionResult(info); result.execution_count = count
-        shell.events.trigger("pre_run_cell", info); mib(1)
-        shell.events.trigger("post_run_cell", result)
+from types import SimpleNamespace as Stub
+def play(counts, events=get_ipython().events):
+    for count in counts:
+        info = Stub(raw_cell=f"mib(1)  # {count}", cell_id=f"{count:036}", store_history=True)
+        events.trigger("pre_run_cell", info)
+        mib(1)
+        result = Stub(info=info, execution_count=count, success=True, error_in_exec=None)
+        events.trigger("post_run_cell", result)
+def play_in_thread(counts):
+    thread = threading.Thread(target=play, args=[counts]); thread.start(); thread.join()
+play_in_thread(range(10))
 before = psutil.Process().memory_info().rss
-thread = threading.Thread(target=play); thread.start(); thread.join()
 """
 
 
@@ -47,7 +51,7 @@ def _row(label: str, ms: float, base: float, of: str, limit: float) -> list[str]
 
 def run(machine: Machine) -> Rows:
     yield ["Measure", "Result", "Against", "Target"]
-    for measure in (_loading, _idling, _hung_nvml, _history, _terminal, _server):
+    for measure in (_loading, _idling, _hung_nvml, _terminal, _server, _history):
         yield from measure(machine)
         machine.close()
 
@@ -110,6 +114,8 @@ def _history(machine: Machine) -> Rows:
     kernel = machine.kernel()
     kernel.run("%gpumem quiet")
     kernel.run(MANY_CELLS)
+    for start in range(0, 100_000, 10_000):
+        kernel.run(f"play_in_thread(range({start}, {start + 10_000}))")
     held = kernel.value("psutil.Process().memory_info().rss - before") / MIB
     yield [
         "Host memory after 100,000 cells' hooks",
