@@ -204,3 +204,13 @@ def test_a_pytorch_without_its_private_calls_costs_features_only(machine):
     assert "larger than the whole card" in kernel.run("mib(10**6)", check=False).text
     kernel.run(kernel.json("why")["holders"][0]["fix"])
     assert kernel.allocated() == 0
+
+
+def test_snapshots_do_not_use_up_the_references_to_false(kernel):
+    kernel.run("""
+        from jupyter_gpumem.probes import allocator
+        x, before = mib(1), sys.getrefcount(False)
+        for _ in range(2000): allocator.segments()
+        lost = before - sys.getrefcount(False)
+    """)
+    assert kernel.value("lost") < 500

@@ -1,6 +1,7 @@
 """PyTorch's caching allocator: its counters and its map of blocks."""
 
 import contextlib
+import ctypes
 import functools
 import gc
 import os
@@ -135,6 +136,9 @@ def segments() -> list[Segment] | None:
     if blind_spot():
         return None
     snapshot = torch.cuda.memory_snapshot
+    # PyTorch 2.14 releases a reference to its `include_traces` argument that it never took. Before
+    # Python 3.12 made False immortal, some 18,000 snapshots would abort the interpreter.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(False))
     try:
         try:
             found: list[Segment] = snapshot(include_traces=False)
