@@ -8,11 +8,11 @@ from typing import Any, Literal
 import psutil
 
 from ..errors import GpumemError
-from ..holders import survey as surveys
+from ..holders import blocks
 from ..holders.plans import Plan, Planner
 from ..holders.report import unknown_name
 from ..holders.roots import Root, Source
-from ..holders.survey import Survey
+from ..holders.survey import Survey, slots_holding_tensors, surveyed
 from ..ledger import cache
 from ..probes import allocator, pytorch
 from ..probes.shell import Shell, Slot, hidden_slots, variable_names
@@ -79,9 +79,9 @@ def reclaim(shell: Shell, command: Command, names: Sequence[str], dry_run: bool)
 def _prepare(shell: Shell, command: Command, names: list[str]) -> _Work:
     if not pytorch.started():
         return _Work([], [], [], set(), [], freed=0, allocated_freed=0)
-    if surveys.obstacle() and command in ("clean", "free"):
-        return _without_a_map(shell, command, names)
-    with surveys.surveyed(shell) as survey:
+    if blocks.obstacle() and command in ("clean", "free"):
+        return _without_a_map(shell, names)
+    with blocks.mapped() as mapped, surveyed(shell, mapped) as survey:
         graph, planner = survey.graph, Planner(survey)
         roots = [root for root in graph.roots_from(Source.VARIABLE) if root.label in names]
         plan = planner.clean() if command == "clean" else planner.for_command(command)(roots)
@@ -91,7 +91,7 @@ def _prepare(shell: Shell, command: Command, names: list[str]) -> _Work:
         dropped = [name for name in names if any(r.label == name for r in changed)]
         dropped += sorted({slot.label for slot in slots})
         dropped += [graph.garbage.label] if graph.garbage else []
-        released = cache.split(survey.segments, plan.freed).releasable
+        released = cache.split(survey.blocks.segments, plan.freed).releasable
         return _Work(
             slots=slots,
             detached=[graph.objects[key] for key in plan.detached],
@@ -112,15 +112,15 @@ def _whole_groups(shell: Shell, slots: list[Slot]) -> list[Slot]:
     return slots
 
 
-def _without_a_map(shell: Shell, command: Command, names: list[str]) -> _Work:
+def _without_a_map(shell: Shell, names: list[str]) -> _Work:
     """Nothing can be predicted, but the hidden references to GPU tensors can still be found."""
-    slots = _whole_groups(shell, surveys.slots_holding_tensors(shell, names))
+    slots = _whole_groups(shell, slots_holding_tensors(shell, names))
     return _Work(slots, [], [], set(), sorted({slot.label for slot in slots}))
 
 
 def _check_host_memory(survey: Survey, plan: Plan) -> None:
-    blocks = {survey.graph.block_of[key] for key in plan.moved} - plan.trimmed
-    needed, available = survey.bytes_of(blocks), psutil.virtual_memory().available
+    copied = {survey.graph.block_of[key] for key in plan.moved} - plan.trimmed
+    needed, available = survey.blocks.bytes_of(copied), psutil.virtual_memory().available
     if needed > available:
         raise GpumemError(f"That needs {size(needed)} of host RAM, and {size(available)} is free.")
 
@@ -139,9 +139,9 @@ def _still_held(
     for root in graph.roots_holding(kept)[:200]:
         if root not in gone:
             label = root.label or "something that Python cannot see"
-            share = survey.bytes_of(graph.blocks_under([root], plan.cuts) & kept)
+            share = survey.blocks.bytes_of(graph.blocks_under([root], plan.cuts) & kept)
             held[label] = max(held.get(label, 0), share)
-    least = min(MIB, survey.bytes_of(graph.blocks_under(roots)) // 10)
+    least = min(MIB, survey.blocks.bytes_of(graph.blocks_under(roots)) // 10)
     ranked = sorted(held.items(), key=lambda item: (-item[1], item[0]))
     return tuple(StillHeld(path, n) for path, n in ranked if n > least)
 

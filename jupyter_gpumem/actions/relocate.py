@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from ..probes import pytorch, tensors
+from ..probes import autograd, pytorch, tensors
 
 Group = tuple[Any, list[Any]]  # a card, and tensors that share one storage
 
 
 def drop_graphs(pending: list[Any]) -> None:
     """A view cannot be detached while a graph has it saved, so go on while graphs keep dying."""
-    reader = tensors.reader()
     with tensors.undisturbed():
         while pending:
-            left = [tensor for tensor in pending if not reader.drop_graph(tensor)]
+            left = [tensor for tensor in pending if not autograd.drop_graph(tensor)]
             if len(left) == len(pending):
                 break
             pending[:] = left

@@ -128,7 +128,7 @@ def _was_set_too_late(text: str | None, parsed: mask.Mask) -> bool:
 
 
 def _allocator() -> Iterator[Finding]:
-    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
+    if allocator.caching_is_off():
         yield Finding(
             "warning", "PYTORCH_NO_CUDA_MEMORY_CACHING is set: PyTorch is slow, and counts nothing."
         )

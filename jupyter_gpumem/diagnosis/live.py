@@ -1,15 +1,14 @@
 """Explain an error in the kernel where it happened, where much more than its text is known."""
 
 import os
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..holders import survey
+from ..holders import blocks
 from ..holders.answer import Holder
 from ..holders.claims import GRAPH, MODEL_ROLES, PARAMETERS
-from ..holders.kinds import class_name, is_a
-from ..holders.report import find_holders
+from ..holders.report import find_holders_of
 from ..ledger import own_account
 from ..ledger.account import DeviceAccount
 from ..ledger.origins import Origins
@@ -17,14 +16,14 @@ from ..ledger.residents import census
 from ..probes import allocator, nvml_thread, pytorch
 from ..probes.cuda_driver import MASK
 from ..probes.nvml import Reading
+from ..probes.objects import class_name, is_a
 from ..probes.shell import Shell, variable_names
 from ..units import MIB, counted, listed, size
 from . import frameworks, oom_cause, scene
 from .explain import Explanation, Remedy, explain_text
 from .scene import Scene
 
-_SEARCH_SECONDS = 1.0
-_NVML_SECONDS = 0.04
+_SEARCH_SECONDS = 2.0
 _HIDES_A_FULL_CARD = ("cublas_init", "cudnn_init", "driver_oom", "device_busy", "nvml_assert")
 
 
@@ -52,14 +51,14 @@ def explain_error(
         seen = f"This kernel sees {counted(len(allocator.devices()), 'card')}, and {mask}."
         return replace(found, advice=(seen, *found.advice))
     if found.family in _HIDES_A_FULL_CARD:
-        cards = own_account.devices(nvml_thread.read(_NVML_SECONDS))
+        cards = own_account.devices(nvml_thread.read(nvml_thread.BRIEF))
         free = [f"{size(card.free)} on {card.label}" for card in cards if card.free is not None]
         return (
             replace(found, advice=(f"Free now: {listed(free, 4)}.", *found.advice))
             if free
             else found
         )
-    if failure is None or found.cause is None or survey.obstacle():
+    if failure is None or found.cause is None or blocks.obstacle():
         return found
     return _OutOfMemory(found, scene.read(error), failure, shell, origins).explanation()
 
@@ -76,13 +75,14 @@ class _OutOfMemory:
         self, found: Explanation, doing: Scene, failure: Failure, shell: Shell, origins: Origins
     ) -> None:
         self._found, self._doing, self._failure = found, doing, failure
-
-        def holders_of(blocks: Container[int]) -> tuple[tuple[Holder, ...], int]:
-            report = find_holders(shell, origins, None, _SEARCH_SECONDS, lambda a, _: a in blocks)
-            return report.holders, report.unexplained
-
-        self._holders, _ = holders_of(failure.sizes)
-        self._older, older_unexplained = holders_of(failure.earlier) if failure.earlier else ((), 0)
+        everything, older = find_holders_of(
+            shell,
+            origins,
+            _SEARCH_SECONDS,
+            lambda address, _: address in failure.sizes,
+            lambda address, _: address in failure.earlier,
+        )
+        self._holders, self._older = everything.holders, older.holders
         # A model that only IPython still holds is a leftover, not the model being run.
         forgotten = [each for each in self._older if each.hidden]
         self._split = {
@@ -90,9 +90,9 @@ class _OutOfMemory:
         }
         in_use = sum(_part(self._older, role) - _part(forgotten, role) for role in MODEL_ROLES)
         earlier = sum(map(failure.sizes.__getitem__, failure.earlier))
-        self._split["leftovers"] = max(0, earlier - in_use - older_unexplained)
+        self._split["leftovers"] = max(0, earlier - in_use - older.unexplained)
         self._split["activations"] = sum(failure.sizes.values()) - sum(self._split.values())
-        self._reading: Reading = nvml_thread.read(_NVML_SECONDS)
+        self._reading: Reading = nvml_thread.read(nvml_thread.BRIEF)
 
     def explanation(self) -> Explanation:
         found, doing = self._found, self._doing

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ..holders.kinds import is_a
 from ..probes import frames, tensors
+from ..probes.objects import is_a
 
 _LOADERS = {"_apply", "from_pretrained", "load_state_dict"}
 

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from ..holders import survey
+from ..holders import blocks
 from ..holders.answer import Holder, Holders, Unexplained
 from ..holders.report import find_holders
-from ..ledger import cache
 from ..ledger.account import DeviceAccount
 from ..ledger.origins import Origins
 from ..probes import allocator
@@ -32,17 +31,15 @@ def diagnose(
         return _only_the_context(calls, cards, allocated) if did_little else None
     if not did_little and allocated <= WORTH_A_WARNING:
         return None
-    with allocator.collector_paused():
-        unused = cache.split(allocator.segments() or ())
     found = Holders(complete=False)
-    if not survey.obstacle():
+    if not blocks.obstacle():
         found = find_holders(shell, origins, seconds=deadline - time.monotonic())
     if not did_little:
         hidden = tuple(each for each in found.holders if each.hidden)
         if sum(each.bytes for each in hidden) <= WORTH_A_WARNING:
             return None
-        found, unused = Holders(hidden), cache.Cache(0, 0, 0)
-    return _alert(calls, cards, found, unused)
+        found = Holders(hidden)
+    return _alert(calls, cards, found)
 
 
 def _freed(calls: CacheCalls, little: bool = True) -> str:
@@ -51,9 +48,7 @@ def _freed(calls: CacheCalls, little: bool = True) -> str:
     return f"{subject} freed {amount}"
 
 
-def _alert(
-    calls: CacheCalls, cards: Sequence[DeviceAccount], found: Holders, unused: cache.Cache
-) -> Alert:
+def _alert(calls: CacheCalls, cards: Sequence[DeviceAccount], found: Holders) -> Alert:
     reserved = {c.label: n for c in cards if (n := (c.allocated or 0) + (c.cached or 0))}
     least = max(MIB, sum(reserved.values()) // 100)
     everyone: list[Holder | Unexplained] = [*found.holders, *found.unexplained_parts]
@@ -62,6 +57,7 @@ def _alert(
     large.sort(key=lambda h: (not (isinstance(h, Holder) and (h.deleted or h.hidden)), -h.bytes))
     shown = tuple(large[:_MOST_HOLDERS])
     notes: dict[str, str] = {}
+    unused = found._unused
     if unused.pinned >= max(least * 10, WORTH_A_WARNING / 2):
         names = [h.path for h in found.holders if h.pins and h.path.isidentifier()][:4]
         step = f"`%gpumem compact {' '.join(names)}` moves them out; " if names else ""
@@ -79,7 +75,7 @@ def _alert(
             f"{size(unused.releasable)} was in use at the time and is only cache now: "
             "`%gpumem clean` gives it back."
         )
-    if obstacle := survey.obstacle():
+    if obstacle := blocks.obstacle():
         notes["unknown"] = f"Live tensors hold it; they cannot be named, as {obstacle}."
     elif len(large) > len(shown) or not found.complete or not (shown or notes):
         notes[""] = "`%gpumem why` lists all that holds memory."
@@ -114,6 +110,5 @@ def _is_only_workspaces(allocated: int) -> bool:
     if not allocated or allocated > WORTH_A_WARNING:
         return not allocated
     with allocator.collector_paused():
-        blocks = allocator.live_blocks(allocator.segments() or [])
-    sizes = {n for on_card in blocks.values() for n in on_card.values()}
+        sizes = set(allocator.block_sizes(allocator.segments() or []).values())
     return bool(sizes) and sizes <= allocator.workspace_sizes()

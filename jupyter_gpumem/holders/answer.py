@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..ledger.cache import Cache
+
 Reason = Literal["cublas", "autograd_cycle", "native", "not_searched"]
 
 
@@ -42,3 +44,4 @@ class Holders:
     unexplained_parts: tuple[Unexplained, ...] = ()
     complete: bool = True
     _name: str | None = field(default=None, repr=False)
+    _unused: Cache = field(default=Cache(), repr=False)

@@ -10,7 +10,8 @@ from itertools import compress, islice
 from operator import not_
 from typing import Any
 
-from .kinds import Kind, Kinds, collection_type
+from ..probes.objects import collection_type
+from .kinds import Kind, Kinds
 
 CHUNK = 1000
 _SAMPLE = 16
@@ -33,14 +34,14 @@ def starts_barren(collection: Any, kinds: Kinds, fences: AbstractSet[int]) -> bo
 
 def classes_if_barren(items: list[Any], kinds: Kinds, fences: AbstractSet[int]) -> list[Any] | None:
     """If plain data is all that `items` lead to, the classes of that data; else None."""
+    # If they all refer to one large thing, a few show that at a fraction of the cost.
+    if len(items) > _SAMPLE and classes_if_barren(items[:_SAMPLE], kinds, fences) is None:
+        return None
     classes: dict[int, Any] = {}
     allowance = 32 * len(items)
     for _ in range(_DEPTH):
         type_ids = list(map(id, map(type, items)))
-        present = set(type_ids)
-        for unknown in present - kinds.by_type.keys():
-            kinds.learn(type(items[type_ids.index(unknown)]))
-        kind_of = {each: kinds.by_type[each] for each in present}
+        kind_of = kinds.among(items, type_ids)
         if not _HARMLESS.issuperset(kind_of.values()):
             return None
         if metaclasses := {each for each, kind in kind_of.items() if kind is Kind.CLASS}:

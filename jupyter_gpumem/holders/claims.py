@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from ..probes.objects import is_a
 from .graph import Graph, reach
-from .kinds import Kind, is_a
+from .kinds import Kind
 from .roots import Root, Source
 
 PARAMETERS, GRADIENTS, OPTIMIZER_STATE = "parameters", "gradients", "optimizer_state"

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import psutil
 
 from ..probes import frames
+from ..probes.objects import is_a
 from ..units import MIB, listed
 from .claims import GRAPH, MODEL_ROLES
 from .graph import Cuts
-from .kinds import is_a
 from .plans import Plan, Planner
 from .portrait import Portrait
 from .roots import Root, Source
@@ -84,7 +84,7 @@ class Fixer:
         return Fix(None, None, _in_words(holder.root, sharers))
 
     def _covers(self, freed: set[int], target: _Target) -> bool:
-        left = self._survey.bytes_of(target.blocks - freed)
+        left = self._survey.blocks.bytes_of(target.blocks - freed)
         return left <= target.bytes / 50 or left <= min(MIB, target.bytes / 4)
 
     def _options(self, holder: Portrait, sharers: list[Root], target: _Target) -> Iterator[_Option]:

@@ -4,13 +4,13 @@ import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from itertools import chain, compress, filterfalse, repeat
-from operator import gt
-from typing import Any
+from itertools import chain, repeat
 
+from ..probes import tensors
+from . import counts
 from .kinds import Kind
+from .notes import Notes
 from .roots import Root, Source
-from .walk import Walk
 
 Edges = Mapping[int, Sequence[int]]
 Cuts = dict[int, Sequence[int]]  # for each node, the children that it keeps
@@ -31,19 +31,19 @@ class Graph:
     """Every node is alive through some root. Reference counts vouch that no edge is missing:
     a node with more references than the walk saw gets a root of its own, of source NATIVE."""
 
-    def __init__(self, walk: Walk) -> None:
-        self.objects, self.base_of = walk.objects, walk.base_of
-        self.block_of = walk.block_users()
-        self.owners, self.gradients = walk.owners, walk.gradients
-        self.tensors, self.movable = walk.tensors, walk.movable
-        self.plain_tensors = walk.plain_tensors
-        self._has_swept = walk.has_swept
-        self.reader, self.kinds = walk.reader, walk.kinds
+    def __init__(self, notes: Notes) -> None:
+        self.reader, self.kinds = tensors.reader(), notes.kinds
+        self.objects, self.base_of, self.lots = notes.objects, notes.base_of, notes.lots
+        self.owners, self.gradients = notes.owners, notes.gradients
+        self.tensors, self.movable = notes.tensors, notes.movable
+        self.plain_tensors = notes.plain_tensors
+        self.block_of = counts.block_users(notes)
+        self._has_swept = notes.has_swept
         self.parents: dict[int, list[int]] = {}
         self.children: dict[int, list[int]] = {}
-        self._collect_edges(walk)
-        self.roots = {key: walk.roots[key] for key in self.parents.keys() & walk.roots.keys()}
-        self.autograd_nodes = {k for k in self.parents.keys() & walk.uncounted if self._is_node(k)}
+        self._collect_edges(notes)
+        self.roots = {key: notes.roots[key] for key in self.parents.keys() & notes.roots.keys()}
+        self.autograd_nodes = set(filter(self._is_node, self.parents.keys() & notes.uncounted))
         self._users = Counter(self.block_of.values())
         self.blocks = self._users.keys()
         self._sharing: dict[int, list[int]] = {}  # the users of each block that has several
@@ -51,8 +51,9 @@ class Graph:
             for key, address in self.block_of.items():
                 if self._users[address] > 1:
                     self._sharing.setdefault(address, []).append(key)
-        self.unseen = self._with_unseen_references(walk)
-        self.pinned = self._storages_with_unseen_users(walk)
+        self.short_of_referrers, used_by_cpp = counts.unexplained(notes, self.parents)
+        self.unseen = self.short_of_referrers | used_by_cpp
+        self.pinned = counts.blocks_with_unseen_users(notes, self.block_of, self._users)
         self.garbage: Root | None = None
 
     def add_unnamed_roots(self) -> None:
@@ -96,6 +97,10 @@ class Graph:
     def kind(self, key: int) -> Kind:
         return self.kinds.of(self.objects.get(key))
 
+    def visible_bytes(self, key: int) -> int:
+        """How much of its block a tensor shows. Those in a lot show all of theirs."""
+        return sys.maxsize if key in self.lots else self.reader.visible_bytes(self.objects[key])
+
     def dying_nodes(self, cuts: Cuts) -> set[int]:
         """What would be gone after these cuts and a collection."""
         if self.garbage:
@@ -127,9 +132,9 @@ class Graph:
         for key in self.children[id(root)]:
             self.parents[key].append(id(root))
 
-    def _collect_edges(self, walk: Walk) -> None:
+    def _collect_edges(self, notes: Notes) -> None:
         parents, children = self.parents, self.children
-        first, more, owners = walk.parent, walk.more_parents, walk.owners
+        first, more, owners = notes.parent, notes.more_parents, notes.owners
         pending = list(self.block_of)
         while pending:
             key = pending.pop()
@@ -147,58 +152,6 @@ class Graph:
                 else:
                     children[parent] = [key]
                     pending.append(parent)
-
-    def _spare_references(self, keys: Iterable[int]) -> list[int]:
-        """Each object's reference count, less the walk's own reference and this call's."""
-        probe = {0: object()}
-        ours = next(map(sys.getrefcount, map(probe.__getitem__, [0])))
-        return [n - ours for n in map(sys.getrefcount, map(self.objects.__getitem__, keys))]
-
-    def _with_unseen_references(self, walk: Walk) -> set[int]:
-        exempt = walk.uncounted.union(self.roots)
-        keys = list(filterfalse(exempt.__contains__, self.parents))
-        counts = self._spare_references(keys)
-        edges = map(len, map(self.parents.__getitem__, keys))
-        doubtful = {*compress(keys, map(gt, counts, edges)), *self.owners.keys() & keys}
-        unseen = set()
-        for key, references in zip(doubtful, self._spare_references(doubtful), strict=True):
-            owners = len(self.owners.get(key, ()))
-            users = self._native_users(self.objects[key])
-            expected = (
-                len(self.parents[key]) - owners + (self.reader.native_reference if users else 0)
-            )
-            if references > expected or (users > owners and self.kind(key) is Kind.TENSOR):
-                unseen.add(key)
-        if not self.reader.native_reference:  # then a use from C++ shows in no Python count
-            tensors = self.tensors.intersection(self.block_of)
-            users_of = self.reader.tensor_users
-            unseen.update(k for k in tensors if k not in self.owners and users_of(self.objects[k]))
-        return unseen
-
-    def _native_users(self, value: Any) -> int:
-        kind = self.kinds.of(value)
-        if kind is Kind.TENSOR:
-            return self.reader.tensor_users(value)
-        return self.reader.storage_users([value])[0] if kind is Kind.STORAGE else 0
-
-    def _storages_with_unseen_users(self, walk: Walk) -> set[int]:
-        keys = list(walk.storage_at.values())
-        counts = self._spare_references(keys)
-        users = self.reader.storage_users(map(self.objects.__getitem__, keys))
-        native, seen, walked = self.reader.native_reference, self._users, self.block_of
-        if sum(users) == len(walked) and max(counts, default=0) <= native:
-            return set()
-        return {
-            address
-            for address, key, references, tensors in zip(
-                walk.storage_at, keys, counts, users, strict=True
-            )
-            if (
-                tensors > seen[address] - 1
-                if key in walked
-                else tensors > seen[address] or references > native
-            )
-        }
 
     def _uncollectable(self, dead: set[int], edges: Edges | None = None) -> set[int]:
         """The unreachable nodes that stay all the same: the collector cannot see a cycle that

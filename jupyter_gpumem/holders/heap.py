@@ -6,15 +6,15 @@ from itertools import chain, compress, repeat
 from operator import is_not
 from typing import Any
 
-from .barren import CHUNK
+from ..probes import tensors
 from .graph import Graph
 from .roots import Roots
 from .walk import Walk
 
 _MOST_YOUNG_OBJECTS = 50_000
+_PATIENCE = 2048
 _FEW = 16  # the collector compares every reference in the heap with each object asked about
 _MOST_STEPS_UP = 12
-_PATIENCE = 2048
 
 
 def sweep_young(walk: Walk) -> None:
@@ -25,56 +25,56 @@ def sweep_young(walk: Walk) -> None:
     young.clear()
 
 
-def climb(walk: Walk, roots: Roots) -> None:
+def climb(walk: Walk, roots: Roots) -> bool:
     """From every tensor, go up through the references that the counts say are still missing.
 
     A few steps reach a module's globals or close a cycle, for far less than walking everything.
+    True if there is nothing left to ask the collector about.
     """
-    walk.sweep(_tensors(walk), _PATIENCE)
+    _sweep_tensors(walk)
     asked: set[int] = set()
     for _ in range(_MOST_STEPS_UP):
-        wanted = Graph(walk).unseen - asked
+        wanted = Graph(walk.notes).short_of_referrers - asked
         if not wanted:
-            return
-        asked |= wanted
-        referrers = _referrers(walk, wanted)
-        for root, referents in roots.namespaces(only=set(map(id, referrers))):
-            walk.start(root, referents)
-        walk.sweep(referrers, _PATIENCE)
+            return True
+        # The newest lead on upwards, and a parent of one of the others often has many of them.
+        in_order = list(filter(wanted.__contains__, walk.notes.objects))
+        sample = {*in_order[-_FEW // 2 :], *in_order[:: len(in_order) // (_FEW // 2) + 1]}
+        asked |= sample
+        _take_referrers(walk, roots, sample)
+    return False
 
 
 def sweep_everything(walk: Walk) -> None:
     walk.sweep(_tracked_objects(None))
     walk.visit_library_classes()
     # The arguments of a callback that C code keeps are in a tuple, which the sweep has left out.
-    unseen = Graph(walk).unseen
-    if 0 < len(unseen) <= _FEW:
-        walk.sweep([each for each in _referrers(walk, unseen) if type(each) is tuple])
+    short = Graph(walk.notes).short_of_referrers
+    if 0 < len(short) <= _FEW:
+        walk.sweep([each for each in _referrers(walk, short) if type(each) is tuple])
 
 
-def _tensors(walk: Walk) -> list[Any]:
-    classes = set(map(id, walk.reader.tensor_classes()))
-    tracked = _tracked_objects(None)
-    try:
-        return list(compress(tracked, map(classes.__contains__, map(id, map(type, tracked)))))
-    finally:
-        tracked.clear()
+def _sweep_tensors(walk: Walk) -> None:
+    """And then the storages that none of them has brought. Each refers to its class."""
+    reader = tensors.reader()
+    found = gc.get_referrers(*reader.classes())
+    for base in (reader.tensor_type, reader.storage_type):
+        walk.sweep(list(compress(found, map(issubclass, map(type, found), repeat(base)))))
+
+
+def _take_referrers(walk: Walk, roots: Roots, keys: set[int]) -> None:
+    referrers = _referrers(walk, keys)
+    found = set(map(id, referrers))
+    walk.sweep(referrers)
+    walk.resume_at(found)
+    for root, referents in roots.far(only=found):
+        walk.start(root, referents)
+    walk.visit_library_classes(only=found)
 
 
 def _referrers(walk: Walk, keys: set[int]) -> list[Any]:
     walk.check_time()
-    if len(keys) <= _FEW:
-        return gc.get_referrers(*map(walk.objects.__getitem__, keys))
-
-    def refer(*objects: Any) -> bool:
-        return not keys.isdisjoint(map(id, gc.get_referents(*objects)))
-
-    tracked = _tracked_objects(None)
-    try:
-        chunks = (tracked[start : start + CHUNK] for start in range(0, len(tracked), CHUNK))
-        return [each for chunk in chunks if refer(*chunk) for each in chunk if refer(each)]
-    finally:
-        tracked.clear()
+    return gc.get_referrers(*map(walk.notes.objects.__getitem__, keys))
 
 
 def _tracked_objects(*generations: int | None) -> list[Any]:

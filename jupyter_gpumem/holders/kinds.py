@@ -2,14 +2,11 @@
 
 import enum
 import sys
-from collections import deque
 from typing import Any
 
+from ..probes import autograd
+from ..probes.objects import COLLECTIONS, can_refer
 from ..probes.tensors import TensorReader
-
-_HAS_REFERENCES = 1 << 14  # Py_TPFLAGS_HAVE_GC
-_OF_TYPE = vars(type)
-COLLECTIONS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
 
 
 class Kind(enum.Enum):
@@ -43,7 +40,7 @@ class Kinds:
             return Kind.TENSOR
         if issubclass(cls, self._reader.storage_type):
             return Kind.STORAGE
-        if self._reader.is_node_type(cls):
+        if autograd.reader().is_node_type(cls):
             return Kind.NODE
         if self.array_type and issubclass(cls, self.array_type):
             return Kind.ARRAY
@@ -51,36 +48,24 @@ class Kinds:
             return Kind.CLASS
         if issubclass(cls, COLLECTIONS):
             return Kind.COLLECTION
-        return Kind.PLAIN if _OF_TYPE["__flags__"].__get__(cls) & _HAS_REFERENCES else Kind.LEAF
+        return Kind.PLAIN if can_refer(cls) else Kind.LEAF
+
+    def among(self, values: list[Any], type_ids: list[int]) -> dict[int, Kind]:
+        """The kind of each type that is present, given the id of each value's type."""
+        present = set(type_ids)
+        for unknown in present - self.by_type.keys():
+            self.learn(type(values[type_ids.index(unknown)]))
+        return {each: self.by_type[each] for each in present}
+
+    def held_by_array(self, value: Any) -> list[Any]:
+        """The collector cannot see into NumPy's arrays of objects."""
+        array = self.array_type
+        dtype = array.dtype.__get__(value)
+        if not dtype.hasobject:
+            return []
+        if (base := array.base.__get__(value)) is not None:
+            return [base]
+        return [array.tolist(value)] if dtype.names else list(array.flat.__get__(value))
 
     def forget(self) -> None:
         self._alive.clear()
-
-
-def is_a(value: object, *classes: type) -> bool:
-    return issubclass(type(value), classes)
-
-
-def collection_type(value: object) -> Any:
-    """The built-in type whose methods read this collection without the subclass's overrides."""
-    return next(base for base in COLLECTIONS if is_a(value, base))
-
-
-def class_name(cls: type) -> str:
-    return str(_OF_TYPE["__name__"].__get__(cls))
-
-
-def class_attributes(cls: type) -> Any:
-    return _OF_TYPE["__dict__"].__get__(cls)
-
-
-def ancestry(cls: type) -> tuple[type, ...]:
-    return tuple(_OF_TYPE["__mro__"].__get__(cls) or ())
-
-
-def home_of(cls: type) -> str | None:
-    """The imported module that keeps this class for good; None for a class of the notebook's."""
-    module = class_attributes(cls).get("__module__", "builtins")
-    if type(module) is not str or module == "__main__" or module not in sys.modules:
-        return None
-    return None if "<locals>" in _OF_TYPE["__qualname__"].__get__(cls) else module

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from itertools import filterfalse
 
 from ..ledger import cache
-from ..units import KIB, MIB
+from ..probes import autograd
+from ..units import MIB
 from .graph import Cuts, reach
+from .lots import VIEWED_BLOCK
 from .roots import Root, Source
 from .survey import Survey
 
@@ -33,10 +35,10 @@ class Planner:
         self._hidden = self._graph.roots_from(Source.HIDDEN)
         self._errors = {r for r in self._hidden if r.slot and r.slot.sort == "traceback"}
         self._clean: Plan | None = None
-        self._has_mystery = survey.bytes_of(survey.unfound) > 2 * MIB
+        self._has_mystery = survey.blocks.bytes_of(survey.unfound) > 2 * MIB
 
     def net_bytes(self, plan: Plan) -> int:
-        return self._survey.bytes_of(plan.freed) - sum(plan.added)
+        return self._survey.blocks.bytes_of(plan.freed) - sum(plan.added)
 
     def clean(self) -> Plan:
         self._clean = self._clean or self.cut({})
@@ -60,17 +62,19 @@ class Planner:
         return self._with_hidden(self._detaching(tensors, self._movable(tensors)))
 
     def compact(self, roots: Sequence[Root]) -> Plan:
-        graph, sizes = self._graph, self._survey.sizes
+        graph, sizes = self._graph, self._survey.blocks.sizes
         tensors = self._tensors_under(roots)
         shown: dict[int, dict[int, int]] = defaultdict(dict)
         for key in self._movable(tensors):
-            shown[graph.block_of[key]][key] = graph.reader.visible_bytes(graph.objects[key])
+            shown[graph.block_of[key]][key] = graph.visible_bytes(key)
         trimmed = {
             address
             for address, views in shown.items()
-            if sizes[address] >= 64 * KIB and sum(views.values()) < sizes[address] / 2
+            if sizes[address] >= VIEWED_BLOCK and sum(views.values()) < sizes[address] / 2
         }
-        chosen = trimmed | (shown.keys() & cache.pinning_blocks(self._survey.segments).keys())
+        chosen = trimmed | (
+            shown.keys() & cache.pinning_blocks(self._survey.blocks.segments).keys()
+        )
         # Copying out of a block that something else keeps would only add to the memory in use.
         for _ in range(2):
             moved = [key for address in chosen for key in shown[address]]
@@ -106,7 +110,7 @@ class Planner:
         graph = self._graph
         movable = tensors & graph.movable
         views = movable.intersection(graph.base_of)
-        movable -= {key for key in views if not graph.reader.can_drop_graph(graph.objects[key])}
+        movable -= {key for key in views if not autograd.can_drop_graph(graph.objects[key])}
         return list(filter(graph.block_of.__contains__, movable))
 
     def _detaching(self, tensors: set[int], moved: list[int]) -> Plan:
@@ -119,7 +123,7 @@ class Planner:
                 [*graph.children[key], *graph.children.get(base or 0, ())]
             )
             wanted = has_graph or key in moving
-            if wanted and graph.reader.can_drop_graph(graph.objects[key]):
+            if wanted and autograd.can_drop_graph(graph.objects[key]):
                 plan.detached.append(key)
                 plan.cuts[key] = [c for c in graph.children[key] if c not in nodes and c != base]
         return plan
@@ -150,6 +154,8 @@ class Planner:
         gone = dying.union(filterfalse(stuck.__contains__, plan.moved))
         plan.freed = graph.freed_blocks(gone)
         plan.freed -= graph.pinned
-        opaque = (graph.reader.is_opaque(graph.objects[k]) for k in dying & graph.autograd_nodes)
+        opaque = (
+            autograd.reader().is_opaque(graph.objects[k]) for k in dying & graph.autograd_nodes
+        )
         plan.certain = self._survey.complete and not (self._has_mystery and any(opaque))
         return plan

@@ -4,16 +4,17 @@ from collections import deque
 from functools import cached_property
 from itertools import compress
 
-from ..units import KIB, counted, listed, size
+from ..probes.objects import class_name, home_of, is_a
+from ..units import counted, listed, size
 from . import steps
 from .claims import GRADIENTS, GRAPH, MODEL_ROLES, PARAMETERS, TENSORS, Claim, Claims
-from .kinds import Kind, class_name, home_of, is_a
+from .kinds import Kind
+from .lots import VIEWED_BLOCK
 from .roots import Source
 from .steps import Route
 from .survey import Survey
 
 _BULK, _WORTH_NAMING = 0.9, 0.15  # shares of the holder's bytes
-_LEAST_VIEWED_BLOCK = 64 * KIB
 
 
 class Portrait:
@@ -22,12 +23,15 @@ class Portrait:
     ) -> None:
         self._survey, self._graph, self._claims = survey, survey.graph, claims
         self._claim, self.root, self.blocks = claim, claim.root, blocks
-        sizes = dict(zip(blocks.values(), map(survey.sizes.__getitem__, blocks), strict=True))
+        sizes = dict(
+            zip(blocks.values(), map(survey.blocks.sizes.__getitem__, blocks), strict=True)
+        )
         roles = list(map(claims.role.__getitem__, sizes))
         totals = {r: sum(compress(sizes.values(), map(r.__eq__, roles))) for r in set(roles)}
         self.roles = dict(sorted(totals.items(), key=lambda item: (-item[1], item[0])))
         self.bytes = sum(totals.values())
         self._tensor_count = len(roles) - roles.count(GRAPH)
+        self._tensor_count += sum(n - 1 for lot, n in self._graph.lots.items() if lot in sizes)
         self._weight = self._summed_upwards(sizes)
         self._weights_only: dict[int, int] = {}
         if PARAMETERS in totals or GRADIENTS in totals:
@@ -56,7 +60,8 @@ class Portrait:
             child
             for child in dict.fromkeys(heavy)
             if via[child] == node
-            and child not in graph.autograd_nodes
+            and (child not in graph.autograd_nodes or node == id(self.root))
+            and child not in graph.lots
             and graph.kind(child) is not Kind.LEAF
         ]
 
@@ -103,15 +108,13 @@ class Portrait:
     @cached_property
     def small_views(self) -> dict[int, int]:
         """The blocks of which the holder's tensors show under half, with the bytes shown."""
-        graph, role, sizes = self._graph, self._claims.role, self._survey.sizes
-        shown = {address: 0 for address in self.blocks if sizes[address] >= _LEAST_VIEWED_BLOCK}
+        graph, role, sizes = self._graph, self._claims.role, self._survey.blocks.sizes
+        shown = {address: 0 for address in self.blocks if sizes[address] >= VIEWED_BLOCK}
         for node in self._claim.nodes[1:] if shown else ():
             address = graph.block_of.get(node, 0)
             if address in shown and graph.base_of.get(self._claims.via[node]) != node:
                 whole = graph.kind(node) is not Kind.TENSOR or role[node] is GRAPH
-                visible = (
-                    sizes[address] if whole else graph.reader.visible_bytes(graph.objects[node])
-                )
+                visible = sizes[address] if whole else graph.visible_bytes(node)
                 shown[address] += visible
         return {address: n for address, n in shown.items() if n < sizes[address] / 2}
 
@@ -140,7 +143,7 @@ class Portrait:
             is_named = is_a(value, graph.reader.module_type, graph.reader.optimizer_type)
             return (f"{class_name(type(value))}: " if is_named else "") + ", ".join(parts).strip()
         count = self._tensor_count
-        viewed = self._survey.bytes_of(self.small_views)
+        viewed = self._survey.blocks.bytes_of(self.small_views)
         if viewed >= self.bytes / 4:
             what = (
                 f"{'a view' if count == 1 else 'views'} of {size(sum(self.small_views.values()))}"

@@ -3,18 +3,19 @@
 import difflib
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ..errors import GpumemError
 from ..ledger import cache
 from ..ledger.origins import BEFORE_TRACKING, Origins
-from ..probes import pytorch
-from ..probes.shell import Shell, running_count, variable_names
+from ..probes import allocator, autograd, pytorch
+from ..probes.shell import Shell, variable_names
 from .answer import Holder, Holders, Reason, Unexplained
+from .blocks import mapped
 from .claims import Claim, Claims
 from .fixes import RELEASE, Fix, Fixer
 from .kinds import Kind
+from .marks import Marks
 from .portrait import Portrait
 from .roots import Root, Source
 from .survey import Survey, surveyed
@@ -31,26 +32,46 @@ _BEFORE_GRAPHS_SHOW = (
     "try %gpumem detach on stored outputs"
 )
 _MOST_SHARERS = 20
+_SECONDS_PER_BLOCK = 3e-6  # reading the allocator's map cannot be cut short
+
+Selection = Callable[[int, int | None], bool]  # of blocks, by address and cell
 
 
 def find_holders(
-    shell: Shell,
-    origins: Origins,
-    name: str | None = None,
-    seconds: float = math.inf,
-    only: Callable[[int, int | None], bool] | None = None,
+    shell: Shell, origins: Origins, name: str | None = None, seconds: float = math.inf
 ) -> Holders:
-    """All holders; or those of one variable, alive or deleted; or of the blocks that `only`
-    accepts, given their address and cell. With `seconds`, as much as can be done in that time."""
+    """All holders, or those of one variable, alive or deleted, as far as `seconds` allow."""
     names = variable_names(shell)
     if name is not None and name not in names and name not in origins.former_names().values():
         raise unknown_name(name, names)
+    return _find(shell, origins, seconds, name, [None])[0]
+
+
+def find_holders_of(
+    shell: Shell, origins: Origins, seconds: float, *selections: Selection
+) -> list[Holders]:
+    """The holders of each selection of blocks, from one search."""
+    return _find(shell, origins, seconds, None, selections)
+
+
+def _find(
+    shell: Shell,
+    origins: Origins,
+    seconds: float,
+    name: str | None,
+    selections: Sequence[Selection | None],
+) -> list[Holders]:
+    started, total = time.monotonic(), allocator.total(allocator.counters())
     if not pytorch.started():
-        return Holders(_name=name)
-    deadline = time.monotonic() + seconds
-    # Making sense of what was walked takes about as long as walking it.
-    with surveyed(shell, seconds / 2) as survey:
-        return _Report(survey, origins, shell, deadline).build(name, only)
+        return [Holders(_name=name) for _ in selections]
+    if total.blocks * _SECONDS_PER_BLOCK > seconds:
+        return [Holders(unexplained=total.allocated, complete=False) for _ in selections]
+    with mapped() as blocks:
+        marks = Marks(blocks, origins, shell)
+        # Making sense of what was walked takes about as long as walking it.
+        with surveyed(shell, blocks, started + seconds / 2, marks.likeness) as survey:
+            report = _Report(survey, marks, name, started + seconds)
+            return list(map(report.build, selections))
 
 
 def unknown_name(name: str, names: list[str]) -> GpumemError:
@@ -60,59 +81,66 @@ def unknown_name(name: str, names: list[str]) -> GpumemError:
 
 
 class _Report:
-    def __init__(self, survey: Survey, origins: Origins, shell: Shell, deadline: float) -> None:
-        self._survey, self._graph, self._deadline = survey, survey.graph, deadline
-        self._cells = origins.of(survey.sizes, running_count(shell))
-        self._deleted = {
-            a: n for a, n in origins.former_names().items() if shell.user_ns.get(n) is None
-        }
-        self._pinning = cache.pinning_blocks(survey.segments)
+    def __init__(self, survey: Survey, marks: Marks, name: str | None, deadline: float) -> None:
+        self._survey, self._graph, self._blocks = survey, survey.graph, survey.blocks
+        self._marks, self._name, self._deadline = marks, name, deadline
+        variables = self._graph.roots_from(Source.VARIABLE)
+        self._named = next((root for root in variables if root.label == name), None)
+        self._claims = Claims(self._graph, first=self._named)
         self._fixer = Fixer(survey)
-        self._complete = survey.complete
 
-    def build(self, name: str | None, only: Callable[[int, int | None], bool] | None) -> Holders:
-        survey = self._survey
-        named = next((r for r in self._graph.roots_from(Source.VARIABLE) if r.label == name), None)
-        claims = Claims(self._graph, first=named)
-        wanted = (
-            {a for a in survey.sizes if only(a, self._cells[a])} if only else survey.sizes.keys()
-        )
-        shares: list[tuple[Claim, int, dict[int, int]]] = []
-        unexplained: dict[Reason, set[int]] = {reason: set() for reason in _REASONS}
-        for claim in claims.all:
-            if reason := self._nameless(claim.root):
-                unexplained[reason] |= claim.blocks.keys()
-                continue
-            for device, on_device in survey.blocks_on.items():
-                blocks = claim.blocks
-                if only or len(survey.blocks_on) > 1:
-                    blocks = {a: n for a, n in blocks.items() if a in on_device and a in wanted}
-                if blocks and self._is_asked_for(claim, name, named):
-                    shares.append((claim, device, blocks))
-        unexplained["cublas"] = survey.workspaces
-        unexplained["native" if survey.complete else "not_searched"] |= survey.unfound
-        if len(shares) > 1:
-            shares.sort(key=lambda share: -survey.bytes_of(share[2]))
+    def build(self, only: Selection | None) -> Holders:
+        sizes, cells = self._blocks.sizes, self._marks.cells
+        wanted = {a for a in sizes if only(a, cells[a])} if only else None
+        unexplained = self._unexplained()
         holders: list[Holder] = []
-        for claim, device, blocks in shares:
+        complete = self._survey.complete
+        for claim, device, blocks in self._shares(wanted):
             if holders and time.monotonic() > self._deadline:
                 unexplained["not_searched"] |= blocks.keys()
-                self._complete = False
+                complete = False
             else:
-                holders.append(self._holder(claims, claim, device, blocks))
+                holders.append(self._holder(claim, device, blocks))
         parts = [
             part
-            for r, found in unexplained.items()
-            for part in self._parts(r, {a for a in found if a in wanted})
+            for reason, found in unexplained.items()
+            for part in self._parts(reason, found if wanted is None else found & wanted)
         ]
         parts.sort(key=lambda part: -part.bytes)
-        total = sum(part.bytes for part in parts)
-        return Holders(tuple(holders), total, tuple(parts), self._complete, name)
+        total, unused = sum(part.bytes for part in parts), cache.split(self._blocks.segments)
+        return Holders(tuple(holders), total, tuple(parts), complete, self._name, unused)
 
-    def _is_asked_for(self, claim: Claim, name: str | None, named: Root | None) -> bool:
-        if name is None or named is not None:
-            return name is None or claim.root is named
-        return any(was == name and a in claim.blocks for a, was in self._deleted.items())
+    def _shares(self, wanted: set[int] | None) -> list[tuple[Claim, int, dict[int, int]]]:
+        """Each named claim's blocks on each card, largest first."""
+        shares = []
+        for claim in filter(self._is_asked_for, self._claims.all):
+            blocks = claim.blocks
+            if wanted is not None:
+                blocks = {address: node for address, node in blocks.items() if address in wanted}
+            for device, on_card in self._blocks.on_card.items():
+                is_only_card = len(self._blocks.on_card) == 1
+                here = blocks if is_only_card else {a: n for a, n in blocks.items() if a in on_card}
+                shares += [(claim, device, here)] if here else []
+        return sorted(shares, key=lambda share: -self._blocks.bytes_of(share[2]))
+
+    def _unexplained(self) -> dict[Reason, set[int]]:
+        found: dict[Reason, set[int]] = {reason: set() for reason in _REASONS}
+        for claim in self._claims.all:
+            if reason := self._nameless(claim.root):
+                found[reason] |= claim.blocks.keys()
+        found["cublas"] |= self._survey.workspaces
+        found["native" if self._survey.complete else "not_searched"] |= self._survey.unfound
+        return found
+
+    def _is_asked_for(self, claim: Claim) -> bool:
+        if self._named is not None:
+            return claim.root is self._named
+        return not self._nameless(claim.root) and (
+            self._name is None
+            or any(
+                was == self._name and a in claim.blocks for a, was in self._marks.deleted.items()
+            )
+        )
 
     def _nameless(self, root: Root) -> Reason | None:
         if root.source is Source.AUTOGRAD_CYCLE:
@@ -124,20 +152,17 @@ class _Report:
         is_bare = self._graph.kind(self._graph.children[id(root)][0]) in (Kind.TENSOR, Kind.STORAGE)
         return "native" if is_bare else None
 
-    def _holder(self, claims: Claims, claim: Claim, device: int, blocks: dict[int, int]) -> Holder:
-        portrait = Portrait(self._survey, claims, claim, blocks)
+    def _holder(self, claim: Claim, device: int, blocks: dict[int, int]) -> Holder:
+        portrait = Portrait(self._survey, self._claims, claim, blocks)
         above = self._graph.roots_sharing(blocks)
         sharers = sorted(
             (root for root in above if root is not claim.root and root.source <= Source.NATIVE),
             key=lambda root: (root.source, root.label),
         )
-        fix: Fix = self._fixer.fix(portrait, sharers, claims.role)
+        fix: Fix = self._fixer.fix(portrait, sharers, self._claims.role)
         labels = dict.fromkeys(root.label for root in sharers if root.label)
         labels.pop(claim.root.label, None)
-        origin = self._origin(blocks)
-        deleted: Counter[str] = Counter()
-        for address in self._deleted.keys() & blocks.keys():
-            deleted[self._deleted[address]] += self._survey.sizes[address]
+        origin = self._marks.origin(blocks)
         return Holder(
             path=portrait.path,
             device=device,
@@ -150,19 +175,19 @@ class _Report:
             advice=fix.advice,
             description=portrait.description,
             before_tracking=origin == BEFORE_TRACKING,
-            deleted=deleted.most_common(1)[0][0] if deleted else None,
+            deleted=self._marks.deleted_name(blocks),
             parts=portrait.roles,
-            pins=sum(self._pinning[address] for address in self._pinning.keys() & blocks.keys()),
+            pins=self._marks.pins(blocks),
         )
 
     def _parts(self, reason: Reason, blocks: Collection[int]) -> Iterable[Unexplained]:
-        for device, on_device in self._survey.blocks_on.items():
+        for device, on_device in self._blocks.on_card.items():
             if here := {address for address in blocks if address in on_device}:
-                origin = self._origin(here)
+                origin = self._marks.origin(here)
                 yield Unexplained(
                     reason=reason,
                     device=device,
-                    bytes=self._survey.bytes_of(here),
+                    bytes=self._blocks.bytes_of(here),
                     origin=None if origin == BEFORE_TRACKING else origin,
                     before_tracking=origin == BEFORE_TRACKING,
                     description=self._describe(reason),
@@ -170,21 +195,6 @@ class _Report:
                 )
 
     def _describe(self, reason: Reason) -> str:
-        if reason == "native" and not self._graph.reader.shows_saved_tensors:
+        if reason == "native" and not autograd.reader().shows_saved_tensors:
             return _BEFORE_GRAPHS_SHOW
         return _REASONS[reason]
-
-    def _origin(self, blocks: Collection[int]) -> int | None:
-        """The first cell by the end of which over half of these bytes were there."""
-        cells = list(map(self._cells.__getitem__, blocks))
-        if len(set(cells)) == 1:
-            return cells[0]
-        by_cell: Counter[int | None] = Counter()
-        for cell, address in zip(cells, blocks, strict=True):
-            by_cell[cell] += self._survey.sizes[address]
-        missing = sum(by_cell.values()) / 2
-        for cell in sorted(each for each in by_cell if each is not None):
-            missing -= by_cell[cell]
-            if missing < 0:
-                return cell
-        return None

@@ -1,6 +1,7 @@
 """Where references start: variables, IPython's hidden slots, threads and imported modules."""
 
 import enum
+import gc
 import sys
 import threading
 from collections.abc import Container, Iterator
@@ -9,8 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from ..probes import frames, shell
+from ..probes.objects import is_a
 from ..probes.shell import Shell, Slot
-from .kinds import is_a
 
 _module_attributes = vars(ModuleType)["__dict__"].__get__
 
@@ -76,8 +77,8 @@ class Roots:
         for slot in self._slots:
             yield Root(Source.HIDDEN, slot.label, slot=slot), [slot.mapping.get(slot.key)]
 
-    def namespaces(self, only: Container[int] | None = None) -> Iterator[Start]:
-        """Modules' globals and IPython's own attributes, each only the first time."""
+    def far(self, only: Container[int] | None = None) -> Iterator[Start]:
+        """Modules' globals and IPython's own insides, each only the first time."""
         taken = {(id(slot.mapping), slot.key) for slot in self._slots}
         taken |= {(id(self._shell.user_ns), name) for name in self._names}
         for key in [key for key in self._unvisited if only is None or key in only]:
@@ -89,10 +90,10 @@ class Roots:
                 code = f"__import__('sys').modules[{name!r}]"
                 root = Root(Source.LIBRARY, name, code, module=name, subject=mapping)
                 yield root, list(mapping.values())
-
-    def machinery(self) -> Iterator[tuple[Root, Any]]:
-        for label, value in self._machinery.items():
-            yield Root(Source.LIBRARY, label, module="IPython", subject=value), value
+        for label in [k for k, v in self._machinery.items() if only is None or id(v) in only]:
+            value = self._machinery.pop(label)
+            root = Root(Source.LIBRARY, label, module="IPython", subject=value)
+            yield root, gc.get_referents(value)
 
 
 def thread_locals() -> Iterator[Start]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..probes import frames
+from ..probes.objects import ancestry, class_attributes, class_name, collection_type, is_a
 from .graph import Graph
-from .kinds import Kind, ancestry, class_attributes, class_name, collection_type, is_a
+from .kinds import Kind
 from .roots import Root, Source
 
 _MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
@@ -18,6 +19,7 @@ _BUILT_IN_PROPERTIES = {
 }
 _SUSPENDED = {"generator": "gi_frame", "coroutine": "cr_frame", "async_generator": "ag_frame"}
 _MOST_STEPS_SHOWN = 8
+_LONGEST_CODE = 1000
 
 
 class Route(NamedTuple):
@@ -56,8 +58,10 @@ def _step(graph: Graph, root: Root, found: list[Route], owner: Any, child: Any) 
     last, key = found[-1], id(child)
 
     def onward(text: str, code: str | None = None, removal: str | None = None) -> Route:
-        whole = last.code + code if last.code and code else None
+        whole = last.code + code if last.code and code and len(last.code) < _LONGEST_CODE else None
         steps = (*last.steps, text) if text else last.steps
+        if len(steps) > 3 * _MOST_STEPS_SHOWN:  # the middle is not shown anyway
+            steps = steps[:_MOST_STEPS_SHOWN] + steps[-_MOST_STEPS_SHOWN:]
         return Route(steps, whole, key, removal.format(whole) if whole and removal else None)
 
     if local := _local_name(owner, child):

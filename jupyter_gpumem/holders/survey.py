@@ -1,24 +1,23 @@
 """Search only as far as it takes to account for every block and every reference to one."""
 
 import contextlib
-import gc
 import math
-import time
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ..errors import GpumemError
-from ..probes import allocator, pytorch, tensors
-from ..probes.allocator import Segment
+from ..probes import allocator, tensors
 from ..probes.shell import Shell, Slot
-from ..units import MIB
 from . import heap
+from .blind_spots import may_hide_referrers
+from .blocks import Blocks
 from .graph import Graph
+from .lots import Lots
+from .notes import Notes
 from .roots import Roots, Source, thread_locals
 from .walk import OutOfTime, Walk
 
 _GLANCE, _LONGER_LOOK = 512, 8192  # objects looked at in a row without finding GPU memory
+_MOST_WORKSPACES = 256
 
 
 @dataclass
@@ -26,48 +25,30 @@ class Survey:
     """Valid only inside `surveyed()`."""
 
     graph: Graph
-    segments: list[Segment]
-    sizes: dict[int, int]  # of every allocated block, by address
-    blocks_on: dict[int, dict[int, int]]  # the same, by card
+    blocks: Blocks
     workspaces: set[int]
     unfound: set[int]  # the other blocks that no object was seen to use
     complete: bool  # false if time ran out
 
-    def bytes_of(self, blocks: Iterable[int]) -> int:
-        return sum(map(self.sizes.__getitem__, blocks))
-
-
-def obstacle() -> str | None:
-    """Why holders cannot be looked for, if they cannot."""
-    if pytorch.started() and allocator.backend() != "native":
-        return f"PyTorch's {allocator.backend()} allocator gives no map of its blocks"
-    return allocator.blind_spot()
-
 
 @contextlib.contextmanager
-def surveyed(shell: Shell, seconds: float = math.inf) -> Iterator[Survey]:
-    """The graph of all that holds GPU memory. CUDA must have started."""
-    deadline = time.monotonic() + seconds
-    with allocator.collector_paused(), tensors.undisturbed():
-        segments = allocator.segments()
-        if segments is None:
-            reason = obstacle() or "this allocator gives no map of its blocks"
-            raise GpumemError(f"Cannot tell what holds the memory: {reason}.")
-        blocks_on = allocator.live_blocks(segments)
-        sizes = {address: n for blocks in blocks_on.values() for address, n in blocks.items()}
+def surveyed(
+    shell: Shell,
+    blocks: Blocks,
+    deadline: float = math.inf,
+    likeness: Mapping[int, Hashable] | None = None,
+) -> Iterator[Survey]:
+    """The graph of all that holds these blocks. With `likeness`, some are merged into lots."""
+    with tensors.undisturbed():
         roots = Roots(shell)
-        walk = Walk(tensors.reader(), sizes, roots.fences, deadline)
-        try:
-            graph, complete = _search(walk, roots, segments, sizes)
+        notes = Notes(roots.fences)
+        lots = None if likeness is None else Lots(notes, blocks.sizes, likeness)
+        with contextlib.closing(Walk(notes, blocks.sizes, lots, deadline)) as walk:
+            graph, complete = _search(walk, roots, blocks)
             graph.add_unnamed_roots()
-            unfound = sizes.keys() - graph.blocks
-            workspaces = _workspaces(segments, unfound)
-            yield Survey(
-                graph, segments, sizes, blocks_on, workspaces, unfound - workspaces, complete
-            )
-        finally:
-            walk.close()
-            segments.clear()
+            unfound = blocks.sizes.keys() - graph.blocks
+            workspaces = blocks.workspaces(unfound)
+            yield Survey(graph, blocks, workspaces, unfound - workspaces, complete)
 
 
 def slots_holding_tensors(shell: Shell, names: list[str]) -> list[Slot]:
@@ -75,44 +56,36 @@ def slots_holding_tensors(shell: Shell, names: list[str]) -> list[Slot]:
     `names`, to memory that those variables lead to as well."""
     with allocator.collector_paused(), tensors.undisturbed():
         roots = Roots(shell)
-        walk = Walk(tensors.reader(), None, roots.fences, math.inf)
-        try:
+        with contextlib.closing(Walk(Notes(roots.fences), None, None, math.inf)) as walk:
             _start_near(walk, roots)
             walk.resume()
-            graph = Graph(walk)
+            graph = Graph(walk.notes)
             named = [r for r in graph.roots_from(Source.VARIABLE) if r.label in names]
             holding = (
                 graph.roots_holding(graph.blocks_under(named)) if names else graph.roots.values()
             )
             return [root.slot for root in holding if root.slot]
-        finally:
-            walk.close()
 
 
-def _search(
-    walk: Walk, roots: Roots, segments: list[Segment], sizes: dict[int, int]
-) -> tuple[Graph, bool]:
+def _search(walk: Walk, roots: Roots, blocks: Blocks) -> tuple[Graph, bool]:
     try:
         for _ in _widening(walk, roots):
-            unfound = sizes.keys() - walk.storage_at.keys()
-            if len(unfound) < 256 and unfound == _workspaces(segments, unfound):
-                graph = Graph(walk)
+            unfound = blocks.sizes.keys() - walk.notes.storage_at.keys()
+            if len(unfound) < _MOST_WORKSPACES and unfound == blocks.workspaces(unfound):
+                graph = Graph(walk.notes)
                 if not graph.unseen and not graph.pinned:
                     return graph, True
                 del graph  # or the next stage would find it in the heap
-        if not walk.has_time_for_the_heap:
-            raise OutOfTime
-        heap.sweep_everything(walk)
     except OutOfTime as error:
         error.__traceback__ = None  # its frames hold objects that were being looked at
         complete = False
     else:
         complete = True
-    return Graph(walk), complete
+    return Graph(walk.notes), complete
 
 
 def _widening(walk: Walk, roots: Roots) -> Iterator[None]:
-    """Walk in stages, cheapest first, and pause after each."""
+    """Walk in stages, cheapest first, and pause after each. At the end nothing is left to find."""
     _start_near(walk, roots)
     yield
     walk.resume(_LONGER_LOOK)
@@ -122,34 +95,21 @@ def _widening(walk: Walk, roots: Roots) -> Iterator[None]:
         walk.start(root, referents, _GLANCE)
     yield
     if walk.has_time_for_the_heap:
-        heap.climb(walk, roots)
+        reached_the_top = heap.climb(walk, roots)
         yield
+        if reached_the_top and walk.has_time_for_the_heap and not may_hide_referrers(walk):
+            return
     walk.resume()
     yield
-    for root, referents in roots.namespaces():
+    for root, referents in roots.far():
         walk.start(root, referents)
-    for root, value in roots.machinery():
-        walk.start(root, gc.get_referents(value))
     walk.visit_library_classes()
     yield
+    if not walk.has_time_for_the_heap:
+        raise OutOfTime
+    heap.sweep_everything(walk)
 
 
 def _start_near(walk: Walk, roots: Roots) -> None:
     for root, referents in roots.near():
         walk.start(root, referents, _GLANCE)
-
-
-def _workspaces(segments: list[Segment], unfound: set[int]) -> set[int]:
-    """The blocks that no object holds and that have the exact size of a cuBLAS workspace."""
-    if not unfound:
-        return set()
-    sizes = allocator.workspace_sizes()
-    found = [
-        (segment["device"], block["requested_size"], block["address"])
-        for segment in segments
-        for block in segment["blocks"]
-        if block["address"] in unfound and block["requested_size"] in sizes
-    ]
-    # Tensors have round sizes too. There is one workspace for forward and one for backward.
-    copies = Counter((device, size) for device, size, _ in found)
-    return {address for device, size, address in found if size % MIB or copies[device, size] <= 2}

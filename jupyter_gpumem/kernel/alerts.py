@@ -120,12 +120,12 @@ class Alerts:
             output.show(self._shell, document)
 
     def _with_holders(self, alert: Alert, counts: Sequence[int | None], deadline: float) -> Alert:
-        from ..holders.report import find_holders
+        from ..holders.report import find_holders_of
 
         seconds = deadline - time.monotonic()
         if allocator.backend() == "native" and seconds > 0:
-            found = find_holders(
-                self._shell, self._origins, None, seconds, lambda _, c: c in counts
+            (found,) = find_holders_of(
+                self._shell, self._origins, seconds, lambda _, c: c in counts
             )
             total = sum(each.bytes for each in found.holders)
             large = tuple(h for h in found.holders[:3] if h.bytes >= max(MIB, total / 10))

@@ -21,7 +21,7 @@ class ErrorDesk:
     def observe(self, device: int, sizes: dict[int, int]) -> None:
         """Called by the allocator, perhaps on autograd's thread. Keeps only numbers."""
         cells = self._origins.of(sizes, _THIS_CELL)
-        self._failure = device, sizes, {a for a, cell in cells.items() if cell != _THIS_CELL}
+        self._failure = device, sizes, {a for a in sizes if cells[a] != _THIS_CELL}
 
     def forget_failure(self) -> None:
         self._failure = None

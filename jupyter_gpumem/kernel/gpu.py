@@ -16,6 +16,7 @@ from ..views import cells as cell_views
 from ..views import findings
 from . import alerts, output
 from .errors import ErrorDesk
+from .free_memory import FreeMemory
 from .guard import never_failing_the_cell
 from .running import RunningCell
 from .sampler import Sampler
@@ -24,7 +25,6 @@ from .watch import Options
 if TYPE_CHECKING:
     from .tracker import Tracker
 
-_NVML_SECONDS = 0.04
 _PUBLISH_WHILE_RUNNING = 0.5  # seconds
 
 
@@ -37,6 +37,7 @@ class GpuTracker:
         self.revision = 0  # rises whenever the holders may have changed
         self.panel_holders: dict[str, Any] | None = None
         self._cache, self._parallel = CacheListener(), ParallelListener()
+        self._free = FreeMemory()
         self._sampler = Sampler(self._sample)
         self._levels: list[Counters] = []  # as `origins` last saw them
         self._published = (0.0, self._levels)
@@ -68,11 +69,13 @@ class GpuTracker:
             for module in ("diagnosis.unfreed", "diagnosis.growing", "commands"):
                 importlib.import_module(f"..{module}", __package__)
 
-    def catch_up(self, cell: int | None = None, levels: list[Counters] | None = None) -> None:
+    def catch_up(
+        self, cell: int | None = None, levels: list[Counters] | None = None, source: str = ""
+    ) -> None:
         """Charge new blocks to `cell`. Those of threads and callbacks between cells have none."""
         levels = [each._replace(peak=0) for each in levels or allocator.counters()]
         if levels != self._levels:
-            self.origins.update(cell)
+            self.origins.update(cell, self._levels, levels, source, self._shell.user_ns)
             self.alerts.note_change(self._levels, levels)
             self._levels = levels
             self._note_revision()
@@ -128,10 +131,8 @@ class GpuTracker:
                 deltas = now.allocated - before.allocated, now.reserved - before.reserved
                 devices.append(CellDevice(index, *deltas, peak, now.allocated, now.reserved))
         with never_failing_the_cell():
-            self.catch_up(count, after)
-            if devices:
-                self.origins.witness(cell.source, self._shell.user_ns)
-            elif self.panel_holders and self.origins.has_blocks:  # names may have moved
+            self.catch_up(count, after, cell.source)
+            if not devices and self.panel_holders and self.origins.has_blocks:  # names may move
                 self._note_revision()
         return tuple(devices)
 
@@ -147,22 +148,18 @@ class GpuTracker:
         wants_footer = changed and self._settings.footers and not cell.hushed and not cell.watch
         calls, parallel = self._cache.calls, self._parallel.seen
         has_calls = calls.count and not allocator.blind_spot()
-        wants_cards = bool(has_calls or parallel.devices)
-        reading = Reading()
-        if wants_footer or wants_cards:
-            reading = nvml_thread.read(_NVML_SECONDS, with_processes=wants_cards)
+        reading = nvml_thread.read(nvml_thread.BRIEF) if has_calls or parallel.devices else None
         with never_failing_the_cell():
             found = None if error is None else self.errors.diagnose(error)
             if found and self._settings.warnings and not cell.hushed:
                 output.show(self._shell, findings.explanation(found, brief=True))
         if wants_footer:
-            cards = [reading.card(device.uuid) for device in allocator.devices()]
-            free = {index: card.free for index, card in enumerate(cards) if card}
+            free = self._free.by_card(self._levels, reading)
             output.show(self._shell, cell_views.footer(changed, free))
         if not cell.hushed:
             self._tracker.notices.say_any_news(allocator.blind_spot())
         deadline = time.monotonic() + alerts.BUDGET
-        accounts = own_account.devices(reading) if wants_cards else ()
+        accounts = own_account.devices(reading) if reading else ()
         if has_calls:
             self.alerts.on_empty_cache(cell, calls, accounts, deadline)
         if parallel.devices:

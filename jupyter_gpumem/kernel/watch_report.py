@@ -1,8 +1,8 @@
 """Start and finish the extra work for a cell under `%%gpuwatch`."""
 
-from ..holders import survey
+from ..holders import blocks
 from ..holders.answer import Holder
-from ..holders.report import find_holders
+from ..holders.report import find_holders_of
 from ..ledger.history import Cell, CellDevice
 from ..ledger.lines import LineTracer
 from ..ledger.origins import Origins
@@ -29,10 +29,10 @@ def finish(
     cell: RunningCell, record: Cell, calls: CacheCalls, shell: Shell, origins: Origins
 ) -> Watched:
     left: tuple[Holder, ...] = ()
-    if obstacle := survey.obstacle():
+    if obstacle := blocks.obstacle():
         cell.notes.append(f"What it left behind is unknown: {obstacle}.")
     elif record.devices:
-        found = find_holders(shell, origins, None, _SEARCH_SECONDS, lambda _, c: c == record.count)
+        (found,) = find_holders_of(shell, origins, _SEARCH_SECONDS, lambda _, c: c == record.count)
         left = found.holders
         cell.notes += [] if found.complete else ["`%gpumem why` searches further."]
     return Watched(

@@ -10,22 +10,23 @@ _PAGE = {"small": 2 * MIB, "large": 20 * MIB}  # expandable segments unmap whole
 
 
 class Cache(NamedTuple):
-    releasable: int
-    pinned: int  # unused, in a segment that also has a live block
-    graph_pools: int  # unused, in the private pool of a CUDA graph
+    releasable: int = 0
+    pinned: int = 0  # unused, in a segment that also has a live block
+    graph_pools: int = 0  # unused, in the private pool of a CUDA graph
 
 
 def split(segments: Iterable[Segment], dying: Collection[int] = ()) -> Cache:
     """Divide the unused bytes of `segments`, as they would be with the `dying` blocks gone."""
     releasable = pinned = pools = 0
     for segment in segments:
-        gaps = _gaps(segment, dying)
-        unused = sum(end - start for start, end in gaps)
+        unused = segment["total_size"] - segment["allocated_size"]
+        if dying:
+            unused = sum(end - start for start, end in _gaps(segment, dying))
         if tuple(segment.get("segment_pool_id", (0, 0))) != (0, 0):
             pools += unused
             continue
         if segment.get("is_expandable"):
-            page = _PAGE[segment["segment_type"]]
+            page, gaps = _PAGE[segment["segment_type"]], _gaps(segment, dying) if unused else []
             free = sum(max(0, end - end % page - _round_up(start, page)) for start, end in gaps)
         else:
             free = unused if unused == segment["total_size"] else 0

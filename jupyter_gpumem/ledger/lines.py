@@ -87,5 +87,5 @@ def _source(file: str, line: int) -> str:
 
 def _read() -> tuple[int, int]:
     """Bytes ever allocated and bytes allocated now, over all cards."""
-    levels = allocator.counters() if allocator.can_sample() else []
-    return sum(level.turnover for level in levels), sum(level.allocated for level in levels)
+    total = allocator.total(allocator.counters() if allocator.can_sample() else [])
+    return total.turnover, total.allocated

@@ -5,15 +5,13 @@ import ctypes
 import functools
 import gc
 import os
-from collections.abc import Iterator
-from operator import itemgetter
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from . import pytorch
 from .patches import original
 
 Segment = dict[str, Any]
-_ADDRESS, _STATE = itemgetter("address"), itemgetter("state")
 
 
 class Counters(NamedTuple):
@@ -23,14 +21,8 @@ class Counters(NamedTuple):
     allocations: int = 0  # blocks ever handed out
     frees: int = 0  # blocks ever taken back
     turnover: int = 0  # bytes ever handed out
-
-
-class Layout(NamedTuple):
-    """All that tells one state of a segment from another, and is quick to compare."""
-
-    total: int
-    addresses: list[int]
-    states: list[str]
+    blocks: int = 0
+    requested: int = 0  # `allocated`, before rounding
 
 
 class Device(NamedTuple):
@@ -71,14 +63,25 @@ def counters_in(stats: dict[str, Any]) -> Counters:
         blocks["allocated"],
         blocks["freed"],
         allocated["allocated"],
+        blocks["current"],
+        stats["requested_bytes"]["all"]["current"],
     )
 
 
-def counters() -> list[Counters]:
+def total(levels: Iterable[Counters]) -> Counters:
+    return Counters(*map(sum, zip(*levels, strict=True)))
+
+
+def all_stats() -> list[dict[str, Any]]:
     """One entry for each of `devices()`; none where the allocator keeps no counts."""
-    if not pytorch.started() or blind_spot():
+    torch = pytorch.started()
+    if not torch or _blind_spot(torch):
         return []
-    return [counters_in(raw_stats(index)) for index in range(len(devices()))]
+    return list(map(raw_stats, range(len(_devices(torch)))))
+
+
+def counters() -> list[Counters]:
+    return list(map(counters_in, all_stats()))
 
 
 def backend() -> str:
@@ -86,9 +89,13 @@ def backend() -> str:
     return name
 
 
+def caching_is_off() -> bool:
+    return os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0")
+
+
 @functools.cache
 def _blind_spot(torch: Any) -> str | None:
-    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
+    if caching_is_off():
         return "PYTORCH_NO_CUDA_MEMORY_CACHING turns PyTorch's memory counters off"
     try:
         counters_in(raw_stats(0))
@@ -149,24 +156,15 @@ def segments() -> list[Segment] | None:
     return found
 
 
-def live_blocks(found: list[Segment]) -> dict[int, dict[int, int]]:
-    """For each card, the size of every allocated block by its address."""
-    by_device: dict[int, dict[int, int]] = {}
-    for segment in found:
-        if segment["allocated_size"]:
-            by_device.setdefault(segment["device"], {}).update(
-                {
-                    block["address"]: block["size"]
-                    for block in segment["blocks"]
-                    if block["state"] == "active_allocated"
-                }
-            )
-    return by_device
-
-
-def layout(segment: Segment) -> Layout:
-    blocks = segment["blocks"]
-    return Layout(segment["total_size"], list(map(_ADDRESS, blocks)), list(map(_STATE, blocks)))
+def block_sizes(found: Iterable[Segment], device: int | None = None) -> dict[int, int]:
+    """The size of every allocated block by its address, on one card or on all."""
+    return {
+        block["address"]: block["size"]
+        for segment in found
+        if segment["allocated_size"] and device in (None, segment["device"])
+        for block in segment["blocks"]
+        if block["state"] == "active_allocated"
+    }
 
 
 def workspace_sizes() -> set[int]:

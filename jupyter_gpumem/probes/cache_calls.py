@@ -49,7 +49,7 @@ class CacheListener:
 
 
 def _reserved() -> int:
-    return sum(level.reserved for level in allocator.counters())
+    return allocator.total(allocator.counters()).reserved
 
 
 def _caller(frame: FrameType | None) -> FrameType | None:

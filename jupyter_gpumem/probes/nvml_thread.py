@@ -15,6 +15,7 @@ T = TypeVar("T")
 _Jobs = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
 PATIENT = 3.0  # seconds to wait when the user has asked for the figures
+BRIEF = 0.04  # and when they have not
 NO_ANSWER = Reading(problem="NVML does not answer in time")
 
 

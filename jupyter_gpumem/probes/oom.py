@@ -34,4 +34,4 @@ def _attach() -> None:
 def _observe(device: int, *sizes: int) -> None:
     with contextlib.suppress(Exception), allocator.collector_paused():  # keep their error theirs
         for listener in _listeners:
-            listener(device, allocator.live_blocks(allocator.segments() or []).get(device, {}))
+            listener(device, allocator.block_sizes(allocator.segments() or [], device))

@@ -1,8 +1,8 @@
 """This process: its RAM, and the mark that its descendants inherit."""
 
 import contextlib
-import functools
 import os
+import sys
 from collections.abc import Iterator
 
 import psutil
@@ -24,13 +24,15 @@ def marking_descendants() -> Iterator[None]:
         os.environ[MARK] = inherited
 
 
-@functools.lru_cache(maxsize=1)
-def _process(pid: int) -> psutil.Process:
-    return psutil.Process(pid)
-
-
 def host_memory() -> int | None:
     try:
-        return _process(os.getpid()).memory_info().rss
+        if sys.platform != "linux":
+            return psutil.Process().memory_info().rss
+        # This runs twice in every cell, and psutil takes several times as long.
+        handle = os.open("/proc/self/statm", os.O_RDONLY)
+        try:
+            return int(os.read(handle, 256).split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        finally:
+            os.close(handle)
     except (psutil.Error, OSError):
         return None

@@ -82,10 +82,12 @@ class _PeakKeeper:
                 self.retire()
 
     def _lower_peaks(self) -> list[Counters]:
-        levels = allocator.counters()
-        for index, level in enumerate(levels):
+        every = allocator.all_stats()
+        levels = list(map(allocator.counters_in, every))
+        for index, (stats, level) in enumerate(zip(every, levels, strict=True)):
             if self._patches and level.peak > level.allocated:
-                self._users[index] = self._read(allocator.raw_stats, index)
+                _fold(stats, self._users.get(index, {}))
+                self._users[index] = stats
                 original(pytorch.loaded()._C._cuda_resetPeakMemoryStats)(index)
         return levels
 

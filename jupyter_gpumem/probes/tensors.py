@@ -1,4 +1,4 @@
-"""Look inside tensors and autograd graphs without running any of the user's code.
+"""Look inside tensors without running any of the user's code.
 
 Everything goes through `torch._C`'s own descriptors, so that a subclass's overrides are not
 reached. Use it inside `undisturbed()`.
@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain, compress, repeat
+from itertools import chain, repeat
 from operator import is_
 from typing import Any
 
@@ -21,16 +21,15 @@ _SPARSE_PARTS = {
     "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
     "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
 }
-_OPAQUE_NODES = ("CopySlices", "CppFunction")  # they save tensors that Python cannot list
 
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """Turn off `__torch_function__`, `__torch_dispatch__` and their modes."""
     native = pytorch.loaded()._C
-    with contextlib.ExitStack() as stack:
-        for guard in ("DisableTorchFunction", "_DisableTorchDispatch"):
-            stack.enter_context(getattr(native, guard, contextlib.nullcontext)())
+    functions = getattr(native, "DisableTorchFunction", contextlib.nullcontext)
+    dispatch = getattr(native, "_DisableTorchDispatch", contextlib.nullcontext)
+    with functions(), dispatch():
         yield
 
 
@@ -41,24 +40,20 @@ class TensorReader:
         self.plain_tensor_type = torch.Tensor
         self.storage_type = native.StorageBase
         self.parameter_type = torch.nn.Parameter
-        self._exact_types = {id(self.plain_tensor_type), id(self.parameter_type)}
+        self.exact_types = {id(self.plain_tensor_type), id(self.parameter_type)}
         self.module_type = torch.nn.Module
         self.optimizer_type = torch.optim.Optimizer
         self._grad_fn = base.grad_fn.__get__
         self.base = base._base.__get__
         self._grad = base.grad.__get__
-        self._retains_grad = base.retains_grad.__get__
+        self.retains_grad = base.retains_grad.__get__
         self._own_storage = base.untyped_storage
         self._storage_device = native.StorageBase.device.__get__
         self._storage_address = native.StorageBase.data_ptr
         self._storage_handle = native.StorageBase._cdata.__get__
         self._tensor_uses = getattr(base, "_use_count", None)
         self._storage_uses = getattr(native, "_storage_Use_Count", None)
-        self._function_type = native._FunctionBase
-        self._saved_type = getattr(native._autograd, "SavedTensor", None)
-        self.shows_saved_tensors = hasattr(self._saved_type, "data")
         self._torch = torch
-        self._saved_names: dict[int, list[str]] = {}
         self.native_reference = self._measure_native_reference()
 
     def _measure_native_reference(self) -> int:
@@ -70,8 +65,9 @@ class TensorReader:
             del tensor
             return shared - sys.getrefcount(storage)
 
-    def tensor_classes(self) -> list[type]:
-        classes: list[type] = [self.tensor_type]
+    def classes(self) -> list[type]:
+        """Every class of tensors and of storages."""
+        classes: list[type] = [self.tensor_type, self.storage_type]
         for cls in classes:  # it grows as we go
             classes += type.__subclasses__(cls)
         return classes
@@ -85,7 +81,7 @@ class TensorReader:
     def grad(self, tensor: Any) -> Any:
         with contextlib.suppress(RuntimeError):
             # Asking any other tensor for its gradient draws a warning.
-            if self._grad_fn(tensor) is None or self._retains_grad(tensor):
+            if self._grad_fn(tensor) is None or self.retains_grad(tensor):
                 return self._grad(tensor)
         return None
 
@@ -133,41 +129,6 @@ class TensorReader:
         count = self._storage_uses or (lambda _: 1)
         return [n - 1 for n in map(count, map(self._storage_handle, storages))]
 
-    def is_node_type(self, cls: type) -> bool:
-        if cls is self._saved_type or issubclass(cls, self._function_type):
-            return True
-        return type(cls) is type and cls.__module__ == "builtins" and hasattr(cls, "next_functions")
-
-    def is_opaque(self, node: Any) -> bool:
-        return not self.shows_saved_tensors or type(node).__name__ in _OPAQUE_NODES
-
-    def node_references(self, node: Any) -> tuple[list[Any], list[Any]]:
-        """The nodes and tensors that a node holds in C++, and the objects of its saving hooks.
-
-        Never `_saved_*`, which would run those hooks and recompute checkpoints.
-        """
-        if type(node) is self._saved_type:  # checkpointing keeps its inputs in these
-            return self._inside([node])
-        cls = self._function_type if issubclass(type(node), self._function_type) else type(node)
-        if id(cls) not in self._saved_names:
-            self._saved_names[id(cls)] = [n for n in vars(cls) if n.startswith("_raw_saved_")]
-        native = [node.variable] if "variable" in vars(cls) else []
-        saved: list[Any] = []
-        with contextlib.suppress(RuntimeError):  # a custom function whose graph is gone
-            native += [edge for edge, _ in cls.next_functions.__get__(node) if edge is not None]
-        for name in self._saved_names[id(cls)]:
-            with contextlib.suppress(RuntimeError):  # `backward` has released it
-                found = getattr(cls, name).__get__(node)
-                saved += found if type(found) is tuple else (found,)
-        held, hooked = self._inside(saved)
-        return native + held, hooked
-
-    @staticmethod
-    def _inside(saved: list[Any]) -> tuple[list[Any], list[Any]]:
-        pairs = [(getattr(s, "data", None), getattr(s, "unpack_hook", None)) for s in saved]
-        native = [data for data, hook in pairs if hook is None and data is not None]
-        return native, [part for pair in pairs if pair[1] is not None for part in pair]
-
     def visible_bytes(self, tensor: Any) -> int:
         """The size of the tensor's elements, whatever the size of its storage."""
         return int(self.tensor_type.numel(tensor) * self.tensor_type.element_size(tensor))
@@ -186,13 +147,9 @@ class TensorReader:
             tensor.is_quantized or tensor.is_nested
         )
 
-    def plain_among(self, keys: list[int], tensors: list[Any]) -> Iterable[int]:
-        """The keys of those for which `is_plain` holds, found at once if that is all of them."""
-        base = self.tensor_type
-        is_uniform = self._are_exact(tensors) and not any(
-            any(map(flag.__get__, tensors)) for flag in (base.is_quantized, base.is_nested)
-        )
-        return keys if is_uniform else compress(keys, map(self.is_plain, tensors))
+    def are_plain(self, tensors: list[Any]) -> bool:
+        flags = (self.tensor_type.is_quantized, self.tensor_type.is_nested)
+        return self._are_exact(tensors) and not any(any(map(f.__get__, tensors)) for f in flags)
 
     def are_bare(self, tensors: list[Any]) -> bool:
         """Whether none of them is a view or has a graph or a gradient."""
@@ -200,62 +157,9 @@ class TensorReader:
         return all(map(is_, chain.from_iterable(links), repeat(None)))
 
     def _are_exact(self, tensors: list[Any]) -> bool:
-        return self._exact_types.issuperset(map(id, map(type, tensors)))
-
-    def drop_graph(self, tensor: Any) -> bool:
-        """Detach in place, so that every alias and container of the tensor sees it.
-
-        False for a view that another graph has saved, which must stay as it is.
-        """
-        if self.base(tensor) is None:
-            if self.grad_fn(tensor) is not None:
-                self.tensor_type.detach_(tensor)
-            return True
-        if self.tensor_users(tensor):
-            return False
-        # A view cannot be detached in place: give its Python object a detached twin's insides.
-        twin = self.tensor_type.detach(tensor)
-        if tensor.requires_grad and not self.base(tensor).requires_grad:  # a leaf in its own right
-            twin.requires_grad_().grad = self.grad(tensor)
-        try:
-            self._torch._C._swap_tensor_impl(tensor, twin)
-        except RuntimeError:
-            return False
-        return True
-
-    def can_drop_graph(self, tensor: Any) -> bool:
-        return self.base(tensor) is None or (
-            hasattr(self._torch._C, "_swap_tensor_impl")
-            and self.is_plain(tensor)
-            and not self._retains_grad(tensor)  # its hook refers to the insides
-        )
+        return self.exact_types.issuperset(map(id, map(type, tensors)))
 
 
 @functools.cache
 def reader() -> TensorReader:
     return TensorReader(pytorch.loaded())
-
-
-class StorageWitness:
-    """Tells whether one particular storage still exists, without keeping its memory.
-
-    A Python weak reference would not do: it makes `torch.utils.swap_tensors` refuse the tensor.
-    """
-
-    __slots__ = ("_free", "_handle", "_is_expired")
-
-    def __init__(self, storage: Any) -> None:
-        cls = pytorch.loaded().UntypedStorage
-        self._free, self._is_expired = cls._free_weak_ref, cls._expired
-        self._handle = cls._weak_ref(storage)
-
-    @staticmethod
-    def available() -> bool:
-        cls = pytorch.loaded().UntypedStorage
-        return all(hasattr(cls, name) for name in ("_weak_ref", "_free_weak_ref", "_expired"))
-
-    def expired(self) -> bool:
-        return bool(self._is_expired(self._handle))
-
-    def __del__(self) -> None:
-        self._free(self._handle)
