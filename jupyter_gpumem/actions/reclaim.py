@@ -15,7 +15,7 @@ from ..holders.roots import Root, Source
 from ..holders.survey import Survey, slots_holding_tensors, surveyed
 from ..ledger import cache
 from ..probes import allocator, pytorch
-from ..probes.shell import Shell, Slot, hidden_slots, variable_names
+from ..probes.shell import Shell, Slot, in_whole_groups, variable_names
 from ..units import MIB, counted, listed, size
 from . import relocate
 
@@ -86,7 +86,7 @@ def _prepare(shell: Shell, command: Command, names: list[str]) -> _Work:
         roots = [root for root in graph.roots_from(Source.VARIABLE) if root.label in names]
         plan = planner.clean() if command == "clean" else planner.for_command(command)(roots)
         _check_host_memory(survey, plan)
-        slots = _whole_groups(shell, [root.slot for root in plan.hidden if root.slot])
+        slots = in_whole_groups(shell, [root.slot for root in plan.hidden if root.slot])
         changed = graph.roots_above([*plan.detached, *plan.moved])
         dropped = [name for name in names if any(r.label == name for r in changed)]
         dropped += sorted({slot.label for slot in slots})
@@ -104,17 +104,9 @@ def _prepare(shell: Shell, command: Command, names: list[str]) -> _Work:
         )
 
 
-def _whole_groups(shell: Shell, slots: list[Slot]) -> list[Slot]:
-    """IPython expects all of its references to an error or none, so they go together."""
-    if any(slot.sort == "traceback" for slot in slots):
-        errors = [slot for slot in hidden_slots(shell) if slot.sort == "traceback"]
-        return [slot for slot in slots if slot.sort != "traceback"] + errors
-    return slots
-
-
 def _without_a_map(shell: Shell, names: list[str]) -> _Work:
     """Nothing can be predicted, but the hidden references to GPU tensors can still be found."""
-    slots = _whole_groups(shell, slots_holding_tensors(shell, names))
+    slots = in_whole_groups(shell, slots_holding_tensors(shell, names))
     return _Work(slots, [], [], set(), sorted({slot.label for slot in slots}))
 
 

@@ -12,7 +12,6 @@ from ..units import MIB, duration, size
 from .alert import Alert
 
 _CALLS = {"_call_impl", "generate"}
-_LOADERS = {"_apply", "load", "load_file", "load_state_dict", "from_pretrained"}
 
 
 class _Threat(NamedTuple):
@@ -77,7 +76,7 @@ class GrowthDetector:
         """Weights being loaded rise like a leak. It takes two looks to rule them out."""
         if trend.churns:
             return False
-        if any(f.f_code.co_name in _LOADERS and not frames.is_users(f) for f in self._stack()):
+        if any(map(frames.loads_weights, self._stack())):
             return True
         earlier = self._suspicions.get(index)
         if earlier and (trend.last.at <= earlier.at or trend.last.allocated <= earlier.allocated):

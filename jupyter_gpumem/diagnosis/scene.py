@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 from ..probes import frames, tensors
 from ..probes.objects import is_a
 
-_LOADERS = {"_apply", "from_pretrained", "load_state_dict"}
-
 
 class Scene(NamedTuple):
     loading: bool
@@ -22,13 +20,14 @@ def read(error: BaseException) -> Scene:
     functions: list[str] = []
     values: list[Any] = []
     models: list[Any] = []
-    in_optimizer = False
+    in_optimizer = in_loader = False
     entry = error.__traceback__
     while entry:
         variables = frames.local_variables(entry.tb_frame)
         functions.append(entry.tb_frame.f_code.co_name)
         for value in variables.values():
             values += value[:8] if type(value) is tuple else [value]
+        in_loader |= frames.loads_weights(entry.tb_frame)
         owner = variables.get("self")
         in_optimizer |= is_a(owner, reader.optimizer_type)
         if is_a(owner, reader.module_type):
@@ -42,7 +41,7 @@ def read(error: BaseException) -> Scene:
     in_eval = in_model and object.__getattribute__(models[0], "__dict__").get("training") is False
     constructing = bool(models) and "__init__" in functions and not in_model
     return Scene(
-        loading=constructing or not _LOADERS.isdisjoint(functions),
+        loading=constructing or in_loader,
         in_optimizer=in_optimizer and not in_model and "backward" not in functions,
         in_backward="backward" in functions,
         in_model=in_model,

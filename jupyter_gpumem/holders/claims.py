@@ -55,9 +55,11 @@ class Claims:
 
     def _spread_all(self, roots: list[Root]) -> None:
         """What is held directly counts before what is held through an autograd graph."""
-        for avoid in (self._graph.autograd_nodes, set())[: 2 if self._graph.autograd_nodes else 1]:
-            for root in roots:
-                self._spread(self._by_root[id(root)], avoid)
+        nodes = self._graph.autograd_nodes
+        for root in roots:
+            self._spread(self._by_root[id(root)], avoid=nodes)
+        for root in roots if nodes else ():
+            self._spread(self._by_root[id(root)], avoid=set())
 
     def _spread(self, claim: Claim, avoid: set[int]) -> None:
         children, via = self._graph.children, self.via

@@ -111,12 +111,9 @@ class Alerts:
         document = holders.alert(named)
         first = cell.warnings[0]
         cell.warnings[0] = replace(first, message=f"{first.message}\n{text.render(document)}")
-        already_named = cell.warnings[-1].shown and self.current and self.current.holders[:1]
-        if (
-            first.shown
-            and not cell.hushed
-            and not (already_named and already_named == named.holders[:1])
-        ):
+        latest = self.current.holders[:1] if self.current and cell.warnings[-1].shown else ()
+        already_named = bool(latest) and latest == named.holders[:1]
+        if first.shown and not cell.hushed and not already_named:
             output.show(self._shell, document)
 
     def _with_holders(self, alert: Alert, counts: Sequence[int | None], deadline: float) -> Alert:

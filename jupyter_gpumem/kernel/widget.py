@@ -53,10 +53,8 @@ class MemoryWidget:
         except GpumemError as error:
             blocks.append(Text(str(error), "muted"))
         else:
-            blocks += [
-                Text("Holders", "strong"),
-                holders.holder_table(found[:_MOST_HOLDERS]),
-            ] * bool(found)
+            if found:
+                blocks += [Text("Holders", "strong"), holders.holder_table(found[:_MOST_HOLDERS])]
         if recent := [cell for cell in tracker.cells if cell.devices][-_MOST_CELLS:]:
             blocks += cells.history(History(tuple(recent))).blocks
         self._view.value = html.render(Document(blocks))

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 
-from . import allocator, frames, pytorch
-from .patches import Patch, patch_existing
+from . import allocator, frames
+from .patches import Patches
 
 
 @dataclass
@@ -21,18 +21,12 @@ class CacheCalls:
     by_libraries: int = 0
 
 
-class CacheListener:
+class CacheListener(Patches):
     def __init__(self) -> None:
+        super().__init__(
+            dict.fromkeys(("_cuda_emptyCache", "_accelerator_emptyCache"), self._around)
+        )
         self.calls = CacheCalls()
-        self._patches: list[Patch] = []
-
-    def install(self) -> None:
-        names = ("_cuda_emptyCache", "_accelerator_emptyCache")
-        self._patches = patch_existing(pytorch.loaded()._C, dict.fromkeys(names, self._around))
-
-    def remove(self) -> None:
-        for patch in self._patches:
-            patch.remove()
 
     def _around(self, empty_cache: Callable[[], None]) -> None:
         caller = _caller(sys._getframe(2))

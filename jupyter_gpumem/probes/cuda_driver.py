@@ -7,27 +7,22 @@ from collections.abc import Callable
 from typing import Any
 
 from . import pytorch
-from .patches import Patch, patch_existing
+from .patches import Patches
 
 MASK = "CUDA_VISIBLE_DEVICES"
 
 
-class _StartWatch:
+class _StartWatch(Patches):
     """Notes the mask that was in force when PyTorch first asked the driver anything."""
 
     def __init__(self) -> None:
+        super().__init__(dict.fromkeys(("_cuda_getDeviceCount", "_cuda_init"), self._around))
         self.seen = False
         self.mask: str | None = None
-        self._patches: list[Patch] = []
 
     def install(self) -> None:
         if not has_started():
-            arounds = dict.fromkeys(("_cuda_getDeviceCount", "_cuda_init"), self._around)
-            self._patches = patch_existing(pytorch.loaded()._C, arounds)
-
-    def remove(self) -> None:
-        for patch in self._patches:
-            patch.remove()
+            super().install()
 
     def _around(self, function: Callable[[], Any]) -> Any:
         if not self.seen:

@@ -9,6 +9,7 @@ from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_LOADERS = frozenset(("_apply", "load", "load_file", "load_state_dict", "from_pretrained"))
 _USE_LOCALS = frozenset(("locals", "vars", "eval", "exec"))
 
 
@@ -27,6 +28,10 @@ def is_ours(frame: FrameType) -> bool:
 def is_users(frame: FrameType) -> bool:
     """True for cells, and for the user's own modules, which are not installed packages."""
     return not is_library_file(frame.f_code.co_filename)
+
+
+def loads_weights(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _LOADERS and not is_users(frame)
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from . import pytorch, tensors
-from .patches import Patch, patch_existing
+from . import tensors
+from .patches import Patches
 
 
 @dataclass
@@ -15,21 +15,10 @@ class Replication:
     gathered: int = 0  # bytes of output collected on the first
 
 
-class ParallelListener:
+class ParallelListener(Patches):
     def __init__(self) -> None:
+        super().__init__({"_broadcast_coalesced": self._broadcast, "_gather": self._gather})
         self.seen = Replication()
-        self._patches: list[Patch] = []
-
-    def install(self) -> None:
-        arounds: dict[str, Callable[..., Any]] = {
-            "_broadcast_coalesced": self._broadcast,
-            "_gather": self._gather,
-        }
-        self._patches = patch_existing(pytorch.loaded()._C, arounds)
-
-    def remove(self) -> None:
-        for patch in self._patches:
-            patch.remove()
 
     def _broadcast(self, broadcast: Callable[..., Any], copied: Any, cards: Any, *rest: Any) -> Any:
         self.seen.devices = tuple(cards)

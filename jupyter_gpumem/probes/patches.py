@@ -1,7 +1,9 @@
-"""Replace a function of `torch._C`, in a way that can be undone."""
+"""Replace functions of `torch._C`, in a way that can be undone."""
 
 from collections.abc import Callable
 from typing import Any
+
+from . import pytorch
 
 
 class Patch:
@@ -26,8 +28,28 @@ class Patch:
             setattr(self._owner, self._name, self.function)
 
 
-def patch_existing(owner: object, arounds: dict[str, Callable[..., Any]]) -> list[Patch]:
-    return [Patch(owner, name, around) for name, around in arounds.items() if hasattr(owner, name)]
+class Patches:
+    """Patches on those of some functions of `torch._C` that this PyTorch has."""
+
+    def __init__(self, arounds: dict[str, Callable[..., Any]]) -> None:
+        self._arounds = arounds
+        self._installed: list[Patch] = []
+
+    @property
+    def are_installed(self) -> bool:
+        return bool(self._installed)
+
+    def install(self) -> None:
+        native = pytorch.loaded()._C
+        self._installed = self._installed or [
+            Patch(native, name, around)
+            for name, around in self._arounds.items()
+            if hasattr(native, name)
+        ]
+
+    def remove(self) -> None:
+        while self._installed:
+            self._installed.pop().remove()
 
 
 def original(function: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from . import allocator, pytorch
 from .allocator import Counters
-from .patches import Patch, original, patch_existing
+from .patches import Patches, original
 
 Stats = dict[str, Any]
 
@@ -31,31 +31,27 @@ class _PeakKeeper:
     def __init__(self) -> None:
         self._users: dict[int, Stats] = {}  # the user's peaks from before our resets
         self._cells: dict[int, int] = {}  # the cell's peak from before the user's resets
-        self._patches: list[Patch] = []
+        self._patches = Patches(
+            dict.fromkeys(("_cuda_memoryStats", "_accelerator_getDeviceStats"), self._read)
+            | dict.fromkeys(
+                ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"), self._reset
+            )
+        )
         self._retiring = False
 
     def install(self) -> None:
         self._retiring = False
         native = pytorch.loaded()._C
         needed = ("_cuda_memoryStats", "_cuda_resetPeakMemoryStats")
-        if not self._patches and all(hasattr(native, name) for name in needed):
-            self._patches = patch_existing(
-                native,
-                {
-                    "_cuda_memoryStats": self._read,
-                    "_accelerator_getDeviceStats": self._read,
-                    "_cuda_resetPeakMemoryStats": self._reset,
-                    "_accelerator_resetPeakStats": self._reset,
-                },
-            )
+        if all(hasattr(native, name) for name in needed):
+            self._patches.install()
 
     def retire(self) -> None:
         """Remove the patches as soon as the user's peaks read the same without them."""
         self._retiring = True
         if not any(_fold(allocator.raw_stats(i), kept) for i, kept in self._users.items()):
-            for patch in self._patches:
-                patch.remove()
-            self._patches, self._users = [], {}
+            self._patches.remove()
+            self._users = {}
 
     def start_cell(self) -> list[Counters]:
         """Bring each card's peak down to its level, and return the counters."""
@@ -65,7 +61,7 @@ class _PeakKeeper:
     @contextlib.contextmanager
     def measuring(self) -> Iterator[Callable[[], dict[int, int]]]:
         """Gives a function for the peaks since now, on the cards used since now."""
-        was_idle = not self._patches or self._retiring
+        was_idle = not self._patches.are_installed or self._retiring
         self.install()
         before = self._lower_peaks()
         for index, level in enumerate(before):
@@ -85,14 +81,14 @@ class _PeakKeeper:
         every = allocator.all_stats()
         levels = list(map(allocator.counters_in, every))
         for index, (stats, level) in enumerate(zip(every, levels, strict=True)):
-            if self._patches and level.peak > level.allocated:
+            if self._patches.are_installed and level.peak > level.allocated:
                 _fold(stats, self._users.get(index, {}))
                 self._users[index] = stats
                 original(pytorch.loaded()._C._cuda_resetPeakMemoryStats)(index)
         return levels
 
     def cell_peak(self, index: int, before: Counters, now: Counters) -> int | None:
-        if self._patches:
+        if self._patches.are_installed:
             return max(now.peak, self._cells.get(index, 0))
         # Without our reset, the counter tells of this cell only if it was level, or has risen.
         return now.peak if before.peak == before.allocated or now.peak > before.peak else None

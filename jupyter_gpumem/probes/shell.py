@@ -57,6 +57,14 @@ def hidden_slots(shell: Shell) -> list[Slot]:
     return [slot for slot in slots if slot.mapping.get(slot.key) is not None]
 
 
+def in_whole_groups(shell: Shell, slots: list[Slot]) -> list[Slot]:
+    """IPython expects all of its references to an error or none, so they go together."""
+    if any(slot.sort == "traceback" for slot in slots):
+        errors = [slot for slot in hidden_slots(shell) if slot.sort == "traceback"]
+        return [slot for slot in slots if slot.sort != "traceback"] + errors
+    return slots
+
+
 def _attributes(owner: object, *path: str) -> dict[str, Any]:
     """The attribute dict at the end of `path`; an empty one if this IPython has no such thing."""
     for name in path:

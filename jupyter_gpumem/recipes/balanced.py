@@ -48,13 +48,8 @@ class BalancedDataParallel(torch.nn.DataParallel):  # type: ignore[type-arg]
     def _batch_size(self, value: Any) -> int | None:
         if isinstance(value, torch.Tensor):
             return value.size(self.dim) if value.dim() else None
-        items = (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple)
-            else ()
-        )
+        value = list(value.values()) if isinstance(value, dict) else value
+        items = value if isinstance(value, list | tuple) else ()
         return next((n for n in map(self._batch_size, items) if n is not None), None)
 
     def _split(self, value: Any, shares: list[int], devices: Sequence[Any]) -> list[Any]:

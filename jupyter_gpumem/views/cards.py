@@ -42,13 +42,10 @@ def card(device: "DeviceAccount") -> Iterator[Block]:
     rest = [
         Part("other_processes", "other processes", device.other_processes),
         Part("driver", "the driver", device.driver),
-        *(
-            [Part("unattributed", "unattributed", device.unattributed)]
-            if device.unattributed
-            else []
-        ),
-        Part("free", "free", device.free),
     ]
+    if device.unattributed:
+        rest.append(Part("unattributed", "unattributed", device.unattributed))
+    rest.append(Part("free", "free", device.free))
     yield Bar([*own, *rest] if any(part.bytes != 0 for part in own) else rest)
     yield from (Text(f"{note}.", "muted", indented=True) for note in device.notes)
 
@@ -90,17 +87,14 @@ def killed(result: "Killed") -> Document:
 
 def release(result: "Release") -> Document:
     verb = "Would end" if result.dry_run else "Ending"
-    children = f" and {counted(len(result.descendants), 'descendant')}" * bool(result.descendants)
     amount = "all of its GPU memory" if result.bytes is None else size(result.bytes)
-    lost = listed(result.variables, 30) or "none"
-    return Document(
-        [
-            Text(f"{verb} process {result.pid}{children}, to release {amount}.", "strong"),
-            *[Text(f"Descendants: {listed(list(map(str, result.descendants)), 30)}.")]
-            * bool(children),
-            Text(f"Variables lost: {lost}."),
-        ]
-    )
+    children, named = "", []
+    if result.descendants:
+        children = f" and {counted(len(result.descendants), 'descendant')}"
+        named = [Text(f"Descendants: {listed(list(map(str, result.descendants)), 30)}.")]
+    headline = Text(f"{verb} process {result.pid}{children}, to release {amount}.", "strong")
+    lost = Text(f"Variables lost: {listed(result.variables, 30) or 'none'}.")
+    return Document([headline, *named, lost])
 
 
 def picked(result: "Picked") -> Document:
