@@ -33,7 +33,8 @@ def origins(kernel):
     ],
 )
 def test_what_the_cells_variables_show_needs_no_map(kernel, cell, path):
-    crowd = kernel.run(CROWD + "old = mib(30)").count
+    kernel.run(CROWD)
+    crowd = kernel.run("old = mib(30)").count
     kernel.run("torch.cuda.memory_snapshot = counted")
     count = kernel.run(cell).count
     kernel.run("torch.cuda.memory_snapshot = read_map")
@@ -44,20 +45,34 @@ def test_what_the_cells_variables_show_needs_no_map(kernel, cell, path):
     assert origins(kernel)[path] == count
 
 
-def test_a_swap_that_was_not_seen_is_charged_to_no_other_cell(kernel):
-    kernel.run(CROWD)
-    kernel.run("hide('a', 30)")
-    kernel.run("hide('a', 30)")
-    assert origins(kernel)["deep['a']"] is None
-    later = kernel.run("globals()[chr(121)] = mib(7)").count
-    assert origins(kernel).items() >= {"deep['a']": None, "y": later}.items()
+@pytest.mark.parametrize(
+    "swap", ["hide('a', 10); hide('b', 30)", "hide('a', 20); hide('b', 20)"], ids=["same", "sum"]
+)
+def test_a_swap_out_of_sight_is_not_taken_for_temporaries(kernel, swap):
+    kernel.run(CROWD + "mib(200)[:0].numel(); hide('a', 10); hide('b', 30)")
+    swapped, later = kernel.run(swap).count, kernel.run("x = mib(30)").count
+    kernel.run("hide('c', 1)")
+    found = origins(kernel)
+    assert (found.get("deep") or found["deep['b']"], found["x"]) == (swapped, later)
+
+
+def test_the_place_of_a_resized_storage_is_not_its_own_for_good(kernel):
+    kernel.run("x = mib(30)")
+    later = kernel.run("x.untyped_storage().resize_(0); globals()[chr(121)] = mib(12)").count
+    assert origins(kernel) == {"y": later}
+
+
+def test_a_result_that_was_named_later_is_known_by_that_name(kernel):
+    for cell in ("mib(100)", "x = _", "del x"):
+        kernel.run(cell)
+    assert [each["deleted"] for each in kernel.json("why x")["holders"]] == ["x"]
 
 
 @pytest.mark.parametrize("seed", range(2))
 def test_random_cells(kernel, seed):
     rng, made = random.Random(seed), {}
     kernel.run(CROWD + "def put(code, n): globals()[chr(code)] = mib(n)")
-    for size in rng.sample(range(2, 62, 2), 30):  # no two alike, so that none is in doubt
+    for size in rng.sample(range(2, 62, 2), 30):  # no two alike: a remade block can look older
         name = rng.choice("abcd")
         cell = rng.choice(["{0} = mib({1})", "{0} = mib({1}) + 1", "put({2}, {1})", "{0} = None"])
         count = kernel.run(cell.format(name, size, ord(name))).count

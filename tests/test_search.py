@@ -29,6 +29,47 @@ def test_a_lot_has_one_cell(kernel):
     assert "8.00 MiB  many: 1,024 tensors" in watched.text
 
 
+def test_a_large_tensor_among_many_small_ones_is_named(kernel):
+    kernel.run(MANY + "many[2000] = mib(500)")
+    assert kernel.json("why")["holders"][0]["path"] == "many[2000]"
+
+
+@pytest.mark.parametrize("first", ["", "borrowed = []\n"])
+def test_tensors_that_borrow_their_memory_make_no_lot(kernel, first):
+    kernel.run(first + MANY + "borrowed = list(map(torch.from_dlpack, many))")
+    (holder,) = kernel.json("why")["holders"]
+    assert (holder["bytes"], holder["description"]) == (16 * MIB, "4,096 tensors")
+
+
+def test_a_class_is_found_through_its_many_instances(kernel):
+    kernel.run("""
+        import json
+        class Plain: shared = mib(100)
+        json.kept = [Plain() for _ in range(1000)]; gc.collect()
+        cycle = [Plain() for _ in range(900)]; cycle.append(cycle); del Plain, cycle
+    """)
+    (holder,) = kernel.json("why")["holders"]
+    kernel.run("del json.kept")
+    assert holder["path"].startswith("json.kept[") and holder["path"].endswith(".__class__.shared")
+
+
+@pytest.mark.parametrize("instances", [1, 2500])
+def test_a_class_with_instances_can_be_promised(kernel, instances):
+    kernel.run(f"class Plain: shared = mib(100)\nall_of = [Plain() for _ in range({instances})]")
+    check_fix(kernel, kernel.json("why")["holders"][0])
+
+
+def test_a_graph_that_a_library_holds_is_not_garbage(kernel):
+    kernel.run("""
+        import json; w = torch.ones(1024, device="cuda", requires_grad=True)
+        cycle = [(rows(100) * w).sum()]; cycle.append(cycle)
+        json.kept = cycle[0].grad_fn; gc.collect(); del cycle
+    """)
+    top = kernel.json("why")["holders"][0]
+    kernel.run("del json.kept")
+    assert (top["path"], top["hidden"]) == ("json.kept", False)
+
+
 def test_small_views_in_a_long_list_are_still_views(kernel):
     kernel.run("many = [torch.empty(2**15, device='cuda')[:4].detach() for _ in range(1100)]")
     (holder,) = kernel.json("why")["holders"]
@@ -36,7 +77,7 @@ def test_small_views_in_a_long_list_are_still_views(kernel):
     check_fix(kernel, holder)
 
 
-@pytest.mark.simulated
+@pytest.mark.needs(cards=2)
 def test_a_lot_has_one_card(machine):
     kernel = machine.kernel(SIMGPU_MIB="4096,4096")
     kernel.run("many = [torch.empty(1024, device=f'cuda:{i % 4 // 3}') for i in range(4096)]")

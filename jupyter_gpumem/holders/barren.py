@@ -33,11 +33,11 @@ def starts_barren(collection: Any, kinds: Kinds, fences: AbstractSet[int]) -> bo
 
 
 def classes_if_barren(items: list[Any], kinds: Kinds, fences: AbstractSet[int]) -> list[Any] | None:
-    """If plain data is all that `items` lead to, the classes of that data; else None."""
+    """If plain data is all that `items` lead to, its references to classes; else None."""
     # If they all refer to one large thing, a few show that at a fraction of the cost.
     if len(items) > _SAMPLE and classes_if_barren(items[:_SAMPLE], kinds, fences) is None:
         return None
-    classes: dict[int, Any] = {}
+    classes: list[Any] = []
     allowance = 32 * len(items)
     for _ in range(_DEPTH):
         type_ids = list(map(id, map(type, items)))
@@ -45,11 +45,10 @@ def classes_if_barren(items: list[Any], kinds: Kinds, fences: AbstractSet[int]) 
         if not _HARMLESS.issuperset(kind_of.values()):
             return None
         if metaclasses := {each for each, kind in kind_of.items() if kind is Kind.CLASS}:
-            found = list(compress(items, map(metaclasses.__contains__, type_ids)))
-            classes.update(zip(map(id, found), found, strict=True))
+            classes += compress(items, map(metaclasses.__contains__, type_ids))
         inner = {each for each, kind in kind_of.items() if kind in _CONTAINERS}
         if not inner:
-            return list(classes.values())
+            return classes
         if metaclasses:  # leaves may stay, since they refer to nothing
             items = list(compress(items, map(inner.__contains__, type_ids)))
         items = gc.get_referents(*items)

@@ -73,7 +73,7 @@ class _Scan:
             self._pending += held
             return not self._short.isdisjoint(map(id, held))
         if kind is Kind.NODE:
-            return key not in notes.uncounted  # it has not been looked into
+            return key not in notes.autograd_nodes
         return key not in notes.objects and key not in notes.fences
 
     def _unopened(self, values: Iterable[Any]) -> list[Any]:

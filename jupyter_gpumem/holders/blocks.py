@@ -13,7 +13,7 @@ from ..units import MIB
 class Blocks:
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
-        self.sizes = allocator.block_sizes(segments)  # of every allocated block, by address
+        self.sizes = allocator.block_sizes(segments)  # by address; `Lots` may merge some
         cards = sorted({each["device"] for each in segments if each["allocated_size"]})
         self.on_card = {
             card: allocator.block_sizes(segments, card) if len(cards) > 1 else self.sizes

@@ -29,7 +29,9 @@ def block_users(notes: Notes) -> dict[int, int]:
     return {k: a for k, a in notes.block_of.items() if k not in idle} if idle else notes.block_of
 
 
-def unexplained(notes: Notes, parents: dict[int, list[int]]) -> tuple[set[int], set[int]]:
+def with_unseen_references(
+    notes: Notes, parents: dict[int, list[int]]
+) -> tuple[set[int], set[int]]:
     """The nodes with more Python references than parents; and the tensors with more C++ users."""
     reader = tensors.reader()
     keys = list(filterfalse(notes.uncounted.union(notes.roots).__contains__, parents))
@@ -39,7 +41,12 @@ def unexplained(notes: Notes, parents: dict[int, list[int]]) -> tuple[set[int], 
     in_python, in_cpp = set(), set()
     for key, references in zip(doubtful, _references(notes, doubtful), strict=True):
         owners, users = len(notes.owners.get(key, ())), _native_users(notes, key)
-        if references > len(parents[key]) - owners + (reader.native_reference if users else 0):
+        expected = len(parents[key]) - owners + notes.skimmed[key] + (key in notes.kinds.learnt)
+        if key in notes.autograd_nodes:  # its C++ owners may have one between them
+            expected += bool(owners)
+        elif users:
+            expected += reader.native_reference
+        if references > expected:
             in_python.add(key)
         if users > owners and key in notes.tensors:
             in_cpp.add(key)
@@ -58,11 +65,12 @@ def blocks_with_unseen_users(
     users = reader.storage_users(map(notes.objects.__getitem__, keys))
     if sum(users) == len(block_of) and max(counts, default=0) <= native:
         return set()
-    return {
-        address
-        for address, key, references, n in zip(notes.storage_at, keys, counts, users, strict=True)
-        if (n > seen[address] - 1 if key in block_of else n > seen[address] or references > native)
-    }
+    found = set()
+    for (address, key), references, n in zip(notes.storage_at.items(), counts, users, strict=True):
+        is_node = key in block_of  # then it is among the `seen`, and its references are checked
+        if n > seen[address] - is_node or (references > native and not is_node):
+            found.add(address)
+    return found
 
 
 def _references(notes: Notes, keys: Iterable[int]) -> list[int]:

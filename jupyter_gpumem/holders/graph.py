@@ -43,7 +43,7 @@ class Graph:
         self.children: dict[int, list[int]] = {}
         self._collect_edges(notes)
         self.roots = {key: notes.roots[key] for key in self.parents.keys() & notes.roots.keys()}
-        self.autograd_nodes = set(filter(self._is_node, self.parents.keys() & notes.uncounted))
+        self.autograd_nodes = self.parents.keys() & notes.autograd_nodes
         self._users = Counter(self.block_of.values())
         self.blocks = self._users.keys()
         self._sharing: dict[int, list[int]] = {}  # the users of each block that has several
@@ -51,7 +51,7 @@ class Graph:
             for key, address in self.block_of.items():
                 if self._users[address] > 1:
                     self._sharing.setdefault(address, []).append(key)
-        self.short_of_referrers, used_by_cpp = counts.unexplained(notes, self.parents)
+        self.short_of_referrers, used_by_cpp = counts.with_unseen_references(notes, self.parents)
         self.unseen = self.short_of_referrers | used_by_cpp
         self.pinned = counts.blocks_with_unseen_users(notes, self.block_of, self._users)
         self.garbage: Root | None = None
@@ -122,9 +122,6 @@ class Graph:
         shared = self._sharing.keys() & freed if self._sharing else ()
         freed -= {a for a in shared if not all(key in gone for key in self._sharing[a])}
         return freed
-
-    def _is_node(self, key: int) -> bool:
-        return self.kind(key) is Kind.NODE
 
     def _add_root(self, root: Root, keys: Iterable[int]) -> None:
         self.roots[id(root)] = root

@@ -37,9 +37,7 @@ def climb(walk: Walk, roots: Roots) -> bool:
         wanted = Graph(walk.notes).short_of_referrers - asked
         if not wanted:
             return True
-        # The newest lead on upwards, and a parent of one of the others often has many of them.
-        in_order = list(filter(wanted.__contains__, walk.notes.objects))
-        sample = {*in_order[-_FEW // 2 :], *in_order[:: len(in_order) // (_FEW // 2) + 1]}
+        sample = _sample(list(filter(wanted.__contains__, walk.notes.objects)))
         asked |= sample
         _take_referrers(walk, roots, sample)
     return False
@@ -48,10 +46,17 @@ def climb(walk: Walk, roots: Roots) -> bool:
 def sweep_everything(walk: Walk) -> None:
     walk.sweep(_tracked_objects(None))
     walk.visit_library_classes()
-    # The arguments of a callback that C code keeps are in a tuple, which the sweep has left out.
+    # The sweep leaves out tuples, as with a callback's arguments, and skims plain instances.
     short = Graph(walk.notes).short_of_referrers
     if 0 < len(short) <= _FEW:
-        walk.sweep([each for each in _referrers(walk, short) if type(each) is tuple])
+        walk.take_in(_referrers(walk, short))
+
+
+def _sample(oldest_first: list[int]) -> set[int]:
+    """The newest lead on upwards, and the parent of one of the others often has many of them."""
+    half = _FEW // 2
+    newest, spread = oldest_first[-half:], oldest_first[:: len(oldest_first) // half + 1]
+    return {*newest, *spread}
 
 
 def _sweep_tensors(walk: Walk) -> None:
@@ -65,7 +70,7 @@ def _sweep_tensors(walk: Walk) -> None:
 def _take_referrers(walk: Walk, roots: Roots, keys: set[int]) -> None:
     referrers = _referrers(walk, keys)
     found = set(map(id, referrers))
-    walk.sweep(referrers)
+    walk.take_in(referrers)
     walk.resume_at(found)
     for root, referents in roots.far(only=found):
         walk.start(root, referents)

@@ -25,7 +25,7 @@ class Insides:
         elif kind is Kind.ARRAY:
             yield key, self._notes.kinds.held_by_array(value)
         elif kind is Kind.NODE:
-            self._notes.uncounted.add(key)
+            self._notes.autograd_nodes.add(key)
             native, hooked = autograd.reader().references(value)
             yield key, hooked
             yield from (self._owned(key, child) for child in native)

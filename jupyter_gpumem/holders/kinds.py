@@ -25,13 +25,13 @@ class Kinds:
         self._reader = reader
         self.array_type: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
         self.by_type: dict[int, Kind] = {}
-        self._alive: dict[int, type] = {}  # so that no id is reused
+        self.learnt: dict[int, type] = {}  # so that no id is reused
 
     def of(self, value: object) -> Kind:
         return self.by_type.get(id(type(value))) or self.learn(type(value))
 
     def learn(self, cls: type) -> Kind:
-        self._alive[id(cls)] = cls
+        self.learnt[id(cls)] = cls
         kind = self.by_type[id(cls)] = self._classify(cls)
         return kind
 
@@ -66,6 +66,3 @@ class Kinds:
         if (base := array.base.__get__(value)) is not None:
             return [base]
         return [array.tolist(value)] if dtype.names else list(array.flat.__get__(value))
-
-    def forget(self) -> None:
-        self._alive.clear()

@@ -6,7 +6,7 @@ live and die together, so the first stands for the lot, and its block is given t
 
 from collections.abc import Hashable, Mapping
 from itertools import compress, repeat
-from operator import eq, is_, mul, not_
+from operator import eq, is_, le, mul, not_
 from typing import Any
 
 from ..probes import tensors
@@ -15,6 +15,8 @@ from .insides import lead_nowhere
 from .notes import Notes
 
 VIEWED_BLOCK = 64 * 2**10  # the smallest that is worth copying a view out of
+_OUTSTANDING = 16  # times the usual size
+_UNLIKE = object()
 
 
 class Lots:
@@ -51,20 +53,21 @@ class Lots:
 
     def _alike(self, siblings: list[Any], storages: list[Any], addresses: list[int]) -> list[bool]:
         reader = self._reader
-        likeness = list(map(self._likeness.get, addresses, repeat(self)))
-        usual = likeness[len(likeness) // 2]
         sizes = list(map(self._sizes.get, addresses, repeat(0)))
-        if usual is self or not all(sizes):
-            return []
+        likeness = list(map(self._likeness.get, addresses, repeat(_UNLIKE)))
+        middle = len(siblings) // 2
+        if likeness[middle] is _UNLIKE or not all(sizes):
+            return [False] * len(siblings)
         checks = [
-            map(eq, likeness, repeat(usual)),
-            map(eq, other_references(siblings), repeat(1)),  # the parent's
-            map(eq, other_references(storages), repeat(reader.native_reference)),
-            map(eq, reader.storage_users(storages), repeat(1)),
+            map(eq, likeness, repeat(likeness[middle])),
+            map(le, sizes, repeat(_OUTSTANDING * sorted(sizes)[middle])),  # else it earns a name
+            map(eq, other_references(siblings), repeat(1)),  # only the parent refers to it
+            map(eq, reader.storage_users(storages), repeat(1)),  # no other tensor has its storage
+            map(eq, other_references(storages), repeat(reader.native_reference)),  # nor has Python
+            map(reader.owns_memory, storages),
         ]
         if not reader.native_reference:  # then a use from C++ shows in no Python count
             checks.append(map(not_, map(reader.tensor_users, siblings)))
-        if max(sizes) >= VIEWED_BLOCK:
-            shown = map(reader.visible_bytes, siblings)
-            checks.append(map(int.__le__, sizes, map(mul, shown, repeat(2))))
+        if max(sizes) >= VIEWED_BLOCK:  # none may be a small view
+            checks.append(map(le, sizes, map(mul, map(reader.visible_bytes, siblings), repeat(2))))
         return list(map(all, zip(*checks, strict=True)))

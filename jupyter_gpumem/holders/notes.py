@@ -4,6 +4,7 @@ Objects are known by `id`. `objects` keeps each one alive meanwhile, and is the 
 that the walk has to it, which is what lets reference counts be checked afterwards.
 """
 
+from collections import Counter
 from typing import Any
 
 from ..probes import tensors
@@ -29,11 +30,14 @@ class Notes:
         self.base_of: dict[int, int] = {}
         self.gradients: set[int] = set()
         self.lots: dict[int, int] = {}  # for a tensor that stands for a lot, how many are in it
-        self.uncounted: set[int] = set()  # objects whose references were not all noted
+        self.autograd_nodes: set[int] = set()  # those that have been looked into
+        self.uncounted: set[int] = set()  # frames, whose reference counts are not checked
+        self.skimmed: Counter[int] = Counter()  # references to each class from plain data
         self.has_swept = False
-        self.fences = fences | set(map(id, (self, vars(self), self.objects, self.roots)))
+        ours = (self, vars(self), self.objects, self.roots, self.kinds.learnt)
+        self.fences = fences | set(map(id, ours))  # what a walk does not enter
 
     def clear(self) -> None:
         self.objects.clear()
         self.roots.clear()
-        self.kinds.forget()
+        self.kinds.learnt.clear()

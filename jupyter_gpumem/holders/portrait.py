@@ -31,7 +31,8 @@ class Portrait:
         self.roles = dict(sorted(totals.items(), key=lambda item: (-item[1], item[0])))
         self.bytes = sum(totals.values())
         self._tensor_count = len(roles) - roles.count(GRAPH)
-        self._tensor_count += sum(n - 1 for lot, n in self._graph.lots.items() if lot in sizes)
+        for lot in self._graph.lots.keys() & sizes.keys():
+            self._tensor_count += 0 if claims.role[lot] is GRAPH else self._graph.lots[lot] - 1
         self._weight = self._summed_upwards(sizes)
         self._weights_only: dict[int, int] = {}
         if PARAMETERS in totals or GRADIENTS in totals:

@@ -69,7 +69,8 @@ def _find(
     with mapped() as blocks:
         marks = Marks(blocks, origins, shell)
         # Making sense of what was walked takes about as long as walking it.
-        with surveyed(shell, blocks, started + seconds / 2, marks.likeness) as survey:
+        deadline = max(started + seconds / 2, time.monotonic() + seconds / 4)
+        with surveyed(shell, blocks, deadline, marks.likeness) as survey:
             report = _Report(survey, marks, name, started + seconds)
             return list(map(report.build, selections))
 

@@ -85,7 +85,10 @@ def _search(walk: Walk, roots: Roots, blocks: Blocks) -> tuple[Graph, bool]:
 
 
 def _widening(walk: Walk, roots: Roots) -> Iterator[None]:
-    """Walk in stages, cheapest first, and pause after each. At the end nothing is left to find."""
+    """Walk in stages, cheapest first. The caller stops at any `yield` where all is explained.
+
+    If it runs to its end, what is still unexplained has no Python object behind it.
+    """
     _start_near(walk, roots)
     yield
     walk.resume(_LONGER_LOOK)
@@ -95,9 +98,9 @@ def _widening(walk: Walk, roots: Roots) -> Iterator[None]:
         walk.start(root, referents, _GLANCE)
     yield
     if walk.has_time_for_the_heap:
-        reached_the_top = heap.climb(walk, roots)
+        has_asked_all = heap.climb(walk, roots)
         yield
-        if reached_the_top and walk.has_time_for_the_heap and not may_hide_referrers(walk):
+        if has_asked_all and walk.has_time_for_the_heap and not may_hide_referrers(walk):
             return
     walk.resume()
     yield

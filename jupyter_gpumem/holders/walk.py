@@ -104,6 +104,15 @@ class Walk:
         self._drain([self._batch(NOBODY, fresh)], patience)
         fresh.clear()  # what is left of it would add to the reference counts
 
+    def take_in(self, few: list[Any]) -> None:
+        """Like `sweep`, for objects that are known to matter even if they look like plain data."""
+        stack: list[Task] = []
+        self._take(NOBODY, few, stack)
+        few.clear()
+        self.notes.has_swept = True
+        self._look_into_tensors(stack)
+        self._drain(stack, None)
+
     def _batch(self, parent: int, referents: list[Any]) -> Task:
         self._fences.add(id(referents))
         self._batches[id(referents)] = referents
@@ -173,9 +182,16 @@ class Walk:
             if self._lots and parent != NOBODY:
                 chunk = self._lots.thinned(chunk)
             if (classes := classes_if_barren(chunk, self._kinds, self._fences)) is not None:
-                self.notes.uncounted.update(map(id, classes))
-                chunk = classes
+                chunk = self._skim(classes) if parent != NOBODY else []
         self._take(parent, chunk, stack)
+
+    def _skim(self, classes: list[Any]) -> list[Any]:
+        """Each class once. Its other references are counted, and not noted one by one."""
+        keys = list(map(id, classes))
+        distinct = dict(zip(keys, classes, strict=True))
+        self.notes.skimmed.update(keys)
+        self.notes.skimmed.subtract(distinct.keys())
+        return list(distinct.values())
 
     def _take(self, parent: int, referents: Iterable[Any], stack: list[Task]) -> None:
         """Note a Python reference from `parent` to each of `referents`."""

@@ -47,7 +47,7 @@ class GpuTracker:
         for part in (peaks.keeper, self._cache, self._parallel, cuda_driver.start):
             with never_failing_the_cell():
                 part.install()
-        self._sampler.start()
+        self._sampler.start(first=_preload)
         self._sampler.resume(Sampler.USUAL)
         nvml_thread.read_later(self._first_reading)
         self.catch_up(BEFORE_TRACKING)
@@ -64,10 +64,6 @@ class GpuTracker:
     def _first_reading(self, reading: Reading) -> None:
         self._tracker.notices.hear(reading)
         own_account.entry.note_strangers(reading)
-        # This thread is idle now. Importing here keeps the first warning within its time.
-        with never_failing_the_cell():
-            for module in ("diagnosis.unfreed", "diagnosis.growing", "commands"):
-                importlib.import_module(f"..{module}", __package__)
 
     def catch_up(
         self, cell: int | None = None, levels: list[Counters] | None = None, source: str = ""
@@ -174,3 +170,10 @@ class GpuTracker:
             output.print_json(watched)
         else:
             output.show(self._shell, cell_views.watched(watched))
+
+
+def _preload() -> None:
+    """Off the cell's thread, so that the first warning stays within its time."""
+    with never_failing_the_cell():
+        for module in ("diagnosis.unfreed", "diagnosis.growing", "commands"):
+            importlib.import_module(f"..{module}", __package__)

@@ -16,8 +16,8 @@ class Sampler:
         self._wake = threading.Event()
         self._stopped = False
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="gpumem-sampler", daemon=True).start()
+    def start(self, first: Callable[[], None]) -> None:
+        threading.Thread(None, self._run, "gpumem-sampler", [first], daemon=True).start()
 
     def resume(self, interval: float) -> None:
         self._interval = interval
@@ -31,7 +31,8 @@ class Sampler:
         self._stopped = True
         self._wake.set()
 
-    def _run(self) -> None:
+    def _run(self, first: Callable[[], None]) -> None:
+        first()
         while not self._stopped:
             self._waiting_for = None
             self._waiting_for = self._interval

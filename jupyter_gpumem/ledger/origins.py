@@ -15,14 +15,14 @@ from typing import Any
 from ..probes import allocator, pytorch, tensors
 from ..probes.allocator import Counters
 from ..probes.witness import Witness, some_tensors
+from ..units import MIB
 
 BEFORE_TRACKING = -1
 _NAME = re.compile(r"[^\W\d]\w*")
 _DROPS_A_NAME = re.compile(r"\bdel\b|= *None\b|gpumem +free")
 _WITNESSES_PER_CELL, _WITNESSES_IN_ALL = 64, 1024
-_UNSIZED = 0  # a block that only a witness has shown: the allocator may have rounded it up
 _SLOW_MAP = 1000  # blocks
-_FEW_TEMPORARIES = 64
+_SMALL = MIB  # the largest block of the allocator's small pool
 
 
 class Origins:
@@ -30,8 +30,7 @@ class Origins:
         self._cells: dict[int, int | None] = {}  # by address, as are the next two
         self._sizes: dict[int, int] = {}
         self._witnesses: dict[int, Witness] = {}  # oldest first
-        # Since the map was last read, a block up to this size may have been swapped unseen.
-        self._doubt = 0
+        self._unmapped: set[int] = set()  # only witnessed, so their sizes are not yet rounded up
 
     @property
     def has_blocks(self) -> bool:
@@ -55,9 +54,8 @@ class Origins:
         change = Counters(*map(sub, allocator.total(after), allocator.total(before)))
         if self._adds_up(change, list(new.values()), gone):
             self._cells.update(dict.fromkeys(new, cell))
-            self._sizes.update(dict.fromkeys(new, _UNSIZED))
-            if change.allocations > len(new):
-                self._doubt = max(self._doubt, change.turnover - _bytes(list(new.values())))
+            self._sizes.update({address: witness.nbytes for address, witness in new.items()})
+            self._unmapped.update(new)
         else:
             self._read_map(cell)
         self._keep(found)
@@ -77,14 +75,25 @@ class Origins:
         return {a: w.name for a, w in self._witnesses.items() if w.name and not w.expired()}
 
     def _adds_up(self, change: Counters, new: list[Witness], gone: list[Witness]) -> bool:
-        """Whether these are all that changed. Temporaries look the same in the counters as a block
-        swapped for another of its size, so they pass only where the map is slow to read."""
-        temporaries = change.allocations - len(new)
-        return (
-            change.blocks == len(new) - len(gone)
-            and change.requested == _bytes(new) - _bytes(gone)
-            and 0 <= temporaries <= (_FEW_TEMPORARIES if len(self._sizes) > _SLOW_MAP else 0)
-        )
+        """Whether these blocks are all that changed."""
+        if (change.blocks, change.requested) != (len(new) - len(gone), _bytes(new) - _bytes(gone)):
+            return False
+        if change.allocations == len(new):
+            return True
+        return len(self._sizes) > _SLOW_MAP and self._rest_were_temporaries(change, new)
+
+    def _rest_were_temporaries(self, change: Counters, new: list[Witness]) -> bool:
+        """The counters show the same for a block that was swapped for another of its size. For
+        large blocks that is ruled out; up to 1 MiB of small ones is taken on trust."""
+        new_small = _bytes([each for each in new if each.nbytes <= _SMALL])
+        small = change.small_turnover - new_small
+        large = change.turnover - change.small_turnover - (_bytes(new) - new_small)
+        if min(small, large) < 0 or small > MIB:
+            return False
+        sizes, workspaces = self._sizes, allocator.workspace_sizes()
+        large_blocks = compress(sizes, map(_SMALL.__lt__, sizes.values())) if large else ()
+        unwatched = (sizes[address] for address in large_blocks if address not in self._witnesses)
+        return all(size > large + _SMALL or size in workspaces for size in unwatched)
 
     def _read_map(self, cell: int | None) -> None:
         with allocator.collector_paused():
@@ -95,22 +104,17 @@ class Origins:
         if len(self._sizes) > len(sizes):
             for address in self._sizes.keys() - sizes.keys():
                 self._forget(address)
-        self._doubt = 0
+        self._unmapped.clear()
 
     def _unrecorded(self, sizes: dict[int, int], cell: int | None) -> dict[int, int | None]:
         """The cells of the blocks that the record does not have at their present sizes."""
-        known = self._sizes
-        differing = list(compress(sizes, map(ne, sizes.values(), map(known.get, sizes))))
-        swapped: set[int] = set()
-        if self._doubt and differing:
-            swapped = {n for a, n in known.items() if n <= self._doubt and sizes.get(a) != n}
-
-        def cell_of(address: int) -> int | None:
-            if known.get(address) == _UNSIZED:
-                return self._cells[address]
-            return None if sizes[address] in swapped else cell
-
-        return {address: cell_of(address) for address in differing}
+        differing = compress(sizes, map(ne, sizes.values(), map(self._sizes.get, sizes)))
+        found: dict[int, int | None] = dict.fromkeys(differing, cell)
+        for address in self._unmapped & found.keys():
+            witness = self._witnesses.get(address)
+            if witness is None or witness.address() == address:  # else it has been resized
+                found[address] = self._cells[address]
+        return found
 
     def _expired(self) -> list[int]:
         return [address for address, witness in self._witnesses.items() if witness.expired()]
@@ -118,6 +122,7 @@ class Origins:
     def _forget(self, address: int) -> None:
         del self._cells[address], self._sizes[address]
         self._witnesses.pop(address, None)
+        self._unmapped.discard(address)
 
     def _find_witnesses(self, source: str, namespace: dict[str, Any]) -> dict[int, Witness]:
         """For a few unwatched storages under the cell's result and each name that it mentions."""
@@ -130,8 +135,10 @@ class Origins:
             for name, tensor in islice(near, _WITNESSES_PER_CELL):
                 storage = reader.storage(tensor)
                 address = 0 if storage is None else reader.address(storage)
-                if address and address not in self._witnesses and address not in found:
-                    found[address] = Witness(storage, None if name == "_" else name)
+                if address:
+                    witness = self._witnesses.get(address) or found.get(address)
+                    witness = witness or found.setdefault(address, Witness(storage))
+                    witness.name = witness.name or (None if name == "_" else name)
         return found
 
     def _keep(self, found: dict[int, Witness]) -> None:

@@ -21,6 +21,7 @@ class Counters(NamedTuple):
     allocations: int = 0  # blocks ever handed out
     frees: int = 0  # blocks ever taken back
     turnover: int = 0  # bytes ever handed out
+    small_turnover: int = 0  # the part of that in blocks of up to 1 MiB
     blocks: int = 0
     requested: int = 0  # `allocated`, before rounding
 
@@ -63,6 +64,7 @@ def counters_in(stats: dict[str, Any]) -> Counters:
         blocks["allocated"],
         blocks["freed"],
         allocated["allocated"],
+        stats["allocated_bytes"]["small_pool"]["allocated"],
         blocks["current"],
         stats["requested_bytes"]["all"]["current"],
     )

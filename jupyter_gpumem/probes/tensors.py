@@ -50,6 +50,7 @@ class TensorReader:
         self._own_storage = base.untyped_storage
         self._storage_device = native.StorageBase.device.__get__
         self._storage_address = native.StorageBase.data_ptr
+        self.owns_memory = native.StorageBase.resizable  # not so one borrowed through DLPack
         self._storage_handle = native.StorageBase._cdata.__get__
         self._tensor_uses = getattr(base, "_use_count", None)
         self._storage_uses = getattr(native, "_storage_Use_Count", None)

@@ -21,17 +21,21 @@ class Witness:
 
     __slots__ = ("_free", "_handle", "_is_expired", "name", "nbytes")
 
-    def __init__(self, storage: Any, name: str | None) -> None:
+    def __init__(self, storage: Any) -> None:
         cls = pytorch.loaded().UntypedStorage
         self._free, self._is_expired = cls._free_weak_ref, cls._expired
         self._handle = cls._weak_ref(storage)
         self.nbytes: int = cls.nbytes(storage)
-        self.name = name  # the variable that it was found under
+        self.name: str | None = None  # the first variable that it was found under
 
     @staticmethod
     def available() -> bool:
-        cls = pytorch.loaded().UntypedStorage
-        return all(hasattr(cls, name) for name in ("_weak_ref", "_free_weak_ref", "_expired"))
+        needed = ("_weak_ref", "_free_weak_ref", "_expired", "_new_with_weak_ptr")
+        return all(hasattr(pytorch.loaded().UntypedStorage, name) for name in needed)
+
+    def address(self) -> int:
+        storage = pytorch.loaded().UntypedStorage._new_with_weak_ptr(self._handle)
+        return 0 if storage is None else tensors.reader().address(storage)
 
     def expired(self) -> bool:
         return bool(self._is_expired(self._handle))
