@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
-from support.machine import REAL, Machine
+from support.card import REAL, lacks
+from support.machine import Machine
 
 from jupyter_gpumem.probes.pytorch import installed_build
 
@@ -11,15 +12,22 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     build = installed_build()
     for item in items:
-        needs_cuda = item.get_closest_marker("cuda") or "kernel" in item.fixturenames
+        needs_cuda = "kernel" in item.fixturenames or any(
+            map(item.get_closest_marker, ("cuda", "needs"))
+        )
         if needs_cuda and not (build and build.cuda):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA build of PyTorch"))
         if REAL and item.get_closest_marker("simulated"):
             item.add_marker(pytest.mark.skip(reason="needs the simulator"))
+        for needs in item.iter_markers("needs"):
+            if reason := lacks(**needs.kwargs):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture
-def machine(tmp_path):
+def machine(tmp_path, _shared_kernel):
+    if REAL:  # there is only one card, and the test expects to have it to itself
+        _shared_kernel.close()
     made = Machine(tmp_path)
     yield made
     made.close()
@@ -34,9 +42,13 @@ class _SharedKernel:
     def get(self):
         if self._kernel and self._kernel.reset():
             return self._kernel
-        self._machine.close()
+        self.close()
         self._kernel = self._machine.kernel()
         return self._kernel
+
+    def close(self):
+        self._machine.close()
+        self._kernel = None
 
 
 @pytest.fixture(scope="session")

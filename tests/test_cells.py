@@ -102,21 +102,42 @@ def test_quiet_hides_footers_then_warnings_and_keeps_the_record(kernel):
     assert "+10.0 MiB" in kernel.run("z = mib(10)").text
 
 
-@pytest.mark.simulated
+@pytest.mark.needs(pids=True)
 def test_the_account_sums_and_a_neighbour_is_never_charged(machine):
-    kernel = machine.kernel(SIMGPU_MIB="8192,4096")
+    kernel = machine.kernel()
     kernel.run("x = mib(100); mib(200);")
+    others_before = kernel.json()["devices"][0]["other_processes"]
     request = kernel.send("while not os.path.exists('go'): time.sleep(0.05)")
-    machine.neighbour(1000, SIMGPU_MIB="8192,4096")
+    neighbour = machine.neighbour(200)
     (machine.folder / "go").touch()
     assert kernel.collect(request).shown == []
-    account = kernel.json()
+    account, truth = kernel.json(), machine.on_cards()
+    card = account["devices"][0]
     parts = ("allocated", "cached", "overhead", "other_processes", "driver", "unattributed", "free")
-    assert account["pid"] == kernel.pid
-    assert [[card[part] // MIB for part in parts] for card in account["devices"]] == [
-        [100, 200, 300, 1300, 256, 0, 6036],
-        [0, 0, 0, 0, 256, 0, 3840],
+    assert account["pid"] == kernel.pid and sum(card[part] for part in parts) == card["total"]
+    assert [card[part] for part in parts[:4]] == [
+        100 * MIB,
+        200 * MIB,
+        truth[kernel.pid] - 300 * MIB,
+        truth[neighbour.pid] + others_before,
     ]
     assert "200 MiB can be released, 0 B is pinned" in kernel.run("%gpumem").text
+
+
+@pytest.mark.needs(cards=2)
+def test_each_card_has_its_footer_and_its_account(machine):
+    kernel = machine.kernel(SIMGPU_MIB="8192,4096")
+    kernel.run("x = mib(100)")
+    unused = kernel.json()["devices"][1]
+    assert (unused["allocated"], unused["cached"], unused["overhead"]) == (0, 0, 0)
     footers = kernel.run("a, b = mib(20), mib(30, card=1)").text.splitlines()
     assert [line[:16] for line in footers] == ["GPU 0  +20.0 MiB", "GPU 1  +30.0 MiB"]
+
+
+@pytest.mark.simulated
+def test_the_free_memory_in_a_footer_follows_a_neighbour_and_the_cache(machine):
+    kernel = machine.kernel()
+    assert kernel.run("mib(1000);").text.endswith("6.48 GiB free")
+    assert kernel.run("x = mib(2000)").text.endswith("4.53 GiB free")
+    machine.neighbour(724)
+    assert kernel.run("y = mib(10)").text.endswith("3.53 GiB free")

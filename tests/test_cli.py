@@ -4,10 +4,8 @@ import venv
 from pathlib import Path
 
 import pytest
-from support.machine import MIB
 
 
-@pytest.mark.simulated
 def test_the_account_needs_no_torch_or_ipython(machine):
     code = """
 import sys
@@ -16,8 +14,12 @@ main([]), main(["processes"])
 assert not {"torch", "IPython"} & set(sys.modules)
 """
     done = machine.run(sys.executable, "-c", code)
-    assert done.returncode == 0 and "Card 0 · Simulated GPU · 8.00 GiB" in done.stdout
-    assert json.loads(machine.gpumem("--json").stdout)["devices"][0]["free"] == 7936 * MIB
+    assert done.returncode == 0 and "Card 0 · " in done.stdout
+    card = json.loads(machine.gpumem("--json").stdout)["devices"][0]
+    assert card["free"] == card["total"] - sum(
+        card[part] or 0 for part in ("driver", "other_processes", "unattributed")
+    )
+    assert card["free"] > 0
     assert machine.gpumem(PYTHONIOENCODING="ascii").returncode == 0
 
 

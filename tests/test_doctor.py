@@ -5,13 +5,14 @@ import json
 import pytest
 from support.machine import MIB
 
-pytestmark = [pytest.mark.cuda, pytest.mark.simulated]
+pytestmark = pytest.mark.cuda
 
 
 def problems(answer):
     return [f"{f['level']}: {f['message']}" for f in answer["findings"] if f["level"] != "ok"]
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -22,8 +23,6 @@ def problems(answer):
         ({"CUDA_VISIBLE_DEVICES": "0,0"}, "CUDA sees 0"),
         ({"CUDA_VISIBLE_DEVICES": ""}, "hides every card"),
         ({"CUDA_VISIBLE_DEVICES": "1", "SIMGPU_MIB": "8192,4096"}, "PCI_BUS_ID"),
-        ({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments=True"}, "unknown option"),
-        ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:8"}, "invalid value"),
     ],
 )
 def test_one_finding_for_one_fault(machine, settings, expected):
@@ -31,9 +30,20 @@ def test_one_finding_for_one_fault(machine, settings, expected):
     assert expected in problem
 
 
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [("expandable_segments=True", "unknown option"), ("max_split_size_mb:8", "invalid value")],
+)
+def test_a_wrong_allocator_setting(machine, setting, expected):
+    answer = json.loads(machine.gpumem("doctor", "--json", PYTORCH_CUDA_ALLOC_CONF=setting).stdout)
+    (error,) = (each for each in problems(answer) if each.startswith("error"))
+    assert expected in error
+
+
+@pytest.mark.simulated
 def test_in_a_kernel(machine):
     kernel = machine.kernel(SIMGPU_MIB="8192,8192")
-    assert problems(kernel.json("doctor")) == [] and machine.pids_on_cards() == []
+    assert problems(kernel.json("doctor")) == [] and machine.on_cards() == {}
     kernel.run("torch.cuda.is_available(); os.environ['CUDA_VISIBLE_DEVICES'] = '1'")
     assert "too late" in problems(kernel.json("doctor"))[0]
     assert "too late" in kernel.run("%gpumem pick", check=False).stderr
@@ -44,6 +54,7 @@ def test_in_a_kernel(machine):
     assert "stray context on GPU 0 (300 MiB)" in stray and "JAX" in greedy
 
 
+@pytest.mark.simulated
 def test_pick_goes_by_uuid_whatever_the_order(machine):
     machine.env |= {"SIMGPU_MIB": "4096,16384,8192", "SIMGPU_REVERSE_ORDER": "1"}
     kernel = machine.kernel()
@@ -56,6 +67,7 @@ def test_pick_goes_by_uuid_whatever_the_order(machine):
     assert [(c["index"], c["total"] // MIB) for c in cards] == [(0, 16384), (1, 8192), (None, 4096)]
 
 
+@pytest.mark.simulated
 def test_pick_stays_within_a_mask(machine):
     mask = {"SIMGPU_MIB": "4096,16384,8192", "CUDA_VISIBLE_DEVICES": "0,2"}
     assert "may not be NVML's" in machine.gpumem("pick", **mask).stderr

@@ -58,7 +58,7 @@ def test_hidden_references_draw_it_even_when_the_call_freed_much(kernel):
 
 
 def test_it_leads_with_what_keeps_the_deleted_model(kernel):
-    kernel.run("data = mib(2000)")
+    kernel.run("data = mib(600)")
     kernel.run("model = nn.Linear(4096, 8192, device='cuda')")
     kernel.run("optimizer = torch.optim.SGD(model.parameters(), lr=1)")
     (warning,) = warnings_in(kernel.run("del model; torch.cuda.empty_cache()"))
@@ -67,7 +67,7 @@ def test_it_leads_with_what_keeps_the_deleted_model(kernel):
 
 
 def test_it_has_at_most_ten_lines(kernel):
-    kernel.run("\n".join(f"v{i} = mib(100)" for i in range(20)))
+    kernel.run("\n".join(f"v{i} = mib(30)" for i in range(20)))
     (warning,) = warnings_in(kernel.run("torch.cuda.empty_cache()"))
     assert len(warning.splitlines()) <= 10 and "%gpumem why" in warning
 

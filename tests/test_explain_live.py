@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from support.card import scaled
 from support.machine import MIB
 
-pytestmark = [pytest.mark.cuda, pytest.mark.simulated]
+from jupyter_gpumem.units import size
+
+pytestmark = pytest.mark.cuda
 
 DEEP = """
 model = nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(2048, 2048, bias=False), nn.Tanh()))).cuda()
@@ -25,33 +28,39 @@ def fail(kernel, cell):
 
 def test_the_split_is_from_the_moment_of_failure(kernel):
     kernel.run(DEEP)
-    kernel.run("torch.empty(1000 * 2**20, dtype=torch.uint8, device='cuda')")
-    output, found = fail(kernel, "step(83_200)")  # 650 MiB an activation: it fails in backward
+    leftover = scaled(500) * 2
+    kernel.run(f"mib({leftover})")
+    # Room for the nine activations of the forward pass, and not for the first of backward.
+    kernel.run("torch.cuda.empty_cache()")
+    activation = int(kernel.value("torch.cuda.mem_get_info()[0]") / 9.4 / MIB) // 2 * 2
+    output, found = fail(kernel, f"step({activation * 128})")
     assert "OutOfMemoryError" in output.error and "backward" in output.error
     assert (found["family"], found["cause"]) == ("cuda_oom", "tensors")
     split = {part: n // MIB for part, n in found["split"].items()}
-    assert split == {"parameters": 128, "gradients": 128, "optimizer_state": 256, "leftovers": 1000,
-                     "activations": pytest.approx(9 * 650, abs=20)}  # fmt: skip
+    assert split == {"parameters": 128, "gradients": 128, "optimizer_state": 256, "leftovers": leftover,
+                     "activations": pytest.approx(9 * activation, abs=70)}  # fmt: skip
     saves = [each["saves"] for each in found["remedies"]]
     advice = " ".join(found["advice"])
-    assert saves == sorted(saves, reverse=True) and 1000 * MIB in saves
+    assert saves == sorted(saves, reverse=True) and leftover * MIB in saves
     assert "half the batch" in advice and "checkpoint" in advice and "no_grad" not in advice
 
 
 def test_eval_mode_with_a_graph_and_what_the_traceback_holds(kernel):
     kernel.run(DEEP)
-    output, found = fail(kernel, "model.eval(); model(torch.ones(128_000, 2048, device='cuda'))")
+    output, found = fail(
+        kernel, "model.eval(); model(torch.ones(scaled(128_000), 2048, device='cuda'))"
+    )
     assert "no_grad" in found["advice"][0] and "The traceback now holds" in output.shown[0]
     assert "checkpoint" not in " ".join(found["advice"])
-    assert kernel.json("clean")["allocated_freed"] == found["traceback_holds"] > 5000 * MIB
+    assert kernel.json("clean")["allocated_freed"] == found["traceback_holds"] > scaled(4000) * MIB
 
 
 @pytest.mark.parametrize(
     "cell",
     [
-        "model = nn.Sequential(*(nn.Linear(16384, 16384, device='meta') for _ in range(9))).to_empty(device='cuda')",
-        "model = nn.Sequential(*(nn.Linear(8192, 8192, device='cuda') for _ in range(10)))\n"
-        "model(torch.ones(1, 8192, device='cuda')).sum().backward()\n"
+        "model = nn.Sequential(*(nn.Linear(8192, 8192, device='meta') for _ in range(scaled(36)))).to_empty(device='cuda')",
+        "model = nn.Sequential(*(nn.Linear(4096, 4096, device='cuda') for _ in range(scaled(40))))\n"
+        "model(torch.ones(1, 4096, device='cuda')).sum().backward()\n"
         "torch.optim.Adam(model.parameters()).step()",
     ],
     ids=["moving", "optimizer"],
@@ -65,13 +74,14 @@ def test_no_batch_size_helps_where_the_weights_do_not_fit(kernel, cell):
 @pytest.mark.parametrize(
     ("cell", "family", "cause"),
     [
-        ("mib(100_000)", "cuda_oom", "request_exceeds_card"),
+        ("mib(10**7)", "cuda_oom", "request_exceeds_card"),
         (
-            "mib(7000); a, b, c = mib(3000), mib(2), mib(3000); del a, c; mib(5000)",
+            "mib(scaled(7000)); a, b, c = mib(scaled(3000)), mib(2), mib(scaled(3000))\n"
+            "del a, c; mib(scaled(5000))",
             "cuda_oom",
             "fragmentation",
         ),
-        ("mib(1, card=5)", "invalid_device", None),
+        ("mib(1, card=99)", "invalid_device", None),
         ("torch.ones(2) + torch.ones(2).cuda()", "device_mismatch", None),
         ("nn.DataParallel(nn.Linear(2, 2)).weight", "dataparallel_attribute", None),
         ("torch.empty(2**50)", "host_oom", None),
@@ -88,17 +98,19 @@ def test_an_unrelated_error_gets_no_diagnosis(kernel, cell):
     assert kernel.json("explain")["family"] is None
 
 
+@pytest.mark.needs(mib=3000, cards=2, pids=True)
 def test_a_neighbour_a_freer_card_and_a_limit(machine):
     machine.env["SIMGPU_MIB"] = "8192,8192"
-    kernel, neighbour = machine.kernel(), machine.neighbour(6000)
+    kernel, neighbour = machine.kernel(), machine.neighbour(scaled(5400))
     kernel.run("x = mib(10)")
-    _, found = fail(kernel, "mib(3000)")
-    assert (
-        found["cause"] == "outside_pytorch"
-        and f"pid {neighbour.pid}, 6.15 GiB" in found["advice"][0]
+    _, found = fail(kernel, "mib(scaled(3000))")
+    assert found["cause"] == "outside_pytorch"
+    assert f"pid {neighbour.pid}, {size(machine.on_cards()[neighbour.pid])}" in found["advice"][0]
+    freest = max(kernel.json()["devices"], key=lambda card: card["free"])
+    assert f"GPU {freest['index']} has {size(freest['free'])} free" in found["advice"][1]
+    _, found = fail(
+        kernel, "torch.cuda.set_per_process_memory_fraction(0.1, 1); mib(scaled(3000), card=1)"
     )
-    assert "GPU 1 has 7.75 GiB free" in found["advice"][1]
-    _, found = fail(kernel, "torch.cuda.set_per_process_memory_fraction(0.1, 1); mib(3000, card=1)")
     assert found["cause"] == "limit"
 
 

@@ -11,7 +11,7 @@ LEAKING_LOOP = """
 w = torch.ones(1024, device="cuda", requires_grad=True)
 history = {"loss": []}
 for step in range(2000):
-    history["loss"].append((rows(4) * w).sum())
+    history["loss"].append((rows(max(1, scaled(4))) * w).sum())
     torch.cuda.empty_cache()
     time.sleep(0.02)
     if os.path.exists("stop") or step == 600: break
@@ -60,13 +60,13 @@ def growth_in(output):
     return [text for text in output.shown if "growing" in text]
 
 
-@pytest.mark.simulated
+@pytest.mark.cuda
 def test_it_warns_while_the_cell_runs_and_names_the_holder_at_its_end(machine):
     kernel = machine.kernel()
     request = kernel.send(LEAKING_LOOP)
     during = kernel.collect(request, until=growth_in)
     (warning,) = growth_in(during)
-    assert during.status == "" and "MiB/s" in warning and "full in" in warning
+    assert during.status == "" and "iB/s" in warning and "full in" in warning
     assert "empty_cache() cannot help" in warning
     (machine.folder / "stop").touch()
     rest = kernel.collect(request)
@@ -75,13 +75,12 @@ def test_it_warns_while_the_cell_runs_and_names_the_holder_at_its_end(machine):
     assert "history['loss']" in recorded["message"]
 
 
-@pytest.mark.simulated
 @pytest.mark.parametrize(
     "loop",
     [
-        "kept = []\nfor _ in range(400): kept.append(mib(8)); time.sleep(0.01)",
-        "kv = mib(1)\nfor i in range(1, 200): del kv; kv = mib(i * 10); time.sleep(0.02)",
-        "class Slow(nn.Module):\n    def forward(self): time.sleep(0.02); return mib(99).numel(), mib(12)\n"
+        "kept = []\nfor _ in range(400): kept.append(mib(scaled(8))); time.sleep(0.01)",
+        "kv = mib(1)\nfor i in range(1, 200): del kv; kv = mib(scaled(i * 10)); time.sleep(0.02)",
+        "class Slow(nn.Module):\n    def forward(self): time.sleep(0.02); return mib(scaled(99)).numel(), mib(scaled(12))\n"
         "model = Slow(); kept = [model() for _ in range(200)]",
     ],
     ids=["appended", "regrown", "always-in-a-model"],

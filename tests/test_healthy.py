@@ -24,20 +24,20 @@ WORKFLOWS = {
     "adam": "log = list(train(mlp(), (batch(4096) for _ in pace(100))))",
     "varying-batches": """
         import random; random.seed(0)
-        log = list(train(mlp(), (batch(random.randrange(64, 30_000)) for _ in pace(100))))
+        log = list(train(mlp(), (batch(random.randrange(64, scaled(30_000))) for _ in pace(100))))
     """,
     "warm-up-of-the-batch-size": """
         log = list(train(mlp(), (batch(min(16_000, 400 * (i + 1))) for i in pace(100)), on=True))
     """,
     "layer-by-layer": """
-        model = nn.Sequential(*(nn.Linear(4096, 4096, device="cuda").half() for _ in pace(120, 4)))
+        model = nn.Sequential(*(nn.Linear(4096, scaled(4096), device="cuda").half() for _ in pace(120, 4)))
     """,
     "one-slow-forward-pass": """
         class Slow(nn.Tanh):
             def forward(self, x): time.sleep(0.03); return (x * 2 * 2 * 2 * 2 * 2 * 2).tanh()
-        nn.Sequential(*[Slow()] * 120)(rows(25).requires_grad_()).sum().backward()
+        nn.Sequential(*[Slow()] * 120)(rows(scaled(25)).requires_grad_()).sum().backward()
     """,
-    "weights-into-a-dict": "state = {i: mib(100) for i in pace(40, 4)}",
+    "weights-into-a-dict": "state = {i: mib(scaled(100)) for i in pace(40, 4)}",
     "embeddings-that-fit": """
         model = mlp().eval()
         with torch.no_grad():
@@ -49,7 +49,7 @@ WORKFLOWS = {
         log = [list(train(model, (x.cuda() for x in loader))) for epoch in pace(3, 1)]
     """,
     "sweep-that-tidies-up": """
-        for width in (1024, 2048, 3072, 4096):
+        for width in (768, 1536, 2304, 3072):
             model = mlp(width)
             log = list(train(model, (batch(512, width) for _ in pace(10, 0.7))))
             del model; gc.collect(); torch.cuda.empty_cache()

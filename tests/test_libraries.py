@@ -7,7 +7,8 @@ pytestmark = [pytest.mark.cuda, pytest.mark.libraries]
 
 
 @pytest.fixture(scope="module")
-def notebook(tmp_path_factory):
+def notebook(tmp_path_factory, _shared_kernel):
+    _shared_kernel.close()  # a real card needs the room
     machine = Machine(
         tmp_path_factory.mktemp("libraries"), HF_HUB_DISABLE_PROGRESS_BARS=1, USE_HUB_KERNELS=0
     )
@@ -61,6 +62,7 @@ def test_a_pipeline_and_text_generation(notebook):
     recover(notebook, "pipe", 300)
 
 
+@pytest.mark.needs(mib=2600)
 def test_trainer(notebook):
     run_healthy(notebook, """
         import transformers

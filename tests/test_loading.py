@@ -10,8 +10,7 @@ PATCHED = """[name for name, value in vars(torch._C).items()
               if type(value).__module__.startswith("jupyter_gpumem")]"""
 
 
-@pytest.mark.cuda
-@pytest.mark.simulated
+@pytest.mark.needs(cards=2)
 def test_loading_and_looking_start_nothing(machine):
     kernel = machine.kernel(torch=False, SIMGPU_MIB="8192,4096")
     assert kernel.loaded.shown == []
@@ -19,11 +18,13 @@ def test_loading_and_looking_start_nothing(machine):
         kernel.json(command)
     assert kernel.value("'torch' in __import__('sys').modules") is False
     kernel.run("import os, torch")
-    assert [card["index"] for card in kernel.json()["devices"]] == [None, None]
-    kernel.json("doctor")
-    kernel.run("os.environ['CUDA_VISIBLE_DEVICES'] = '1'; x = torch.empty(9, device='cuda')")
     cards = kernel.json()["devices"]
-    assert [(card["index"], card["total"] // MIB) for card in cards] == [(0, 4096), (None, 8192)]
+    assert {card["index"] for card in cards} == {None}
+    kernel.json("doctor")
+    second = cards[1]["uuid"]
+    kernel.run(f"os.environ['CUDA_VISIBLE_DEVICES'] = {second!r}; torch.empty(9, device='cuda');")
+    indices = {card["uuid"]: card["index"] for card in kernel.json()["devices"]}
+    assert indices == {card["uuid"]: None for card in cards} | {second: 0}
 
 
 @pytest.mark.cuda
@@ -77,7 +78,7 @@ def test_terminal_ipython_gets_text_and_can_be_released(machine):
     shell.expect_exact("Variables lost: x.")
     shell.expect(pexpect.EOF)
     shell.close()
-    assert shell.pid not in machine.pids_on_cards()
+    assert shell.pid not in machine.on_cards()
 
 
 def test_without_pytorch_it_says_so_once_and_tracks_ram(machine):

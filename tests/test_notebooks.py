@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from support.machine import REAL, ROOT
+from support.card import REAL
+from support.machine import ROOT
 
 STORIES = {
     "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "Freed 1.56 GiB of tensors",
@@ -12,17 +13,17 @@ STORIES = {
                       "By line", "2.89 GiB is held outside"],
     "several-cards": ["loads its first card most", "first_share=0.37"],
 }  # fmt: skip
+NEEDS = {"tour": {"mib": 2600}, "several-cards": {"mib": 3000, "cards": 2}}
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=pytest.mark.needs(**NEEDS.get(path.stem, {})))
+        for path in sorted(ROOT.glob("notebooks/*.ipynb"))
+    ],
+)
 def test_notebook(machine, path):
-    if (
-        REAL
-        and path.stem == "several-cards"
-        and len(json.loads(machine.gpumem("--json").stdout)["devices"]) < 2
-    ):
-        pytest.skip("needs two cards")
     result = machine.folder / "result.ipynb"
     done = machine.run("jupyter", "execute", path, "--output", result, SIMGPU_MIB="8192,8192")
     assert done.returncode == 0, done.stderr

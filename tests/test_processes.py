@@ -4,43 +4,45 @@ import json
 import os
 import sys
 
+import psutil
 import pytest
-from support.machine import HOLD_MEMORY, MIB, is_alive
+from support.card import card
+from support.machine import HOLD_MEMORY, is_alive
 
 from jupyter_gpumem.probes.processes import masked
+from jupyter_gpumem.units import size
 
 
 def listing(machine, **settings):
     found = json.loads(machine.gpumem("processes", "--json", **settings).stdout)["processes"]
-    return {each["pid"]: each for each in found}
+    return {each["pid"]: each for each in found if each["pid"] not in card().strangers}
 
 
-@pytest.mark.cuda
-@pytest.mark.simulated
+@pytest.mark.needs(mib=3000, pids=True)
 def test_who_is_on_the_card_and_ending_them(machine):
     kernel = machine.kernel(JPY_SESSION_NAME="work/train.ipynb")
     kernel.run("x = mib(100)")
     fork = "import os\nif not os.fork(): time.sleep(200)"
     script = machine.neighbour(200, then=fork, arguments=["--api-key", "swordfish", "\x1b[2J"])
     orphan, keeper = machine.orphan(400)
-    found = listing(machine)
-    assert {pid: (p["kind"], p["bytes"] // MIB, p["notebook"]) for pid, p in found.items()} == {
-        kernel.pid: ("kernel", 400, "work/train.ipynb"),
-        script.pid: ("other", 500, None),
-        orphan: ("orphan", 700, None),
+    found, truth = listing(machine), machine.on_cards()
+    assert {pid: (p["kind"], p["bytes"], p["notebook"]) for pid, p in found.items()} == {
+        kernel.pid: ("kernel", truth[kernel.pid], "work/train.ipynb"),
+        script.pid: ("other", truth[script.pid], None),
+        orphan: ("orphan", truth[orphan], None),
     }
     assert "--api-key ***" in found[script.pid]["command"] and found[orphan]["kept_by"] == [keeper]
     assert "\x1b" not in machine.gpumem("processes").stdout
     assert f"gpumem kill {orphan}" in machine.gpumem("doctor").stdout
 
     assert kernel.json(f"kill {orphan} --dry-run")["ended"] == [keeper] and is_alive(keeper)
-    assert kernel.json(f"kill {orphan}")["freed"] == 700 * MIB and not is_alive(keeper)
-    assert "got back 500 MiB" in machine.gpumem("kill", script.pid).stdout  # with its fork
-    assert machine.pids_on_cards() == [kernel.pid]
+    assert kernel.json(f"kill {orphan}")["freed"] == truth[orphan] and not is_alive(keeper)
+    assert f"got back {size(truth[script.pid])}" in machine.gpumem("kill", script.pid).stdout
+    assert list(machine.on_cards()) == [kernel.pid]
     assert "use %gpumem release" in kernel.run(f"%gpumem kill {kernel.pid}", check=False).stderr
 
 
-@pytest.mark.cuda
+@pytest.mark.needs(pids=True)
 def test_an_orphan_that_had_no_session_of_its_own(machine):
     orphan, keeper = machine.orphan(100, new_session=False)
     assert listing(machine)[orphan]["kept_by"] == [keeper]
@@ -64,7 +66,7 @@ def test_kill_refuses_what_it_cannot_vouch_for(machine):
     assert all(is_alive(each.pid) for each in (holder, bystander, server))
 
 
-@pytest.mark.cuda
+@pytest.mark.needs(pids=True)
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can start another user's process")
 def test_another_users_process_is_neither_shown_nor_ended(machine):
     theirs = machine.neighbour(100, then="import os; os.setuid(65534)", arguments=["private"])
@@ -94,7 +96,7 @@ def test_ordinary_arguments_are_not():
     assert masked(line.split()) == line
 
 
-@pytest.mark.cuda
+@pytest.mark.needs(pids=True)
 def test_a_live_daemons_worker_is_not_taken_for_an_orphans(machine):
     daemon = """
 import os, time, torch
@@ -106,3 +108,17 @@ time.sleep(200)
     machine.adopt(int(machine.start(sys.executable, "-c", daemon).stdout.readline()))
     orphan, keeper = machine.orphan(100, new_session=False)
     assert listing(machine)[orphan]["kept_by"] == [keeper]
+
+
+@pytest.mark.cuda
+@pytest.mark.simulated
+def test_a_dead_pid_that_nothing_explains_does_not_block_kill(machine):
+    """Two forks have left their sessions, so neither can be matched with its dead parent."""
+    hide = "import os\nif not os.fork(): os.setsid(); time.sleep(200)"
+    dead = [machine.neighbour(100, then=hide) for _ in range(2)]
+    for parent in dead:
+        machine.adopt(psutil.Process(parent.pid).children()[0].pid)
+        parent.kill(), parent.wait()
+    holder = machine.neighbour(100)
+    assert [listing(machine)[each.pid]["kept_by"] for each in dead] == [[], []]
+    assert machine.gpumem("kill", holder.pid).returncode == 0 and not is_alive(holder.pid)

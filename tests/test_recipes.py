@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.card import scaled
 from support.machine import MIB
 from torch.nn.functional import cross_entropy
 
@@ -47,9 +48,9 @@ def fit(kernel, arguments):
     return kernel.value("[fit.batch_size, fit.accumulation_steps, len(fit.trials)]")
 
 
-@pytest.mark.simulated
 @pytest.mark.parametrize(("fixed", "each"), [(1000, 20), (100, 2), (5000, 500), (10, 3000)])
 def test_fit_batch_on_a_line(kernel, fixed, each):
+    fixed, each = scaled(fixed), max(2, scaled(each))
     kernel.run(f"def step(n): return mib({fixed}), mib({each} * n)")
     size, _, trials = fit(kernel, "step")
     room = kernel.value("torch.cuda.mem_get_info()[0]") / MIB
@@ -58,9 +59,8 @@ def test_fit_batch_on_a_line(kernel, fixed, each):
     kernel.run(f"step({size});")
 
 
-@pytest.mark.simulated
 def test_fit_batch_on_a_curve_and_for_a_wanted_batch(kernel):
-    kernel.run("def step(n): mib(n * n // 10 + 1)")
+    kernel.run("def step(n): mib(scaled(n * n // 10) + 1)")
     size, steps, _ = fit(kernel, "step, 1000")
     assert 245 <= size <= 276 and steps in (4, 5)
     assert fit(kernel, "step, 48")[:2] == [48, 1]
@@ -105,8 +105,7 @@ def peaks_and_warning(kernel, cell):
     return [device["peak"] for device in record["devices"]], warning, output
 
 
-@pytest.mark.cuda
-@pytest.mark.simulated
+@pytest.mark.needs(mib=7000, cards=2)
 def test_the_suggested_share_lowers_the_highest_peak(machine):
     kernel = machine.kernel(SIMGPU_MIB="8192,8192")
     kernel.run(PARALLEL)
@@ -132,12 +131,11 @@ def test_the_suggested_share_lowers_the_highest_peak(machine):
     ]
 
 
-@pytest.mark.cuda
-@pytest.mark.simulated
+@pytest.mark.needs(mib=4000, cards=2, pids=True)
 def test_data_parallel_on_a_full_gpu_0(machine):
     machine.env["SIMGPU_MIB"] = "8192,8192"
-    machine.neighbour(6700)
+    machine.neighbour(scaled(5000))
     _, warning, _ = peaks_and_warning(
         machine.kernel(), "nn.DataParallel(nn.Linear(8, 8).cuda())(torch.ones(8, 8));"
     )
-    assert "other processes hold 6.84 GiB of its 8.00 GiB" in warning
+    assert re.search(r"other processes hold [\d.]+ GiB of its [\d.]+ GiB", warning)

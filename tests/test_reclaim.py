@@ -1,6 +1,5 @@
 """`clean`, `free`, `detach`, `offload` and `compact`."""
 
-import pytest
 from support.machine import MIB
 
 GRAPH = "w = torch.ones(1024, device='cuda', requires_grad=True)\n"
@@ -95,11 +94,11 @@ def test_offload_keeps_values_aliasing_and_training(kernel):
     assert kernel.value("base[7:10].tolist()") == [7, -1, 9]
 
 
-@pytest.mark.simulated
 def test_compact_needs_no_room_on_a_full_card(kernel):
-    kernel.run("big = mib(7500); part = big[: 200 * 2**20]; del big")
+    room = (kernel.value("torch.cuda.mem_get_info()[0]") // MIB - 130) // 2 * 2
+    kernel.run(f"big = mib({room}); part = big[: 200 * 2**20]; del big")
     kernel.run("part[:16] = torch.arange(16, dtype=torch.uint8)")
-    assert run_after_dry_run(kernel, "compact part")["freed"] == 7300 * MIB
+    assert run_after_dry_run(kernel, "compact part")["freed"] == (room - 200) * MIB
     assert kernel.value("[part.is_cuda, part[:16].cpu().tolist()]") == [True, list(range(16))]
 
 

@@ -1,6 +1,8 @@
 """`release` ends the kernel that the test started, all that it started, and nothing else."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from support.machine import eventually, is_alive
@@ -43,7 +45,7 @@ def test_release(machine):
     assert "Variables lost:" in output.text and "loader" in output.text
     assert kernel.reply(queued)["status"] == "aborted"
     eventually(lambda: not any(map(is_alive, [kernel.pid, *family])))
-    assert kernel.pid not in machine.pids_on_cards() and is_alive(neighbour.pid)
+    assert kernel.pid not in machine.on_cards() and is_alive(neighbour.pid)
     assert not (machine.folder / "ran").exists()
 
 
@@ -54,3 +56,26 @@ def test_no_cell_runs_even_for_a_client_that_ignores_errors(machine):
     assert json.loads(kernel.collect(request).stdout)["pid"] == kernel.pid
     eventually(lambda: not is_alive(kernel.pid))
     assert not (machine.folder / "ran").exists()
+
+
+def test_a_terminal_multiplexer_is_spared_with_its_sessions(machine):
+    shutil.copy(shutil.which("sh"), machine.folder / "tmux")  # it is known by its name
+    kernel = machine.kernel(torch=False)
+    kernel.run("""
+        import subprocess
+        multiplexer = subprocess.Popen(["./tmux", "-c", "sleep 99; true"], start_new_session=True)
+        other = subprocess.Popen(["sleep", "99"])
+    """)
+    multiplexer, other = kernel.value("[multiplexer.pid, other.pid]")
+    machine.adopt(multiplexer), machine.adopt(other)
+    assert kernel.json("release --dry-run")["descendants"] == [other]
+
+
+def test_a_kernel_with_the_same_command_line_is_no_descendant(machine):
+    kernel = machine.kernel(torch=False)
+    words = Path(f"/proc/{kernel.pid}/cmdline").read_text().split("\0")[:-1]
+    stand_in = machine.folder / "elsewhere"
+    stand_in.mkdir()
+    (stand_in / "sitecustomize.py").write_text("import time; print(flush=True); time.sleep(99)")
+    machine.start(*words, PYTHONPATH=stand_in).stdout.readline()
+    assert kernel.json("release --dry-run")["descendants"] == []

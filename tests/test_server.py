@@ -95,7 +95,7 @@ def test_kernels_are_named_in_a_container(machine):
     assert lab.state(kernel)["cards"][0]["overhead"] == 300 * MIB
 
 
-@pytest.mark.cuda
+@pytest.mark.needs(pids=True)
 def test_kill_checks_the_start_time_that_the_user_was_shown(machine):
     lab, holder = Lab(machine), machine.neighbour(10)
     status, reply = lab.request("gpumem/kill", {"pid": holder.pid, "started": 1.0})

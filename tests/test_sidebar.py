@@ -10,6 +10,8 @@ from support.lab import Lab
 from support.machine import HOLD_MEMORY, MIB, eventually, is_alive
 from support.page import Page, launch
 
+from jupyter_gpumem.units import size
+
 LEAK = [
     "%load_ext jupyter_gpumem\nimport torch\nfrom torch import nn",
     "model = nn.Linear(8192, 16384, bias=False, device='cuda')\nmodel",
@@ -30,8 +32,7 @@ def used(lab):
     return sum(each["bytes"] for each in lab.state()["processes"])
 
 
-@pytest.mark.cuda
-@pytest.mark.simulated
+@pytest.mark.needs(mib=4500, pids=True)
 def test_from_a_leak_to_an_empty_card(machine, browser):
     lab = Lab(machine, base_url="/user/someone/")
     closed = lab.start_kernel("last week <b>.ipynb")
@@ -44,7 +45,9 @@ def test_from_a_leak_to_an_empty_card(machine, browser):
     holders = page.panel.locator(".gpumem-holders > li")
     expect(holders).to_have_text([re.compile("losses1000 MiB"), re.compile(r"Out\[2\]512 MiB")])
     expect(page.panel.locator(".gpumem-warning")).to_contain_text("empty_cache() freed")
-    expect(page.page.locator("#gpumem-status")).to_have_text("GPU: 1.77 GiB")
+    truth = machine.on_cards()
+    own, last_week = sorted((n for pid, n in truth.items() if pid != orphan), reverse=True)
+    expect(page.page.locator("#gpumem-status")).to_have_text(f"GPU: {size(own)}")
     others = page.panel.locator(".gpumem-processes > li")
     expect(others.filter(has_text="last week <b>.ipynb")).to_contain_text("tab closed")
     page.page.evaluate("jupyterapp.shell.collapseLeft()")
@@ -68,34 +71,34 @@ def test_from_a_leak_to_an_empty_card(machine, browser):
     expect(holders).to_have_count(1)
     expect(page.panel.locator(".gpumem-warning")).to_have_count(0)
 
-    page.press("End")
+    page.press("End", within=others.filter(has_text=str(orphan)))
     expect(page.dialog).to_contain_text(f"This ends them ({keeper})")
     page.answer("End")
-    page.expect_report("The card got back 700 MiB.")
-    assert not is_alive(keeper) and orphan not in machine.pids_on_cards()
+    page.expect_report(f"The card got back {size(truth[orphan])}.")
+    assert not is_alive(keeper) and orphan not in machine.on_cards()
 
     page.press("Release", within=others.filter(has_text="last week"))
     page.answer("Shut down")
-    page.expect_report("The card got back 1.17 GiB.")
+    page.expect_report(f"The card got back {size(last_week)}.")
 
     page.press("Release")
     expect(page.dialog).to_contain_text("losses")
     page.screenshot("release")
     page.answer("Cancel")
-    assert len(machine.pids_on_cards()) == 1
+    assert len(machine.on_cards()) == 1
     page.press("Release")
     page.answer("Restart")
-    page.expect_report("The card got back 1.27 GiB.")
-    assert machine.pids_on_cards() == []
+    page.expect_report(f"The card got back {size(own - 512 * MIB)}.")
+    assert machine.on_cards() == {}
 
 
-@pytest.mark.cuda
+@pytest.mark.needs(pids=True)
 def test_a_hung_kernel_stays_live_and_is_released_with_its_children(machine, browser):
     lab = Lab(machine)
     hang = """
 import ctypes, signal, subprocess, torch
 open("child", "w").write(str(subprocess.Popen(["sleep", "200"], start_new_session=True).pid))
-x = torch.empty(3 * 2**30, dtype=torch.uint8, device="cuda")
+x = torch.empty(2**30, dtype=torch.uint8, device="cuda")
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 ctypes.PyDLL(None).sleep(200)  # holds the GIL
 """
@@ -104,14 +107,14 @@ ctypes.PyDLL(None).sleep(200)  # holds the GIL
     page.press("Load the extension")
     expect(page.panel).to_contain_text("No tensors on a GPU.")
     page.command("notebook:run-all-cells")
-    expect(page.panel.locator(".gpumem-summary")).to_contain_text("Uses 3.")
+    expect(page.panel.locator(".gpumem-summary")).to_contain_text(re.compile(r"Uses 1\.\d+ GiB"))
     child = int((machine.folder / "child").read_text())
     machine.adopt(child)
     (kernel,) = (each["pid"] for each in lab.state()["processes"] if each["kernel"])
     page.command("gpumem:release")
     page.answer("Restart")
-    page.expect_report("The card got back 3.")
-    assert kernel not in machine.pids_on_cards() and not is_alive(child)
+    page.expect_report("The card got back 1.")
+    assert kernel not in machine.on_cards() and not is_alive(child)
     expect(page.page.locator(".jp-InputPrompt").first).not_to_contain_text("*")
 
 
@@ -140,7 +143,7 @@ def test_it_polls_only_while_visible_and_leaves_an_idle_kernel_alone(machine, br
     assert requests == []
 
 
-@pytest.mark.cuda
+@pytest.mark.needs(pids=True)
 def test_the_widget(machine, browser):
     lab = Lab(machine)
     page = Page(browser, lab, [*LEAK[:2], "del model\n%gpumem widget"])

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
+from .card import SCALED_IN_CELLS, card
+
 PREAMBLE = """
 import functools, gc, os, sys, threading, time, torch, torch.nn as nn
 def mib(n, card=0): return torch.empty(n * 2**20, dtype=torch.uint8, device=f"cuda:{card}")
@@ -72,7 +74,7 @@ class Kernel:
         if load:
             self.loaded = self.run("%load_ext jupyter_gpumem")
         if torch:
-            self.run(PREAMBLE)
+            self.run(PREAMBLE + SCALED_IN_CELLS.format(room=card().room))
 
     def reset(self):
         """Back to an empty card and a new tracker, faster than a new kernel. False if it fails."""

@@ -1,4 +1,4 @@
-"""A machine with GPUs: simulated, or with GPUMEM_REAL_GPU=1 the one that the tests run on."""
+"""A machine with GPUs, and the kernels and other processes that a test starts on it."""
 
 import json
 import os
@@ -9,11 +9,11 @@ from pathlib import Path
 
 import psutil
 
+from .card import REAL, card
 from .kernel import Kernel
 
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
-REAL = bool(os.environ.get("GPUMEM_REAL_GPU"))
 MIB, GIB = 2**20, 2**30
 
 HOLD_MEMORY = """
@@ -27,7 +27,8 @@ LIST_PROCESSES = """
 import json, pynvml as n
 n.nvmlInit()
 cards = map(n.nvmlDeviceGetHandleByIndex, range(n.nvmlDeviceGetCount()))
-print(json.dumps([p.pid for card in cards for p in n.nvmlDeviceGetComputeRunningProcesses(card)]))
+listed = (p for card in cards for p in n.nvmlDeviceGetComputeRunningProcesses(card))
+print(json.dumps([(p.pid, p.usedGpuMemory) for p in listed]))
 """
 
 
@@ -123,9 +124,10 @@ class Machine:
     def adopt(self, pid):
         self._processes.append(psutil.Process(pid))
 
-    def pids_on_cards(self):
-        """From NVML itself, without the package."""
-        return json.loads(self.run(sys.executable, "-c", LIST_PROCESSES).stdout)
+    def on_cards(self):
+        """The bytes of each of the tests' processes, from NVML itself and not the package."""
+        listed = json.loads(self.run(sys.executable, "-c", LIST_PROCESSES).stdout)
+        return {pid: n for pid, n in listed if pid not in card().strangers}
 
     def close(self):
         while self._kernels:
