@@ -52,7 +52,7 @@ def test_a_pytorch_without_its_private_calls_costs_features_only(machine):
         for name in ("_storage_Use_Count", "_swap_tensor_impl", "_cuda_attach_out_of_memory_observer",
                      "_cuda_hasPrimaryContext", "_cuda_getCublasWorkspaceSize", "_broadcast_coalesced",
                      "_cuda_resetPeakMemoryStats", "_accelerator_emptyCache"):
-            delattr(torch._C, name)
+            vars(torch._C).pop(name, None)
         mib(900);
     """)
     kernel.run("%load_ext jupyter_gpumem")

@@ -49,9 +49,11 @@ def test_autoload(machine):
 
     def is_loaded():
         code = "print('jupyter_gpumem' in get_ipython().extension_manager.loaded)"
-        return machine.run(python, "-m", "IPython", "-c", code).stdout.split()[-1]
+        done = machine.run(python, "-m", "IPython", "-c", code)
+        assert done.returncode == 0
+        return done.stdout.rstrip().endswith("True")  # older IPython sets the title first
 
     assert "is on" in machine.run(python, "-m", "jupyter_gpumem", "autoload", "on").stdout
-    assert is_loaded() == "True"
+    assert is_loaded()
     assert "is off" in machine.run(python, "-m", "jupyter_gpumem", "autoload", "off").stdout
-    assert is_loaded() == "False"
+    assert not is_loaded()

@@ -21,6 +21,29 @@ def test_a_tensor_with_another_reference_is_not_lost_in_its_lot(kernel):
     check_fix(kernel, holder)
 
 
+@pytest.mark.parametrize(
+    ("extra", "shared"),
+    [
+        ("pass", []),
+        ("row = many[1500]", ["row"]),
+        ("pair = many[1500]['pair']", ["pair"]),
+        ("one = many[1500]['pair'][0]", ["one"]),
+        ("many[1500]['id'] = numpy.fromiter([many[1500].pop('pair')], object, 1)", []),
+    ],
+)
+def test_tensors_in_small_containers(kernel, extra, shared):
+    kernel.run(f"""
+        import numpy
+        def make(): return torch.empty(1024, device="cuda")
+        many = [dict(id=i, pair=(make(), make())) for i in range(2048)]
+        {extra}
+    """)
+    (holder,) = kernel.json("why many")["holders"]
+    assert (holder["path"], holder["description"]) == ("many", "4,096 tensors")
+    assert (holder["bytes"], holder["shared_with"]) == (16 * MIB, shared)
+    check_fix(kernel, holder)
+
+
 def test_a_lot_has_one_cell(kernel):
     kernel.run("many = [torch.empty(1024, device='cuda') for _ in range(4096)]")
     watched = kernel.run(

@@ -6,7 +6,7 @@ from itertools import compress, filterfalse
 from operator import gt
 from typing import Any
 
-from ..probes import tensors
+from ..probes import autograd, tensors
 from .kinds import Kind
 from .notes import NOBODY, Notes
 
@@ -42,8 +42,8 @@ def with_unseen_references(
     for key, references in zip(doubtful, _references(notes, doubtful), strict=True):
         owners, users = len(notes.owners.get(key, ())), _native_users(notes, key)
         expected = len(parents[key]) - owners + notes.skimmed[key] + (key in notes.kinds.learnt)
-        if key in notes.autograd_nodes:  # its C++ owners may have one between them
-            expected += bool(owners)
+        if owners and key in notes.autograd_nodes:
+            expected += autograd.reader().native_reference(notes.objects[key])
         elif users:
             expected += reader.native_reference
         if references > expected:

@@ -179,10 +179,10 @@ class Walk:
             self._fences.discard(id(referents))
             del self._batches[id(referents)]
         if len(chunk) == CHUNK:
-            if self._lots and parent != NOBODY:
-                chunk = self._lots.thinned(chunk)
             if (classes := classes_if_barren(chunk, self._kinds, self._fences)) is not None:
                 chunk = self._skim(classes) if parent != NOBODY else []
+            elif self._lots and parent != NOBODY:
+                chunk = self._lots.thinned(chunk)
         self._take(parent, chunk, stack)
 
     def _skim(self, classes: list[Any]) -> list[Any]:

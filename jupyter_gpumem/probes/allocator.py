@@ -34,7 +34,10 @@ class Device(NamedTuple):
 
 @functools.cache
 def _devices(torch: Any) -> tuple[Device, ...]:
-    found = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    # In older PyTorch the public calls follow a mask that was set too late to take effect.
+    count = getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)
+    properties = getattr(torch.cuda, "_get_device_properties", torch.cuda.get_device_properties)
+    found = map(properties, range(count()))
     return tuple(
         Device(f"GPU-{p.uuid}" if hasattr(p, "uuid") else None, p.name, p.total_memory)
         for p in found

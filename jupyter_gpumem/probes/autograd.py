@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from typing import Any
 
 from . import pytorch, tensors
@@ -10,11 +11,22 @@ _OPAQUE_NODES = ("CopySlices", "CppFunction")  # they save tensors that Python c
 
 
 class NodeReader:
-    def __init__(self, native: Any) -> None:
+    def __init__(self, torch: Any) -> None:
+        native = torch._C
         self._function_type = native._FunctionBase
         self._saved_type = getattr(native._autograd, "SavedTensor", None)
         self._saved_names: dict[int, list[str]] = {}
         self.shows_saved_tensors = hasattr(self._saved_type, "data")
+        with torch.inference_mode(False), torch.enable_grad():
+            owner = torch.ones(1, device="cpu", requires_grad=True).clone()
+        node = owner.grad_fn
+        while_owned = sys.getrefcount(node)
+        del owner
+        self._native_reference = while_owned - sys.getrefcount(node)
+
+    def native_reference(self, node: Any) -> int:
+        """How many Python references a node's C++ owners have between them."""
+        return 1 if issubclass(type(node), self._function_type) else self._native_reference
 
     def is_node_type(self, cls: type) -> bool:
         if cls is self._saved_type or issubclass(cls, self._function_type):
@@ -54,7 +66,7 @@ class NodeReader:
 
 @functools.cache
 def reader() -> NodeReader:
-    return NodeReader(pytorch.loaded()._C)
+    return NodeReader(pytorch.loaded())
 
 
 def drop_graph(tensor: Any) -> bool:
