@@ -19,6 +19,7 @@ lint: $(VENV)/.dev $(VENV)/.package
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(RUN) mypy --platform win32 --cache-dir .mypy_cache/win32
 	cd labextension && $(RUN) npm run --silent lint
 
 # Installs into clean environments, and the soak.

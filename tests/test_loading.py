@@ -70,7 +70,9 @@ def test_loading_late_twice_again_and_unloading(machine):
 @pytest.mark.cuda
 def test_terminal_ipython_gets_text_and_can_be_released(machine):
     command = [*machine.prefix, sys.executable, "-m", "IPython", "--simple-prompt", "--no-banner"]
-    shell = pexpect.spawn(command[0], command[1:], env=machine.env, encoding="utf-8", timeout=60)
+    shell = pexpect.spawn(
+        command[0], command[1:], env=machine.environment({}), encoding="utf-8", timeout=60
+    )
     shell.sendline("%load_ext jupyter_gpumem")
     shell.sendline("import torch; x = torch.empty(2**27, dtype=torch.uint8, device='cuda')")
     shell.expect_exact("GPU 0  +128 MiB → 128 MiB in tensors")

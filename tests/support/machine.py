@@ -69,7 +69,10 @@ class Machine:
         self._kernels, self._processes = [], []
 
     def environment(self, settings):
-        return {**self.env, **{name: str(value) for name, value in settings.items()}}
+        merged = {**self.env, **{name: str(value) for name, value in settings.items()}}
+        if REAL:  # tests cannot set up a real card, nor a simulator that stands in for one
+            merged = os.environ | {k: v for k, v in merged.items() if not k.startswith("SIMGPU")}
+        return merged
 
     def kernel(self, load=True, torch=True, **settings):
         kernel = Kernel(self.prefix, self.environment(settings), self.folder)
