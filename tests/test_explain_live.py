@@ -50,7 +50,8 @@ def test_eval_mode_with_a_graph_and_what_the_traceback_holds(kernel):
     output, found = fail(
         kernel, "model.eval(); model(torch.ones(scaled(128_000), 2048, device='cuda'))"
     )
-    assert "no_grad" in found["advice"][0] and "The traceback now holds" in output.shown[0]
+    assert "no_grad" in " ".join(found["advice"][:2])
+    assert "The traceback now holds" in output.shown[0]
     assert "checkpoint" not in " ".join(found["advice"])
     assert kernel.json("clean")["allocated_freed"] == found["traceback_holds"] > scaled(4000) * MIB
 

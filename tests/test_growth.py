@@ -47,6 +47,14 @@ def test_a_slow_rise_waits_until_it_has_taken_a_quarter():
     assert 1000 < at < 2000
 
 
+@pytest.mark.parametrize("leap_at", [0.3, 0.5, 1.0, 2.0])
+def test_a_leap_does_not_make_a_slight_slope_a_threat(leap_at):
+    def level(at):
+        return (at * 9 + 60 * (at > leap_at)) * MIB
+
+    assert first_threat(level, 6, room=2500 * MIB) is None
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_noise_and_steps_are_no_growth(seed):
     rng = random.Random(seed)

@@ -37,6 +37,11 @@ WORKFLOWS = {
             def forward(self, x): time.sleep(0.03); return (x * 2 * 2 * 2 * 2 * 2 * 2).tanh()
         nn.Sequential(*[Slow()] * 120)(rows(scaled(25)).requires_grad_()).sum().backward()
     """,
+    "one-slow-forward-pass-that-is-kept": """
+        class Slow(nn.Tanh):
+            def forward(self, x): time.sleep(0.03); return (x * 2 * 2 * 2 * 2 * 2 * 2).tanh()
+        output = nn.Sequential(*[Slow()] * 120)(rows(scaled(30)).requires_grad_()); time.sleep(1)
+    """,
     "weights-into-a-dict": "state = {i: mib(scaled(100)) for i in pace(40, 4)}",
     "embeddings-that-fit": """
         model = mlp().eval()

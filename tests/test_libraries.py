@@ -1,5 +1,7 @@
 """Real libraries: healthy use draws no warning, and their leftovers are named and freed."""
 
+import os
+
 import pytest
 from support.machine import MIB, Machine
 
@@ -10,7 +12,10 @@ pytestmark = [pytest.mark.cuda, pytest.mark.libraries]
 def notebook(tmp_path_factory, _shared_kernel):
     _shared_kernel.close()  # a real card needs the room
     machine = Machine(
-        tmp_path_factory.mktemp("libraries"), HF_HUB_DISABLE_PROGRESS_BARS=1, USE_HUB_KERNELS=0
+        tmp_path_factory.mktemp("libraries"),
+        CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
+        HF_HUB_DISABLE_PROGRESS_BARS=1,
+        USE_HUB_KERNELS=0,
     )
     yield machine.kernel()
     machine.close()

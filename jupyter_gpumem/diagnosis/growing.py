@@ -46,7 +46,9 @@ class GrowthDetector:
         # One slow forward pass, or one `generate`, rises until it returns. A loop goes on to
         # another call, so a warning from inside a call waits for the next one.
         call = self._model_call()
-        if call is None and threat is waiting:
+        if call is None and waiting:
+            # The call is over, and its rise will show in the next windows too.
+            self._quiet_until = max(self._quiet_until, at + waiting.trend.seconds / 3)
             return None
         if call is not None and (frames.seen_before(call) or waiting is None):
             self._waiting = threat

@@ -108,8 +108,9 @@ class FloorWatch:
 
 def _rises_steadily(heights: Sequence[int]) -> bool:
     rise = heights[-1] - heights[0]
-    least_step = rise / (len(heights) - 1) / 4
-    return rise >= _LEAST_RISE and all(b - a >= least_step for a, b in pairwise(heights))
+    steps = [b - a for a, b in pairwise(heights)]
+    # One leap, as when a model is loaded, must not make a slight slope after it look steep.
+    return rise >= _LEAST_RISE and min(steps) >= rise / len(steps) / 4 and max(steps) <= rise / 2
 
 
 class Reruns:
