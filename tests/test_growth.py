@@ -78,7 +78,7 @@ def test_it_warns_while_the_cell_runs_and_names_the_holder_at_its_end(machine):
     assert "empty_cache() cannot help" in warning
     (machine.folder / "stop").touch()
     rest = kernel.collect(request)
-    assert "history['loss']" in rest.text and not growth_in(rest)
+    assert rest.text.count("history['loss']") == 1 and not growth_in(rest)
     (recorded,) = (each for each in kernel.last_cell()["warnings"] if each["kind"] == "growth")
     assert "history['loss']" in recorded["message"]
 

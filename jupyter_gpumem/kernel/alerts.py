@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..diagnosis.alert import Alert
+from ..holders.answer import Holder
 from ..ledger.account import DeviceAccount
 from ..ledger.growth import Reruns
 from ..ledger.history import CellDevice, CellWarning
@@ -102,18 +103,21 @@ class Alerts:
     def _name_what_grew(
         self, cell: RunningCell, alert: Alert, count: int | None, deadline: float
     ) -> None:
-        named = self._with_holders(
-            replace(alert, headline="What grew:", notes=()), [count], deadline
-        )
+        named = replace(alert, headline="What grew:", notes=())
+        # An empty_cache() warning just above may have done the search, and said it all.
+        above = self.current.holders[:1] if self.current and cell.warnings[-1].shown else ()
+        is_said = any(isinstance(each, Holder) and each.origin == count for each in above)
+        if is_said:
+            named = replace(named, holders=above)
+        else:
+            named = self._with_holders(named, [count], deadline)
         if not named.holders and not named.notes:
             named = replace(named, headline="What grew was freed by the end of the cell.")
             self.current = None
         document = holders.alert(named)
         first = cell.warnings[0]
         cell.warnings[0] = replace(first, message=f"{first.message}\n{text.render(document)}")
-        latest = self.current.holders[:1] if self.current and cell.warnings[-1].shown else ()
-        already_named = bool(latest) and latest == named.holders[:1]
-        if first.shown and not cell.hushed and not already_named:
+        if first.shown and not cell.hushed and not is_said:
             output.show(self._shell, document)
 
     def _with_holders(self, alert: Alert, counts: Sequence[int | None], deadline: float) -> Alert:
