@@ -34,7 +34,7 @@ def run(machine: Machine) -> Rows:
     yield ["Training loop", "Time against no tool", "Our share of CPU time", "Target"]
     kernel = machine.kernel(load=False)
     kernel.run(SET_UP)
-    watch = "%%gpuwatch\n"
+    watch, (bare, _) = "%%gpuwatch\n", _train(kernel, STEPS)
     for label, tool, steps, magic, call, limit in (
         ("control", "control", STEPS, "", "", None),
         ("tracking", OURS, STEPS, "", "", 1),
@@ -47,11 +47,11 @@ def run(machine: Machine) -> Rows:
         ("pytorch_memlab's `%mlrun`", "pytorch_memlab", STEPS, "", "%mlrun -q -f train ", None),
     ):
         rounds = []
-        for _ in range(3 if steps == STEPS and tool in (OURS, "control") else 1):
-            bare, _ = _train(kernel, STEPS)
+        for _ in range(3 if steps == STEPS else 1):
             with using(kernel, tool):
                 seconds, share = _train(kernel, steps, magic, call)
-            rounds.append((seconds / bare, share))
+            before, bare = bare, _train(kernel, STEPS)[0]
+            rounds.append((2 * seconds / (before + bare), share))
         ratio, share = map(median, zip(*rounds, strict=True))
         judged = [f"{share:.2f}%", verdict(share, limit, "%")] if limit else ["", ""]
         yield [label, f"{ratio:.2f}×", *judged]

@@ -25,7 +25,7 @@ from .watch import Options
 if TYPE_CHECKING:
     from .tracker import Tracker
 
-_PUBLISH_WHILE_RUNNING = 0.5  # seconds
+_PUBLISH_WHILE_RUNNING = 0.9  # seconds
 
 
 class GpuTracker:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 class Sampler:
     """Reading the counters holds the GIL, so the intervals are long."""
 
-    USUAL, WATCHING = 0.045, 0.015  # seconds
+    USUAL, WATCHING = 0.06, 0.018  # seconds
 
     def __init__(self, sample: Callable[[], None]) -> None:
         self._sample = sample
