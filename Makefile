@@ -13,18 +13,19 @@ demo: $(VENV)/.demo $(VENV)/.package
 
 test: lint
 	@scripts/needs cc chromium
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not long"
 
 lint: $(VENV)/.dev $(VENV)/.package
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
-	$(RUN) mypy --platform win32 --cache-dir .mypy_cache/win32
 	cd labextension && $(RUN) npm run --silent lint
 
-# Installs into clean environments, and the soak.
+# All that `test` leaves out to stay short.
 test-slow: $(VENV)/.dev $(VENV)/.package
-	$(PYTEST) -m slow
+	@scripts/needs cc chromium
+	$(RUN) mypy --platform win32 --cache-dir .mypy_cache/win32
+	$(PYTEST) -m "slow or long"
 
 # One at a time, since the tests share the real card.
 test-gpu: $(VENV)/.dev $(VENV)/.package

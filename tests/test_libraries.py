@@ -5,7 +5,7 @@ import os
 import pytest
 from support.machine import MIB, Machine
 
-pytestmark = [pytest.mark.cuda, pytest.mark.libraries]
+pytestmark = [pytest.mark.cuda, pytest.mark.libraries, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")

@@ -13,13 +13,17 @@ STORIES = {
                       "By line", "2.89 GiB is held outside"],
     "several-cards": ["loads its first card most", "first_share=0.37"],
 }  # fmt: skip
-NEEDS = {"tour": {"mib": 2600}, "several-cards": {"mib": 3000, "cards": 2}}
+MARKS = {
+    "tour": [pytest.mark.needs(mib=2600)],
+    "out-of-memory": [pytest.mark.cuda, pytest.mark.long],
+    "several-cards": [pytest.mark.needs(mib=3000, cards=2), pytest.mark.long],
+}
 
 
 @pytest.mark.parametrize(
     "path",
     [
-        pytest.param(path, id=path.stem, marks=pytest.mark.needs(**NEEDS.get(path.stem, {})))
+        pytest.param(path, id=path.stem, marks=MARKS[path.stem])
         for path in sorted(ROOT.glob("notebooks/*.ipynb"))
     ],
 )

@@ -119,6 +119,7 @@ ctypes.PyDLL(None).sleep(200)  # holds the GIL
 
 
 @pytest.mark.cuda
+@pytest.mark.long
 def test_it_polls_only_while_visible_and_leaves_an_idle_kernel_alone(machine, browser):
     lab = Lab(machine)
     page = Page(browser, lab, LEAK[:2])
@@ -169,6 +170,7 @@ def test_the_widget(machine, browser):
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 def test_no_driver_and_another_environment_each_get_a_next_step(machine, browser):
     spec = machine.folder / "data" / "kernels" / "bare"
     spec.mkdir(parents=True)
@@ -190,6 +192,7 @@ def test_no_driver_and_another_environment_each_get_a_next_step(machine, browser
     expect(page.panel).to_contain_text("runs in another environment. Install jupyter-gpumem there")
 
 
+@pytest.mark.long
 def test_no_server_extension_gets_a_next_step(machine, browser):
     lab = Lab(machine, "--ServerApp.jpserver_extensions=jupyter_gpumem=False")
     page = Page(browser, lab)
@@ -198,6 +201,7 @@ def test_no_server_extension_gets_a_next_step(machine, browser):
 
 
 @pytest.mark.cuda
+@pytest.mark.long
 def test_notebook_7(machine, browser):
     pytest.importorskip("notebook")
     page = Page(browser, Lab(machine, app="notebook"), LEAK[:2], app="notebooks")

@@ -25,10 +25,11 @@ shell = get_ipython()
 for name in ("last_value", "last_traceback", "last_exc"): vars(sys).pop(name, None)
 shell.InteractiveTB.tb = shell.displayhook._ = shell.displayhook.__ = shell.displayhook.___ = None
 shell.config.pop("GpuMem", None)
-gc.enable(); gc.collect(); gc.collect()
+gc.enable()
 if torch.cuda.is_initialized():
-    torch._C._cuda_clearCublasWorkspaces(); torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
+    torch._C._cuda_clearCublasWorkspaces()
+    for name in ("once", "twice"): torch.cuda.memory_allocated() and gc.collect()
+    torch.cuda.empty_cache(); torch.cuda.reset_peak_memory_stats()
 del shell, name
 """
 

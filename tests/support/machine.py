@@ -63,6 +63,7 @@ class Machine:
             "JUPYTER_CONFIG_DIR": str(self.folder / "config"),
             "JUPYTER_DATA_DIR": str(self.folder / "data"),
             "JUPYTER_GPUMEM_DEBUG": "1",
+            "PYTHONDONTWRITEBYTECODE": "",  # or each kernel would compile the package anew
             "PYDEVD_DISABLE_FILE_VALIDATION": "1",
             **{name: str(value) for name, value in settings.items()},
         }
