@@ -12,6 +12,7 @@ from ..probes.allocator import Counters
 from ..probes.cache_calls import CacheCalls, CacheListener
 from ..probes.nvml import Reading
 from ..probes.parallel import ParallelListener, Replication
+from ..units import MIB
 from ..views import cells as cell_views
 from ..views import findings
 from . import alerts, output
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from .tracker import Tracker
 
 _PUBLISH_WHILE_RUNNING = 0.9  # seconds
+_VISIBLE = 32 * MIB  # about a pixel of the sidebar's bar
 
 
 class GpuTracker:
@@ -40,7 +42,7 @@ class GpuTracker:
         self._free = FreeMemory()
         self._sampler = Sampler(self._sample)
         self._levels: list[Counters] = []  # as `origins` last saw them
-        self._published = (0.0, self._levels)
+        self._published = (0.0, Counters())
 
     def attach(self) -> None:
         """PyTorch has been imported, just now or before the extension was loaded."""
@@ -106,14 +108,19 @@ class GpuTracker:
             if cell.timeline:
                 cell.timeline.add(now, [each.allocated for each in levels])
             if now - self._published[0] > _PUBLISH_WHILE_RUNNING:
-                sizes = [Counters(each.allocated, each.reserved) for each in levels]
-                if sizes != self._published[1]:
-                    self._tracker.publisher.publish()
-                self._published = now, sizes
+                self._publish_if_moved(now, allocator.total(levels))
             if cell.growth is None and now - cell.started > Sampler.USUAL:
                 self.alerts.on_sample(cell, now, levels, self._cache.calls.count)
                 if cell.growth:
                     self._tracker.publisher.publish()
+
+    def _publish_if_moved(self, now: float, total: Counters) -> None:
+        """Writing the state file costs more than sampling, and a loop's level never rests."""
+        shown = self._published[1]
+        if total.reserved != shown.reserved or abs(total.allocated - shown.allocated) > _VISIBLE:
+            self._tracker.publisher.publish()
+            shown = total
+        self._published = now, shown
 
     def measure(self, cell: RunningCell, count: int | None) -> tuple[CellDevice, ...]:
         """What the cell that has just ended did to each card that it touched."""
