@@ -34,7 +34,8 @@ def run(machine: Machine) -> Rows:
     yield ["Training loop", "Time against no tool", "Our share of CPU time", "Target"]
     kernel = machine.kernel(load=False)
     kernel.run(SET_UP)
-    watch, (bare, _) = "%%gpuwatch\n", _train(kernel, STEPS)
+    watch = "%%gpuwatch\n"
+    bare, _ = _train(kernel, STEPS)
     for label, tool, steps, magic, call, limit in (
         ("control", "control", STEPS, "", "", None),
         ("tracking", OURS, STEPS, "", "", 1),

@@ -12,12 +12,13 @@ from operator import eq, is_, le, mul, not_
 from typing import Any
 
 from ..probes import tensors
+from ..units import KIB
 from .counts import other_references
 from .insides import lead_nowhere
 from .kinds import Kind
 from .notes import Notes
 
-VIEWED_BLOCK = 64 * 2**10  # the smallest that is worth copying a view out of
+VIEWED_BLOCK = 64 * KIB  # the smallest that is worth copying a view out of
 _OUTSTANDING = 16  # times the usual size
 _UNLIKE = object()
 _CONTAINERS = {id(dict), id(list), id(tuple)}

@@ -27,14 +27,14 @@ class Marks:
             found.pop(address, None)
         return found
 
-    def deleted_name(self, blocks: Collection[int]) -> str | None:
+    def deleted_name(self, blocks: dict[int, int]) -> str | None:
         by_name: Counter[str] = Counter()
-        for address in filter(blocks.__contains__, self.deleted):
+        for address in self.deleted.keys() & blocks.keys():
             by_name[self.deleted[address]] += self._blocks.sizes[address]
         return by_name.most_common(1)[0][0] if by_name else None
 
-    def pins(self, blocks: Collection[int]) -> int:
-        return sum(n for address, n in self._pinning.items() if address in blocks)
+    def pins(self, blocks: dict[int, int]) -> int:
+        return sum(self._pinning[address] for address in self._pinning.keys() & blocks.keys())
 
     def origin(self, blocks: Collection[int]) -> int | None:
         """The first cell by the end of which over half of these bytes were there."""

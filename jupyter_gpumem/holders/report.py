@@ -113,13 +113,12 @@ class _Report:
 
     def _shares(self, wanted: set[int] | None) -> list[tuple[Claim, int, dict[int, int]]]:
         """Each named claim's blocks on each card, largest first."""
-        shares = []
+        shares, is_only_card = [], len(self._blocks.on_card) == 1
         for claim in filter(self._is_asked_for, self._claims.all):
             blocks = claim.blocks
             if wanted is not None:
                 blocks = {address: node for address, node in blocks.items() if address in wanted}
             for device, on_card in self._blocks.on_card.items():
-                is_only_card = len(self._blocks.on_card) == 1
                 here = blocks if is_only_card else {a: n for a, n in blocks.items() if a in on_card}
                 shares += [(claim, device, here)] if here else []
         return sorted(shares, key=lambda share: -self._blocks.bytes_of(share[2]))

@@ -137,7 +137,8 @@ class Origins:
                 address = 0 if storage is None else reader.address(storage)
                 if address:
                     witness = self._witnesses.get(address) or found.get(address)
-                    witness = witness or found.setdefault(address, Witness(storage))
+                    if witness is None:
+                        witness = found[address] = Witness(storage)
                     witness.name = witness.name or (None if name == "_" else name)
         return found
 
