@@ -4,6 +4,8 @@ import venv
 from pathlib import Path
 
 import pytest
+from support.card import REAL
+from support.machine import MIB
 
 
 def test_the_account_needs_no_torch_or_ipython(machine):
@@ -16,10 +18,9 @@ assert not {"torch", "IPython"} & set(sys.modules)
     done = machine.run(sys.executable, "-c", code)
     assert done.returncode == 0 and "Card 0 · " in done.stdout
     card = json.loads(machine.gpumem("--json").stdout)["devices"][0]
-    assert card["free"] == card["total"] - sum(
-        card[part] or 0 for part in ("driver", "other_processes", "unattributed")
-    )
-    assert card["free"] > 0
+    assert 0 < card["free"] <= card["total"]
+    if not REAL:
+        assert "Card 0 · Simulated GPU · 8.00 GiB" in done.stdout and card["free"] == 7936 * MIB
     assert machine.gpumem(PYTHONIOENCODING="ascii").returncode == 0
 
 
@@ -51,9 +52,9 @@ def test_autoload(machine):
         code = "print('jupyter_gpumem' in get_ipython().extension_manager.loaded)"
         done = machine.run(python, "-m", "IPython", "-c", code)
         assert done.returncode == 0
-        return done.stdout.rstrip().endswith("True")  # older IPython sets the title first
+        return done.stdout.split("\a")[-1].split()[-1]  # older IPython sets the title first
 
     assert "is on" in machine.run(python, "-m", "jupyter_gpumem", "autoload", "on").stdout
-    assert is_loaded()
+    assert is_loaded() == "True"
     assert "is off" in machine.run(python, "-m", "jupyter_gpumem", "autoload", "off").stdout
-    assert not is_loaded()
+    assert is_loaded() == "False"

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support.card import REAL
 from support.machine import MIB
 
 pytestmark = pytest.mark.cuda
@@ -37,7 +38,7 @@ def test_one_finding_for_one_fault(machine, settings, expected):
 def test_a_wrong_allocator_setting(machine, setting, expected):
     answer = json.loads(machine.gpumem("doctor", "--json", PYTORCH_CUDA_ALLOC_CONF=setting).stdout)
     (error,) = (each for each in problems(answer) if each.startswith("error"))
-    assert expected in error
+    assert expected in error and (REAL or problems(answer) == [error])
 
 
 @pytest.mark.simulated

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from support.card import REAL
 from support.machine import GIB, MIB
 
 from jupyter_gpumem.ledger.growth import Floor, FloorWatch
@@ -74,7 +75,7 @@ def test_it_warns_while_the_cell_runs_and_names_the_holder_at_its_end(machine):
     request = kernel.send(LEAKING_LOOP)
     during = kernel.collect(request, until=growth_in)
     (warning,) = growth_in(during)
-    assert during.status == "" and "iB/s" in warning and "full in" in warning
+    assert during.status == "" and ("iB/s" if REAL else "MiB/s") in warning and "full in" in warning
     assert "empty_cache() cannot help" in warning
     (machine.folder / "stop").touch()
     rest = kernel.collect(request)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.card import scaled
+from support.card import REAL, scaled
 from support.machine import MIB
 from torch.nn.functional import cross_entropy
 
@@ -139,3 +139,4 @@ def test_data_parallel_on_a_full_gpu_0(machine):
         machine.kernel(), "nn.DataParallel(nn.Linear(8, 8).cuda())(torch.ones(8, 8));"
     )
     assert re.search(r"other processes hold [\d.]+ GiB of its [\d.]+ GiB", warning)
+    assert REAL or "other processes hold 5.18 GiB of its 8.00 GiB" in warning
