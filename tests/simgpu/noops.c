@@ -1,12 +1,12 @@
 /* Runtime and driver calls that only compute or order work: here they succeed and do nothing. */
 #define NOOP(name) int name() { return 0; }
 
-NOOP(__cudaGetKernel) NOOP(__cudaLaunchKernel) NOOP(cudaLaunchKernel) NOOP(cudaLaunchKernelExC)
+NOOP(__cudaGetKernel) NOOP(cudaLaunchKernelExC)
 NOOP(cudaFuncSetAttribute) NOOP(cudaKernelSetAttributeForDevice) NOOP(cudaEventQuery)
 NOOP(cudaEventRecord) NOOP(cudaEventRecordWithFlags) NOOP(cudaEventSynchronize)
 NOOP(cudaStreamDestroy) NOOP(cudaStreamQuery) NOOP(cudaStreamSynchronize)
 NOOP(cudaStreamWaitEvent) NOOP(cudaHostRegister)
-NOOP(cudaHostUnregister) NOOP(cudaGraphDestroy) NOOP(cudaGraphExecDestroy) NOOP(cudaGraphLaunch)
+NOOP(cudaHostUnregister) NOOP(cudaGraphDestroy) NOOP(cudaGraphExecDestroy)
 NOOP(cudaGraphRetainUserObject) NOOP(cudaUserObjectCreate) NOOP(cudaUserObjectRelease)
 NOOP(cudaDeviceGetGraphMemAttribute)
 NOOP(cudaDeviceSetGraphMemAttribute) NOOP(cudaMemPoolSetAccess)

@@ -11,6 +11,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "graphs.h"
 #include "ledger.h"
 
 typedef struct { void *address; size_t bytes; int device; } Allocation;
@@ -22,6 +23,7 @@ static __thread cudaError_t last_error;
 static cudaStream_t capturing;
 static unsigned long long capture_id;
 static int driver_pid, capture_broken;
+static cudaError_t sticky_error;
 static __thread enum cudaStreamCaptureMode thread_mode;
 static void *allocations;
 static Pool pools[MAX_CARDS];
@@ -29,6 +31,8 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static cudaError_t fail(cudaError_t code) { return last_error = code; }
 static void *new_handle(void) { return calloc(1, 64); }
+
+int is_captured(void *stream) { return stream && stream == capturing; }
 
 static cudaError_t unsafe_in_capture(void) {
   if (!capturing || thread_mode == cudaStreamCaptureModeRelaxed) return 0;
@@ -62,7 +66,7 @@ static int device_count(void) { /* the mask is read once, as the real driver rea
 static cudaError_t open_context(int device) {
   if (device < 0 || device >= device_count()) return fail(cudaErrorInvalidDevice);
   if (driver_pid != getpid()) return fail(cudaErrorInitializationError);
-  if (setting("SIMGPU_STICKY_ERROR", 0)) return fail(setting("SIMGPU_STICKY_ERROR", 0));
+  if (setting("SIMGPU_STICKY_ERROR", sticky_error)) return fail(setting("SIMGPU_STICKY_ERROR", sticky_error));
   pthread_mutex_lock(&lock);
   if (!has_context[device])
     has_context[device] = charge(visible[device], setting("SIMGPU_CONTEXT_MIB", 300) * MIB);
@@ -117,9 +121,35 @@ cudaError_t cudaDeviceGetAttribute(int *out, enum cudaDeviceAttr what, int devic
 
 /* Memory */
 
+/* Ranges that overlap compare equal, so a range of one byte finds the allocation around it. */
 static int by_address(const void *a, const void *b) {
-  char *x = ((Allocation *)a)->address, *y = ((Allocation *)b)->address;
-  return (x > y) - (x < y);
+  const Allocation *x = a, *y = b;
+  if ((char *)x->address + x->bytes <= (char *)y->address) return -1;
+  return (char *)y->address + y->bytes <= (char *)x->address;
+}
+
+int is_device_address(const void *address) {
+  pthread_mutex_lock(&lock);
+  int found = tfind(&(Allocation){(void *)address, 1}, &allocations, by_address) != NULL;
+  pthread_mutex_unlock(&lock);
+  return found;
+}
+
+static void remember(void *address, size_t bytes) {
+  Allocation *made = malloc(sizeof *made);
+  *made = (Allocation){address, bytes, current};
+  pthread_mutex_lock(&lock);
+  tsearch(made, &allocations, by_address);
+  pthread_mutex_unlock(&lock);
+}
+
+static Allocation *forget(void *address) {
+  pthread_mutex_lock(&lock);
+  Allocation **found = tfind(&(Allocation){address, 1}, &allocations, by_address);
+  Allocation *gone = found && (*found)->address == address ? *found : NULL;
+  if (gone) tdelete(gone, &allocations, by_address);
+  pthread_mutex_unlock(&lock);
+  return gone;
 }
 
 static void *reserve(size_t bytes) {
@@ -137,10 +167,12 @@ cudaError_t cudaMalloc(void **out, size_t bytes) {
   bytes = (bytes + 2 * MIB - 1) / (2 * MIB) * (2 * MIB);
   if (bytes > card_total(visible[current]) || !charge(visible[current], bytes))
     return fail(cudaErrorMemoryAllocation);
-  Allocation *made = malloc(sizeof *made);
-  *made = (Allocation){*out = reserve(bytes), bytes, current};
+  if (!(*out = reserve(bytes))) { /* device memory counts against RLIMIT_AS on a real machine too */
+    charge(visible[current], -bytes);
+    return fail(cudaErrorMemoryAllocation);
+  }
+  remember(*out, bytes);
   pthread_mutex_lock(&lock);
-  tsearch(made, &allocations, by_address);
   if ((pools[current].used += bytes) > pools[current].peak) pools[current].peak = pools[current].used;
   pthread_mutex_unlock(&lock);
   return 0;
@@ -149,12 +181,12 @@ cudaError_t cudaMalloc(void **out, size_t bytes) {
 cudaError_t cudaFree(void *address) {
   if (!address) return open_context(current);
   if (unsafe_in_capture()) return last_error;
-  pthread_mutex_lock(&lock);
-  Allocation **found = tfind(&(Allocation){address}, &allocations, by_address);
-  Allocation *gone = found ? *found : NULL;
-  if (gone) tdelete(gone, &allocations, by_address), pools[gone->device].used -= gone->bytes;
-  pthread_mutex_unlock(&lock);
+  Allocation *gone = forget(address);
   if (!gone) return fail(cudaErrorInvalidValue);
+  pthread_mutex_lock(&lock);
+  pools[gone->device].used -= gone->bytes;
+  pthread_mutex_unlock(&lock);
+  graphs_lose(address, gone->bytes);
   munmap(address, gone->bytes);
   charge(visible[gone->device], -gone->bytes);
   free(gone);
@@ -181,11 +213,19 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind
   return 0;
 }
 
-cudaError_t cudaMemsetAsync(void *to, int value, size_t n, cudaStream_t s) { return cudaMemset(to, value, n); }
-cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n, enum cudaMemcpyKind kind, cudaStream_t s) { return cudaMemcpy(to, from, n, kind); }
+cudaError_t cudaMemsetAsync(void *to, int value, size_t n, cudaStream_t s) {
+  if (is_captured(s)) graph_uses(to);
+  return cudaMemset(to, value, n);
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n, enum cudaMemcpyKind kind, cudaStream_t s) {
+  if (is_captured(s)) graph_uses(to), graph_uses(from);
+  return cudaMemcpy(to, from, n, kind);
+}
+
 cudaError_t cudaMemcpyPeerAsync(void *to, int a, const void *from, int b, size_t n, cudaStream_t s) { return cudaMemcpy(to, from, n, cudaMemcpyDeviceToDevice); }
 cudaError_t cudaMallocAsync(void **out, size_t bytes, cudaStream_t s) { return cudaMalloc(out, bytes); }
-cudaError_t cudaFreeAsync(void *address, cudaStream_t s) { return cudaFree(address); }
+cudaError_t cudaFreeAsync(void *address, cudaStream_t s) { return is_captured(s) ? 0 : cudaFree(address); }
 cudaError_t cudaHostAlloc(void **out, size_t bytes, unsigned flags) { return posix_memalign(out, 4096, bytes) ? fail(cudaErrorMemoryAllocation) : 0; }
 cudaError_t cudaFreeHost(void *address) { free(address); return 0; }
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *p) { memset(out, 0, sizeof *out); return 0; }
@@ -195,12 +235,14 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const vo
 cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *out, int device) { *out = (void *)&pools[device]; return 0; }
 
 cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr what, void *out) {
+  if (unsafe_in_capture()) return last_error;
   if (what == cudaMemPoolAttrUsedMemCurrent || what == cudaMemPoolAttrReservedMemCurrent) *(uint64_t *)out = ((Pool *)pool)->used;
   if (what == cudaMemPoolAttrUsedMemHigh || what == cudaMemPoolAttrReservedMemHigh) *(uint64_t *)out = ((Pool *)pool)->peak;
   return 0;
 }
 
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr what, void *value) {
+  if (unsafe_in_capture()) return last_error;
   if (what == cudaMemPoolAttrUsedMemHigh) ((Pool *)pool)->peak = ((Pool *)pool)->used;
   return 0;
 }
@@ -214,16 +256,30 @@ cudaError_t cudaEventCreate(cudaEvent_t *out) { *out = new_handle(); return 0; }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned f) { return cudaEventCreate(out); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { free(event); return 0; }
 cudaError_t cudaEventElapsedTime(float *out, cudaEvent_t a, cudaEvent_t b) { *out = 0; return 0; }
-cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode m) { capturing = s; capture_id++; return 0; }
+cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode m) { graph_begin(); capturing = s; capture_id++; return 0; }
 cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *out) { *out = s && s == capturing; return 0; }
 cudaError_t cudaGraphGetNodes(cudaGraph_t g, cudaGraphNode_t *nodes, size_t *count) { *count = 1; return 0; }
-cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t g, unsigned long long f) { *out = new_handle(); return 0; }
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t g, unsigned long long f) { *out = (cudaGraphExec_t)g; return 0; }
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *out, const void *f, int n, size_t s, unsigned flags) { *out = 4; return 0; }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t s, cudaGraph_t *out) {
   int broken = capture_broken;
-  capturing = NULL, capture_broken = 0, *out = new_handle();
+  capturing = NULL, capture_broken = 0, *out = graph_end();
   return broken ? fail(cudaErrorStreamCaptureInvalidated) : 0;
+}
+
+/* A real card reports the fault at the next synchronisation, and at every call after that. */
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t s) {
+  return graph_is_stale(graph) ? fail(sticky_error = cudaErrorIllegalAddress) : 0;
+}
+
+cudaError_t cudaLaunchKernel(const void *f, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t s) {
+  if (is_captured(s)) graph_uses_arguments(arguments);
+  return 0;
+}
+
+cudaError_t __cudaLaunchKernel(const void *f, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t s) {
+  return cudaLaunchKernel(f, grid, block, arguments, shared, s);
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode) {
@@ -265,10 +321,15 @@ int cuDeviceGet(int *out, int device) { *out = device; return 0; }
 int cuDeviceGetAttribute(int *out, int what, int device) { *out = 0; return 0; }
 int cuDriverGetVersion(int *out) { return cudaDriverGetVersion(out); }
 int cuGetErrorString(int code, const char **out) { *out = cudaGetErrorString(code); return 0; }
-int cuMemAddressReserve(void **out, size_t bytes, size_t align, void *hint, uint64_t f) { return (*out = reserve(bytes)) ? 0 : 2; }
-int cuMemAddressFree(void *address, size_t bytes) { return munmap(address, bytes); }
-int cuMemUnmap(void *address, size_t bytes) { return madvise(address, bytes, MADV_DONTNEED); }
+int cuMemAddressFree(void *address, size_t bytes) { free(forget(address)); return munmap(address, bytes); }
+int cuMemUnmap(void *address, size_t bytes) { graphs_lose(address, bytes); return madvise(address, bytes, MADV_DONTNEED); }
 int cuMemGetAllocationGranularity(size_t *out, const void *properties, int option) { *out = 2 * MIB; return 0; }
+
+int cuMemAddressReserve(void **out, size_t bytes, size_t align, void *hint, uint64_t f) {
+  if (!(*out = reserve(bytes))) return 2;
+  remember(*out, bytes);
+  return 0;
+}
 
 int cuMemCreate(Allocation **out, size_t bytes, const int *properties, uint64_t flags) {
   int device = properties[3]; /* CUmemAllocationProp.location.id */
