@@ -19,6 +19,7 @@ lint: $(VENV)/.dev $(VENV)/.package
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(RUN) lint-imports
 	cd labextension && $(RUN) npm run --silent lint
 
 # All that `test` leaves out to stay short.

@@ -4,7 +4,7 @@ The names in `__all__` are the public interface. Every submodule is private.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from .api import (
     account,
@@ -22,7 +22,6 @@ from .api import (
     quiet,
     release,
     why,
-    widget,
 )
 from .errors import GpumemError
 
@@ -66,27 +65,42 @@ _RECIPES = {
 def __getattr__(name: str) -> Any:
     if name not in _RECIPES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".recipes.{_RECIPES[name]}", __name__), name)
+    try:
+        return getattr(importlib.import_module(f".recipes.{_RECIPES[name]}", __name__), name)
+    except ImportError as error:
+        problem = f"{name} needs PyTorch, which cannot be imported: {error}"
+
+    def unavailable(*args: object, **kwargs: object) -> NoReturn:
+        raise GpumemError(problem)
+
+    return unavailable  # so that `from jupyter_gpumem import *` works without PyTorch
+
+
+def widget() -> Any:
+    """An ipywidget with this notebook's memory, and Clean and Release buttons."""
+    from .frontends.ipython.widget import MemoryWidget
+
+    extension = _extension().loaded()
+    return MemoryWidget(extension.frontend, extension.hooks).box
+
+
+def _extension() -> Any:
+    """Imported late, since the terminal and scripts have no use for IPython."""
+    return importlib.import_module(".frontends.ipython.extension", __name__)
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from .kernel import extension
-
-    extension.load(shell)
+    _extension().load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    from .kernel import extension
-
-    extension.unload(shell)
+    _extension().unload(shell)
 
 
 def _panel(request: str) -> Any:
     """The sidebar's way into a kernel. Sidebars of other versions call it too."""
-    from .kernel import panel
-
-    return panel.answer(request)
+    return _extension().loaded().frontend.panel.answer(request)
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:
-    return [{"module": "jupyter_gpumem.server"}]
+    return [{"module": "jupyter_gpumem.frontends.server"}]

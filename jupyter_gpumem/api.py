@@ -1,44 +1,49 @@
-"""Each command as a function that returns its result. Modules load when first needed."""
-
-from __future__ import annotations
+"""Each command as a function that returns its result: thin calls on the current session."""
 
 import functools
-import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+from .actions import kill as killing
+from .actions import pick as picking
+from .actions import release as releasing
+from .actions.reclaim import reclaim
+from .diagnosis.doctor import check_up
+from .diagnosis.errors.explain import explain_text
 from .errors import GpumemError
-
-if TYPE_CHECKING:
-    from .actions.kill import Killed
-    from .actions.pick import Picked
-    from .actions.reclaim import Command, Reclaimed
-    from .actions.release import Release
-    from .diagnosis.doctor import Checkup
-    from .diagnosis.explain import Explanation
-    from .holders.answer import Holders
-    from .kernel.tracker import Tracker
-    from .ledger.account import Account
-    from .ledger.history import History
-    from .ledger.residents import Residents
+from .render.wording import MAGICS, PYTHON
+from .results.accounts import Account, Residents
+from .results.actions import Killed, Picked, Reclaimed, Release, Verb
+from .results.cells import History
+from .results.diagnoses import Checkup, Explanation
+from .results.fixes import Wording
+from .results.holders import Holders
+from .script import Script
+from .session import Session
+from .system import nvml_thread
+from .tracking import gpu_processes, own_account
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _tracker() -> Tracker:
-    """The kernel's tracker, which starts now if the extension was not loaded."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if shell is None:
-        raise GpumemError("This works only in IPython or a Jupyter kernel.")
-    from .kernel import tracker
+def _shell() -> Any:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
-    if tracker.active is None:
+
+def current_session() -> Session:
+    """In IPython this loads the extension if need be. In a script it patches and starts nothing."""
+    if shell := _shell():
         shell.extension_manager.load_extension(__package__)
-    assert tracker.active is not None
-    return tracker.active
+    if Session.current is None:
+        Session.current = Session(Script())
+    return Session.current
+
+
+def _wording() -> Wording:
+    return MAGICS if _shell() else PYTHON
 
 
 def _leaving_no_trace(function: Callable[P, R]) -> Callable[P, R]:
@@ -46,50 +51,47 @@ def _leaving_no_trace(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        outer = sys.exc_info()[1]
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)
+            ours: BaseException | None = error
+            while ours is not None and ours is not outer:
+                traceback.clear_frames(ours.__traceback__)
+                ours = ours.__context__
             raise
 
     return wrapper
 
 
+def _check_names(names: Sequence[object]) -> None:
+    if not all(type(name) is str for name in names):
+        raise GpumemError('Give the name of the variable, as in "model", and not its value.')
+
+
 def account() -> Account:
     """Where each card's memory is."""
-    from .ledger import own_account
-
     return own_account.read()
 
 
 def cells() -> History:
     """What each cell has done to memory, oldest first."""
-    from .ledger.history import History
-
-    return History(tuple(_tracker().cells))
+    return History(tuple(current_session().cells))
 
 
 @_leaving_no_trace
 def why(name: str | None = None) -> Holders:
     """What holds the allocated memory, or one variable's part of it."""
-    from .holders.report import find_holders
-
-    tracker = _tracker()
-    return find_holders(
-        tracker.shell, tracker.gpu.origins, _as_names([name])[0] if name is not None else None
-    )
+    if name is not None:
+        _check_names([name])
+    session = current_session()
+    return session.finder.find(name, progress=session.frontend.show_progress)
 
 
-def _as_names(names: Sequence[object]) -> list[str]:
-    if not all(type(name) is str for name in names):
-        raise GpumemError('Give the name of the variable, as in "model", and not its value.')
-    return list(map(str, names))
-
-
-def _reclaim(command: Command, names: Sequence[str], dry_run: bool) -> Reclaimed:
-    from .actions.reclaim import reclaim
-
-    return reclaim(_tracker().shell, command, _as_names(names), dry_run)
+def _reclaim(verb: Verb, names: Sequence[str], dry_run: bool) -> Reclaimed:
+    _check_names(names)
+    frontend = current_session().frontend
+    return reclaim(frontend.roots, verb, names, dry_run, frontend.show_progress)
 
 
 @_leaving_no_trace
@@ -118,85 +120,62 @@ def offload(*names: str, dry_run: bool = False) -> Reclaimed:
 
 @_leaving_no_trace
 def free(*names: str, dry_run: bool = False) -> Reclaimed:
-    """Delete these variables and IPython's hidden references to their memory."""
+    """Delete these variables and the hidden references to their memory."""
     return _reclaim("free", names, dry_run)
 
 
 def release(*, dry_run: bool = False) -> Release:
     """End this process and its descendants. Only a dry run returns."""
-    from .actions import release
-    from .kernel import output
-    from .views import cards
-
-    shell = _tracker().shell
-    result = release.plan(shell, dry_run)
+    frontend = current_session().frontend
+    result = releasing.plan(frontend.roots, dry_run)
     if not dry_run:
-        output.show(shell, cards.release(result))
-        release.carry_out(shell)
-        raise release.Released
+        frontend.show(result)
+        frontend.end_process()
     return result
-
-
-def _aliases() -> dict[int, int]:
-    from .ledger import own_account
-    from .probes import nvml_thread
-
-    uses = own_account.uses()
-    own = own_account.entry.identify(nvml_thread.read(), uses) if uses else None
-    return {own: os.getpid()} if own else {}
 
 
 def processes() -> Residents:
     """Who is on the cards."""
-    from .ledger.residents import census
-    from .probes import nvml_thread
-
-    return census(nvml_thread.read(), _aliases())
+    reading = nvml_thread.read()
+    return gpu_processes.identify(reading, own_account.aliases(reading))
 
 
 def kill(pid: int, *, dry_run: bool = False) -> Killed:
     """End one of your own GPU processes, or the children that keep a dead one's memory."""
-    from .actions.kill import kill
-
-    return kill(pid, dry_run, aliases=_aliases())
+    aliases = own_account.aliases(nvml_thread.read())
+    return killing.kill(pid, _wording(), dry_run, aliases=aliases)
 
 
 def explain(text: str | None = None) -> Explanation:
-    """The cause of the error in `text`, or of this kernel's last GPU error."""
-    from .diagnosis.explain import Explanation, explain_text
-
+    """The cause of the error in `text`, or else of this process's last GPU error."""
     if text is not None:
-        return explain_text(str(text))
-    return _tracker().gpu.errors.last() or Explanation(
-        None, summary="No cell has failed with a GPU error."
-    )
+        return explain_text(str(text), _wording())
+    diagnoser = current_session().diagnoser
+    # No span has seen an error that is being handled now, or one from before the session.
+    error = sys.exc_info()[1]
+    if error is None and diagnoser.last is None:
+        error = getattr(sys, "last_value", None)
+    if error is not None:
+        diagnoser.diagnose(error)
+    return diagnoser.last or Explanation(None, summary="Nothing has failed with a GPU error.")
 
 
 def doctor() -> Checkup:
     """Check the set-up, without starting CUDA."""
-    from .diagnosis.doctor import check_up
-
-    return check_up()
+    return check_up(_wording())
 
 
 def pick(count: int = 1) -> Picked:
     """Restrict this process to the freest cards. CUDA must not have started."""
-    from .actions.pick import pick
-
-    return pick(count, apply=True)
+    return picking.pick(count, apply=True)
 
 
 def quiet(level: str = "footers") -> dict[str, bool]:
     """Show no footers ("footers"), no warnings either ("all"), or both again ("off")."""
     if level not in ("footers", "all", "off"):
         raise GpumemError(f"quiet takes all or off, not {level!r}.")
-    settings = _tracker().settings
-    settings.footers, settings.warnings = level == "off", level != "all"
+    settings = current_session().frontend.settings
+    settings.footers = level == "off"
+    if level != "footers":
+        settings.warnings = level == "off"
     return {"footers": settings.footers, "warnings": settings.warnings}
-
-
-def widget() -> Any:
-    """An ipywidget with this notebook's memory, and Clean and Release buttons."""
-    from .kernel.widget import MemoryWidget
-
-    return MemoryWidget(_tracker()).box

@@ -15,8 +15,9 @@ def size(n: float | None) -> str:
         n /= KIB
         if abs(n) < 1023.5 or unit == "TiB":
             break
-    digits = 2 if abs(n) < 9.995 else 1 if abs(n) < 99.95 else 0
-    return f"{n:.{digits}f} {unit}"
+    if abs(n) < 9.995:
+        return f"{n:.2f} {unit}"
+    return f"{n:.1f} {unit}" if abs(n) < 99.95 else f"{n:.0f} {unit}"
 
 
 def signed(n: int | None) -> str:
@@ -37,5 +38,9 @@ def duration(seconds: float) -> str:
 
 def listed(items: Sequence[str], most: int = 3) -> str:
     """`a, b and c`, or `a, b, c and 4 more`."""
-    shown = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else list(items)
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+    shown = list(items[:most])
+    if len(items) > most:
+        shown.append(f"{len(items) - most:,} more")
+    if len(shown) < 2:
+        return "".join(shown)
+    return f"{', '.join(shown[:-1])} and {shown[-1]}"

@@ -1,22 +1,16 @@
 """Load the extension in every IPython and kernel of this environment."""
 
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import GpumemError
+from ..results.actions import Autoload
 
 _STARTUP = """\
 # Written by `gpumem autoload on`, and removed by `gpumem autoload off`.
 if __import__("importlib.util").util.find_spec("jupyter_gpumem"):
     get_ipython().extension_manager.load_extension("jupyter_gpumem")
 """
-
-
-@dataclass(frozen=True)
-class Autoload:
-    enabled: bool
-    path: str
 
 
 def autoload(enable: bool | None) -> Autoload:

@@ -2,62 +2,59 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import psutil
 
 from ..errors import GpumemError
-from ..ledger.residents import Resident, census
-from ..probes import driver_users, lineage, nvml_thread, processes
-from ..probes.nvml import Reading
-from . import ending
+from ..results.accounts import Resident
+from ..results.actions import Killed
+from ..results.fixes import Wording
+from ..system import driver_users, lineage, nvml_thread, processes
+from ..system.nvml import Reading
+from ..tracking import gpu_processes
+from . import terminate
 
 _GRACE = 2.0  # seconds, for a script to save its work
 _DRIVER_CLEANUP = 3.0
 
 
-@dataclass(frozen=True)
-class Killed:
-    pid: int
-    dry_run: bool
-    ended: tuple[int, ...]
-    freed: int | None
-    name: str | None
-
-
 def kill(
     pid: int,
+    wording: Wording,
     dry_run: bool = False,
     started: float | None = None,
     aliases: Mapping[int, int] | None = None,
     read: Callable[[], Reading] = nvml_thread.read,
 ) -> Killed:
     """With `started`, refuse unless it is still the process that the user was shown."""
-    found = census(read(), aliases)
+    found = gpu_processes.identify(read(), aliases)
     entries = [each for each in found.processes if each.pid == pid]
     if not entries:
         why = f": {found.notes[0]}" if found.notes else ""
         raise GpumemError(f"NVML does not list process {pid} as holding GPU memory{why}.")
     entry = entries[0]
+    if entry.local_pid == os.getpid():
+        raise GpumemError(
+            f"Process {pid} is this one: use {wording.mention('release').strip('`')}."
+        )
     targets = _targets(entry, started)
     sizes = [each.bytes for each in entries]
-    freed = None if None in sizes else sum(filter(None, sizes))
+    freed = None if None in sizes else sum(size or 0 for size in sizes)
     if not dry_run:
-        if survivors := ending.end(targets, _GRACE):
+        if survivors := terminate.end(targets, _GRACE):
             raise GpumemError(f"Process {survivors[0].pid} is stuck in the driver and did not end.")
 
         def is_unlisted() -> bool:
             return not any(pid in (card.processes or ()) for card in read().cards)
 
-        freed = freed if ending.wait_until(is_unlisted, _DRIVER_CLEANUP) else 0
+        if not terminate.wait_until(is_unlisted, _DRIVER_CLEANUP):
+            freed = 0
     ended = tuple(each.pid for each in targets)
     return Killed(pid, dry_run, ended, freed, entry.notebook or entry.name)
 
 
 def _targets(entry: Resident, started: float | None) -> list[psutil.Process]:
     pid = entry.pid
-    if entry.local_pid == os.getpid():
-        raise GpumemError(f"Process {pid} is this one. In a kernel, use %gpumem release.")
     if not entry.kept_by and entry.local_pid != pid:
         raise GpumemError(
             f"NVML's pid {pid} may be the host's, or another container's: "
@@ -65,11 +62,10 @@ def _targets(entry: Resident, started: float | None) -> list[psutil.Process]:
         )
     if not entry.mine:
         raise GpumemError(f"Process {pid} belongs to {entry.user or 'another user'}, not to you.")
-    targets = [p for p in map(processes.find, entry.kept_by or [pid]) if p is not None]
+    targets = [found for each in entry.kept_by or [pid] if (found := processes.find(each))]
     oldest = min((processes.describe(each).started for each in targets), default=None)
-    if oldest is None or any(
-        t is not None and abs(t - oldest) > 0.005 for t in (entry.started, started)
-    ):
+    expected = [time for time in (entry.started, started) if time is not None]
+    if oldest is None or not all(abs(time - oldest) <= 0.005 for time in expected):
         raise GpumemError(f"Process {pid} has ended or been replaced since it was listed.")
     if not entry.kept_by:  # its forks would keep its memory as orphans
         users = driver_users.DriverUsers()

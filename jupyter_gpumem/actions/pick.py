@@ -1,31 +1,16 @@
 """Choose the freest cards, by UUID, since CUDA and NVML number them differently."""
 
 import os
-from dataclasses import dataclass
 
-from ..diagnosis import mask
 from ..errors import GpumemError
-from ..probes import cuda_driver, nvml_thread
-from ..probes.cuda_driver import MASK
-from ..probes.nvml import Card
+from ..pytorch import cuda_driver
+from ..results.actions import Picked, PickedCard
+from ..system import mask, nvml_thread
+from ..system.mask import MASK
+from ..system.nvml import Card
 from ..units import counted
 
 _replaced: dict[str, str | None] = {}  # for each mask that we set, the one that the user had
-
-
-@dataclass(frozen=True)
-class PickedCard:
-    nvml_index: int
-    uuid: str
-    name: str
-    free: int
-
-
-@dataclass(frozen=True)
-class Picked:
-    value: str  # for CUDA_VISIBLE_DEVICES
-    devices: tuple[PickedCard, ...]
-    applied: bool
 
 
 def pick(count: int, apply: bool) -> Picked:
@@ -44,12 +29,11 @@ def pick(count: int, apply: bool) -> Picked:
     allowed = _allowed(reading.cards, given)
     cards = [PickedCard(c.number, c.uuid, c.name, c.free) for c in allowed if c.free is not None]
     if len(cards) < count:
-        problem = next((card.problem for card in allowed if card.problem), None)
-        reason = problem or (f"{MASK} is {given!r}" if given is not None else None)
-        raise GpumemError(
-            f"Asked for {counted(count, 'card')}, with {len(cards)} to choose from"
-            + (f": {reason}." if reason else ".")
-        )
+        reasons = [card.problem for card in allowed if card.problem]
+        if given is not None:
+            reasons.append(f"{MASK} is {given!r}")
+        asked = f"Asked for {counted(count, 'card')}, with {len(cards)} to choose from"
+        raise GpumemError(": ".join([asked, *reasons[:1]]) + ".")
     chosen = tuple(sorted(cards, key=lambda card: -card.free)[:count])
     value = ",".join(card.uuid for card in chosen)
     if apply:

@@ -4,16 +4,16 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
 
-from ..ledger import own_account
-from ..ledger.residents import census
-from ..probes import allocator, cuda_driver, nvml_thread, pytorch
-from ..probes.cuda_driver import MASK
-from ..probes.nvml import Reading
+from ..pytorch import allocator, cuda_driver, memory_map, runtime
+from ..results.diagnoses import Checkup, Finding
+from ..results.fixes import Wording
+from ..system import mask, nvml_thread
+from ..system.mask import MASK
+from ..system.nvml import Reading
+from ..tracking import gpu_processes, own_account
 from ..units import counted, size
-from . import frameworks, mask
+from . import frameworks
 
 _ALLOCATOR_OPTIONS = {
     "backend": "native|cudaMallocAsync",
@@ -30,25 +30,14 @@ _ALLOCATOR_OPTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Finding:
-    level: Literal["ok", "warning", "error"]
-    message: str
-
-
-@dataclass(frozen=True)
-class Checkup:
-    findings: tuple[Finding, ...]
-
-
-def check_up() -> Checkup:
+def check_up(wording: Wording) -> Checkup:
     reading = nvml_thread.read()
-    checks = (_build(), _nvml(reading), _mask(reading), _allocator(), _memory_use(reading))
+    checks = (_build(), _nvml(reading), _mask(reading), _allocator(), _use(reading, wording))
     return Checkup(tuple(finding for check in checks for finding in check))
 
 
 def _build() -> Iterator[Finding]:
-    build, driver = pytorch.installed_build(), nvml_thread.driver()
+    build, driver = runtime.installed_build(), nvml_thread.driver()
     if build is None:
         yield Finding("warning", f"PyTorch is not installed for {sys.executable}.")
     elif build.hip:
@@ -87,11 +76,9 @@ def _mask(reading: Reading) -> Iterator[Finding]:
     setting = f"{MASK} is not set" if text is None else f"{MASK} is {text!r}"
     if not reading.cards or "MIG-" in (text or ""):
         return
-    parsed = (
-        mask.Mask(list(reading.cards), None, False)
-        if text is None
-        else mask.parse(text, reading.cards)
-    )
+    parsed = mask.Mask(list(reading.cards), None, False)
+    if text is not None:
+        parsed = mask.parse(text, reading.cards)
     if _was_set_too_late(text, parsed):
         yield Finding(
             "error",
@@ -123,8 +110,9 @@ def _was_set_too_late(text: str | None, parsed: mask.Mask) -> bool:
     count = len(uuids) or cuda_driver.visible_count()
     if text is None or count is None:
         return False
-    by_uuid = bool(uuids) and not parsed.by_number
-    return uuids != [card.uuid for card in parsed.cards] if by_uuid else count != len(parsed.cards)
+    if uuids and not parsed.by_number:
+        return uuids != [card.uuid for card in parsed.cards]
+    return count != len(parsed.cards)
 
 
 def _allocator() -> Iterator[Finding]:
@@ -157,12 +145,11 @@ def _allocator_problems(name: str, text: str) -> Iterator[Finding]:
 
 
 def _has_fixed_segments() -> bool:
-    with allocator.collector_paused():
-        segments = allocator.segments()
-        return bool(segments) and not any(each.get("is_expandable") for each in segments or ())
+    segments = [] if memory_map.why_no_map() else memory_map.read().segments
+    return bool(segments) and all(segment.page is None for segment in segments)
 
 
-def _memory_use(reading: Reading) -> Iterator[Finding]:
+def _use(reading: Reading, wording: Wording) -> Iterator[Finding]:
     uses = own_account.uses()
     working = {
         index for index, level in enumerate(allocator.counters()) if level.peak or level.turnover
@@ -173,14 +160,15 @@ def _memory_use(reading: Reading) -> Iterator[Finding]:
             yield Finding(
                 "warning",
                 f"This process has a stray context on {device.label} ({size(device.overhead)}) and "
-                "no tensors there. Only a restart removes it; `%gpumem pick` prevents it.",
+                f"no tensors there. Only a restart removes it; "
+                f"{wording.mention('pick')} prevents it.",
             )
     for advice in frameworks.greedy():
         yield Finding("warning", advice)
-    for each in census(reading).processes:
+    for each in gpu_processes.identify(reading).processes:
         if each.kind == "orphan":
             yield Finding(
                 "warning",
                 f"Process {each.pid} is dead, and its orphaned children keep {size(each.bytes)} on "
-                f"card {each.nvml_index}: `gpumem kill {each.pid}` ends them.",
+                f"card {each.nvml_index}: {wording.mention('kill', each.pid)} ends them.",
             )

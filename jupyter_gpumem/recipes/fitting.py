@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..diagnosis.explain import explain_text
+from ..diagnosis.errors.explain import family_of
 from ..errors import GpumemError
-from ..probes import allocator, peaks
+from ..interpreter import collector
+from ..pytorch import allocator, peaks
 from ..units import size
 
 _OUT_OF_MEMORY = ("cuda_oom", "hip_oom", "driver_oom", "cublas_init", "cudnn_init")
@@ -20,12 +21,16 @@ _LARGEST = 2**24
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of the step."""
+
     batch_size: int
     peak: int | None  # the highest card's; None if it ran out of memory
 
 
 @dataclass(frozen=True)
 class BatchFit:
+    """The answer of `fit_batch`."""
+
     batch_size: int
     accumulation_steps: int | None  # of at most `batch_size` samples, to make up `wanted`
     peak: int | None
@@ -54,17 +59,15 @@ def fit_batch(
     if not torch.cuda.is_available():
         raise GpumemError("fit_batch needs a GPU, and PyTorch sees none.")
     torch.cuda.init()
-    if allocator.blind_spot():
-        raise GpumemError(f"fit_batch cannot measure: {allocator.blind_spot()}.")
+    if allocator.why_no_counters():
+        raise GpumemError(f"fit_batch cannot measure: {allocator.why_no_counters()}.")
     search = _Search(step, headroom, progress)
     with _without_new_gradients():
         best = search.run(min(start, wanted or start), wanted)
     steps = None if wanted is None else math.ceil(wanted / best)
     if progress:
-        print(
-            f"Batch size {best} fits"
-            + (f"; accumulate {steps} steps for {wanted}." if steps and steps > 1 else ".")
-        )
+        accumulate = f"; accumulate {steps} steps for {wanted}" if steps and steps > 1 else ""
+        print(f"Batch size {best} fits{accumulate}.")
     return BatchFit(best, steps, max(search.peaks[best].values()), tuple(search.trials))
 
 
@@ -157,7 +160,7 @@ class _Search:
         if found is None:
             return False
         self.peaks[batch_size] = found
-        self._budget |= {card: _capacity(card) * (1 - self._headroom) for card in found}
+        self._budget |= {card: allocator.capacity(card) * (1 - self._headroom) for card in found}
         self._resident |= {card: torch.cuda.memory_allocated(card) for card in found}
         return batch_size == 1 or all(peak <= self._budget[card] for card, peak in found.items())
 
@@ -166,25 +169,24 @@ def _measure(step: Callable[[int], object], batch_size: int) -> dict[int, int] |
     """The peak on each card that the step uses, or None if it ran out of memory."""
     gc.collect()
     allocator.empty_cache()
-    with peaks.keeper.measuring() as read_peaks:
+    with peaks.keeper.installed():
+        recorder = peaks.PeakRecorder()
         try:
             step(batch_size)
         except RuntimeError as error:
-            if explain_text(f"{type(error).__name__}: {error}").family not in _OUT_OF_MEMORY:
+            if family_of(f"{type(error).__name__}: {error}") not in _OUT_OF_MEMORY:
                 raise
             return None
-        return read_peaks()
-
-
-def _capacity(card: int) -> int:
-    """All that PyTorch could hold on a card that it already uses."""
-    free, total = torch.cuda.mem_get_info(card)
-    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(card)
-    return min(free + torch.cuda.memory_reserved(card), int(total * fraction))
+        found = {}
+        for card, now in enumerate(allocator.counters()):
+            peak = recorder.peak(card, now) or now.peak
+            if peak > recorder.before_on(card).allocated:
+                found[card] = peak
+        return found
 
 
 def _parameters() -> list[torch.nn.Parameter]:
-    found = gc.get_referrers(torch.nn.Parameter)
+    found = collector.instances(torch.nn.Parameter)
     return [each for each in found if type(each) is torch.nn.Parameter and each.is_leaf]
 
 

@@ -1,4 +1,4 @@
-"""The leak cases, shared by the tests and the benchmark."""
+"""Notebooks that are kept as data. The benchmarks play the leaks too."""
 
 import sys
 from pathlib import Path
@@ -8,11 +8,12 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-CASES = [
-    case
-    for name in ("leaks.toml", "more_leaks.toml")
-    for case in tomllib.loads((Path(__file__).parents[1] / name).read_text("utf-8"))["case"]
-]
+
+def load(name):
+    return tomllib.loads((Path(__file__).parents[1] / name).read_text("utf-8"))["case"]
+
+
+CASES = load("leaks.toml")
 
 
 def play(kernel, case):

@@ -1,0 +1,126 @@
+"""A plan in terms of the user's objects, and the order in which they are changed."""
+
+import gc
+from typing import Any
+
+from ..errors import GpumemError
+from ..heap import obstacles
+from ..heap.plans import Plan
+from ..heap.roots import HiddenReference, RootProvider
+from ..heap.snapshot import HeapSnapshot
+from ..pytorch import allocator, detaching, layouts, runtime, tensors
+from ..pytorch.detaching import Detachment
+from ..pytorch.host_copies import HostCopy
+from ..results.actions import Left, Verb
+from ..units import counted, listed
+
+_MOST_COLLECTIONS = 4
+
+
+class Changes:
+    """Nothing of the user's is changed before `commit`."""
+
+    def __init__(self, roots: RootProvider, verb: Verb, names: list[str]) -> None:
+        self._roots = roots
+        self.verb, self.names = verb, names
+        self.hidden: list[HiddenReference] = []
+        self.host_bytes = 0
+        self._detachments: list[Detachment] = []
+        self._groups: list[list[Any]] = []  # tensors that overlap, and so move as one
+        self._copies: list[HostCopy] = []
+
+    def add_hidden(self, references: list[HiddenReference]) -> None:
+        self.hidden = [each for each in references if each.kind != "traceback"]
+        if len(self.hidden) < len(references):  # `%debug` expects all of these or none
+            everyone = self._roots.hidden_references()
+            self.hidden += [each for each in everyone if each.kind == "traceback" and each.is_set]
+
+    def add_plan(self, snapshot: HeapSnapshot, plan: Plan) -> None:
+        self.add_hidden([root.hidden for root in plan.hidden if root.hidden])
+        for node in plan.detached:
+            owner = snapshot.object(snapshot.index.gradient_of.get(node, 0))
+            self._detachments.append(Detachment(snapshot.object(node), owner))
+        for address in snapshot.graph.blocks_of(plan.moved):
+            users = plan.moved.intersection(snapshot.graph.users[address])
+            self.host_bytes += sum(layouts.extents([snapshot.object(node) for node in users]))
+            for group in obstacles.overlapping(snapshot, users):
+                self._groups.append([snapshot.object(node) for node in group])
+
+    def copy_to_host(self) -> None:
+        if not self._groups:
+            return
+        try:
+            with tensors.undisturbed():
+                for device in {group[0].device for group in self._groups}:
+                    runtime.loaded().cuda.synchronize(device)  # other streams may still be writing
+                self._copies = [HostCopy(group) for group in self._groups]
+        except (RuntimeError, MemoryError) as error:
+            cause = str(error).partition("\n")[0] or "out of memory"
+            raise GpumemError(f"Copying to the host failed, and nothing changed: {cause}") from None
+        self._groups = []
+
+    def commit(self) -> list[Left]:
+        """Returns what had to be left against the plan."""
+        for reference in self.hidden:
+            reference.drop()
+        if self.verb == "free":
+            for name in self.names:
+                self._roots.namespace.pop(name, None)
+        left = self._detach()
+        try:
+            self._leave_the_card()
+            _collect()
+            allocator.empty_cache()
+        finally:
+            if self.verb == "compact":
+                self._return_to_the_card()
+        return left
+
+    def _detach(self) -> list[Left]:
+        if not self._detachments:
+            return []
+        waiting, self._detachments = self._detachments, []
+        with tensors.undisturbed():
+            waiting = detaching.detach_all(waiting)
+        if waiting:  # the graph that has saved them may be garbage
+            _collect()
+        with tensors.undisturbed():
+            stuck = [each.tensor for each in detaching.detach_all(waiting)]
+            if not stuck:
+                return []
+            ids = {id(tensor) for tensor in stuck}
+            self._copies = [c for c in self._copies if not any(id(t) in ids for t in c.members)]
+            shown = sum(tensors.reader().visible_bytes(tensor) for tensor in stuck)
+        return [Left(listed(self.names), shown, obstacles.BOUND_VIEW)]
+
+    def _leave_the_card(self) -> None:
+        for copy in self._copies:
+            with tensors.undisturbed():
+                if self.verb == "compact":
+                    copy.vacate()
+                else:
+                    copy.move_to_host()
+
+    def _return_to_the_card(self) -> None:
+        """Largest first, so that small blocks fill the gaps."""
+        stranded = 0
+        for copy in sorted(self._copies, key=lambda each: -each.bytes):
+            with tensors.undisturbed():
+                try:
+                    copy.move_to_card()
+                except RuntimeError:
+                    copy.move_to_host()
+                    stranded += len(copy.members)
+        if stranded:
+            raise GpumemError(
+                f"Something else took the card's room meanwhile: {counted(stranded, 'tensor')} "
+                f"of {listed(self.names)} could not return. The values are safe, on the CPU."
+            )
+
+
+def _collect() -> None:
+    """A cycle that an autograd graph keeps is freed only by the pass after the graph's own."""
+    for _ in range(_MOST_COLLECTIONS):
+        before = allocator.counters()
+        if not gc.collect() or allocator.counters() == before:
+            return

@@ -1,0 +1,112 @@
+"""What an action will do, as the result of its dry run."""
+
+from ..heap.attribution import Attribution
+from ..heap.paths import retention_paths, without_internals
+from ..heap.plans import Plan, Planner
+from ..heap.roots import Root, Source
+from ..heap.snapshot import HeapSnapshot
+from ..results.actions import Left, Reclaimed, StillHeld
+from ..units import MIB
+from . import room
+from .changes import Changes
+
+_MOST_OTHER_HOLDERS = 200
+
+
+def without_a_map(changes: Changes, freed: int | None) -> Reclaimed:
+    variables = changes.names if changes.verb == "free" else []
+    return Reclaimed(
+        changes.verb,
+        dry_run=True,
+        freed=freed,
+        allocated_freed=freed,
+        dropped=(*variables, *_hidden_labels(changes)),
+        ends_debug=_ends_debug(changes),
+        _variables=tuple(variables),
+    )
+
+
+def of_plan(
+    snapshot: HeapSnapshot, planner: Planner, plan: Plan, named: list[Root], changes: Changes
+) -> Reclaimed:
+    variables = _changed_variables(snapshot, plan, changes)
+    dropped = [*variables, *_hidden_labels(changes)]
+    if snapshot.graph.garbage:
+        dropped.append(snapshot.graph.garbage.label)
+    freed = allocated_freed = None
+    if plan.is_certain:
+        released = snapshot.blocks.cache(plan.freed).releasable
+        freed = released - sum(room.new_segments(snapshot.blocks, plan).values())
+        allocated_freed = planner.net_bytes(plan)
+    return Reclaimed(
+        changes.verb,
+        dry_run=True,
+        freed=freed,
+        allocated_freed=allocated_freed,
+        dropped=tuple(dropped),
+        still_held_by=_still_held(snapshot, plan, named, is_free=changes.verb == "free"),
+        ends_debug=_ends_debug(changes),
+        left=_left(snapshot, plan, named),
+        _variables=tuple(variables),
+    )
+
+
+def _hidden_labels(changes: Changes) -> list[str]:
+    return sorted({reference.label for reference in changes.hidden})
+
+
+def _ends_debug(changes: Changes) -> bool:
+    return any(reference.kind == "traceback" for reference in changes.hidden)
+
+
+def _changed_variables(snapshot: HeapSnapshot, plan: Plan, changes: Changes) -> list[str]:
+    """Those that were asked for, and then all others through which a changed tensor is seen."""
+    if changes.verb == "free":
+        return changes.names
+    above = snapshot.above_in_python(plan.detached | plan.moved)
+    labels = {r.label for r in snapshot.graph.roots_from(Source.VARIABLE) if id(r) in above}
+    return [name for name in changes.names if name in labels] + sorted(labels - set(changes.names))
+
+
+def _left(snapshot: HeapSnapshot, plan: Plan, named: list[Root]) -> tuple[Left, ...]:
+    """One entry for each name and reason."""
+    if not plan.left:
+        return ()
+    attribution, graph = Attribution(snapshot, first=named), snapshot.graph
+    groups: dict[tuple[Root, str], list[int]] = {}
+    for share in attribution.shares:
+        for node in share.nodes:
+            if node in plan.left:
+                groups.setdefault((share.root, plan.left[node]), []).append(node)
+    found = []
+    for (root, reason), nodes in groups.items():
+        path = root.label
+        if len(nodes) == 1:
+            paths = retention_paths(snapshot, *attribution.chain_to(nodes[0]))
+            path = without_internals(snapshot, paths)[-1].text
+        blocks = graph.blocks_of(nodes) or graph.blocks_of(graph.below(nodes))
+        found.append(Left(path, snapshot.blocks.bytes_of(blocks), reason))
+    return tuple(found)
+
+
+def _still_held(
+    snapshot: HeapSnapshot, plan: Plan, named: list[Root], is_free: bool
+) -> tuple[StillHeld, ...]:
+    """Who else keeps the memory that the names were to let go of."""
+    graph, blocks = snapshot.graph, snapshot.blocks
+    under_names = graph.blocks_under(named)
+    kept = under_names - plan.freed
+    if not is_free:  # a graph leads to weights too, which nobody expects to go with it
+        outside_graphs = graph.blocks_of(graph.below(graph.roots, avoid=graph.autograd_nodes))
+        kept -= outside_graphs - graph.blocks_of(plan.moved | plan.left.keys())
+    # A variable that sees only tensors which have moved no longer holds their old blocks.
+    gone = {*named, *plan.hidden, graph.garbage}
+    held: dict[str, int] = {}
+    for root in graph.roots_holding(kept)[:_MOST_OTHER_HOLDERS]:
+        if root not in gone:
+            label = root.label or "something that Python cannot see"
+            staying = graph.below([id(root)], plan.cuts) - plan.moved
+            held[label] = max(held.get(label, 0), blocks.bytes_of(graph.blocks_of(staying) & kept))
+    least = min(MIB, blocks.bytes_of(under_names) // 10)
+    ranked = sorted(held.items(), key=lambda item: (-item[1], item[0]))
+    return tuple(StillHeld(path, n) for path, n in ranked if n > least)

@@ -1,0 +1,1 @@
+"""From an error to its family, facts, cause and advice."""

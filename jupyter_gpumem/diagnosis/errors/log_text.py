@@ -1,0 +1,81 @@
+"""Bring pasted text, however it was saved, wrapped or prefixed, into one form.
+
+That form is lower case with no white space at all, since a terminal wraps in mid-word and in
+mid-number. It comes in overlapping pieces, so that a long log is not copied at every step.
+"""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import charset_normalizer
+
+from ...errors import GpumemError
+from ...units import MIB, size
+
+_LARGEST_FILE = 512 * MIB
+_PIECE = 1 << 18
+_OVERLAP = 1 << 14  # more than any message with the end of its traceback
+_NOISE = re.compile(
+    r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|[\u241b\ufffd])\[[0-9;?]{0,30}[A-Za-z]|\[[0-9;]{1,12}m"
+    r"|[\u200b-\u200f\u00ad\u2060\ufeff\x00\u2500-\u257f`*]"
+)
+_PREFIX = re.compile(
+    r"""(?:[ \t]*(?:
+        [#>|]+
+      | \[[^\[\]]{1,40}\]:?                                     # [rank0]: [Error] [core.py:330]
+      | \([^()]{0,60}pid=\d+[^()]{0,40}\)                       # (Worker pid=12)
+      | \d{1,6}:(?!\d\d)                                        # srun and grep -n
+      | (?:\d{4}[-/])?\d\d[-/]\d\d[ T]\d\d:\d\d:\d\d[.,\d]{0,10}Z?:?
+      | \d\d:\d\d:\d\d[.,\d]{0,10}
+      | (?:ERROR|WARNING|INFO|CRITICAL|DEBUG|E)(?=[ \t]|:[ \t]):?
+      | [\w.-]{1,40}[ \t]+\|(?=[ \t])                           # docker compose
+      | -(?=[ \t])
+    )){1,8}""",
+    re.VERBOSE,
+)
+_RANK = re.compile(r"rank ?\d+|pid=\d+|default\d+", re.IGNORECASE)
+_SPACED_DIGITS = re.compile(r"(?<=\d)[ \t]+(?=\d)")
+_LOOKALIKES = str.maketrans("‘’“”。", "''\"\".")
+
+
+def read(stream: BinaryIO) -> str:
+    """The text of a file in any common encoding."""
+    too_large = f"That is over {size(_LARGEST_FILE)}. Give the end of it: `tail -c 100M FILE`."
+    if stream.seekable() and stream.seek(0, os.SEEK_END) - stream.seek(0) > _LARGEST_FILE:
+        raise GpumemError(too_large)
+    data = stream.read(_LARGEST_FILE + 1)
+    if len(data) > _LARGEST_FILE:
+        raise GpumemError(too_large)
+    text = charset_normalizer.from_bytes(data).best()
+    if text is None:
+        raise GpumemError("That is not text in any known encoding. Is it compressed, or a picture?")
+    return str(text)
+
+
+def squeezed(log: str) -> Iterator[str]:
+    tail, start = "", 0
+    while start < len(log):
+        end = start + _PIECE
+        if end < len(log):  # end the piece with a line, unless it is one endless line
+            end = max(log.rfind("\n", start, end), log.rfind("\r", start, end)) + 1 or end
+        tail = tail[-_OVERLAP:] + _squeeze(log[start:end])
+        yield tail
+        start = end
+
+
+def _squeeze(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+    text = _NOISE.sub("", text).replace("\\n", "\n").replace("&gt;", ">").replace("&nbsp;", " ")
+    by_rank: dict[str, list[str]] = {}  # the ranks of a job interleave their lines
+    rank = ""
+    for line in text.splitlines():
+        if prefix := _PREFIX.match(line):
+            line = line[prefix.end() :]
+            if found := _RANK.search(prefix[0]):
+                rank = found[0]
+        by_rank.setdefault(rank, []).append(line)
+    joined = "\n".join(line for lines in by_rank.values() for line in lines)
+    return "".join(_SPACED_DIGITS.sub("|", joined).lower().split())

@@ -1,0 +1,47 @@
+"""What cannot be seen on this machine. The first such thing is said once."""
+
+from ..pytorch import allocator, runtime
+from ..results.diagnoses import Notice
+from ..system import nvml
+from ..system.nvml import Reading
+
+
+class Notices:
+    """Each method returns a notice to show, unless one has been given."""
+
+    def __init__(self) -> None:
+        self._nvml_problem: str | None = None
+        self.given: str | None = None
+
+    def at_start(self) -> Notice | None:
+        if missing := runtime.missing():
+            return self._give(
+                f"{missing}, so there are no GPU tensors to see. Host RAM is still tracked."
+            )
+        if nvml.library_is_installed():
+            return None
+        build = runtime.installed_build()
+        self._nvml_problem = "ROCm has no NVML" if build and build.hip else nvml.NOT_INSTALLED
+        return self.news()
+
+    def note(self, reading: Reading) -> None:
+        problems = [card.problem for card in reading.cards if card.free is None]
+        self._nvml_problem = reading.problem or (problems[0] if problems else None)
+
+    def news(self) -> Notice | None:
+        if self.given:
+            return None
+        if reason := allocator.why_no_counters():
+            return self._give(
+                f"{reason}, so cells' GPU memory is unknown. Host RAM is still tracked."
+            )
+        if self._nvml_problem:
+            return self._give(
+                f"{self._nvml_problem}, so free memory and other processes are unknown. "
+                "Tensors on any GPU, and host RAM, are still tracked."
+            )
+        return None
+
+    def _give(self, text: str) -> Notice:
+        self.given = text
+        return Notice(text)

@@ -1,0 +1,1 @@
+"""IPython, the Jupyter server and the terminal. They connect, and decide nothing."""

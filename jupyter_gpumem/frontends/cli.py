@@ -1,0 +1,82 @@
+"""`gpumem` in a terminal. It needs neither PyTorch nor IPython."""
+
+import dataclasses
+import io
+import sys
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+from .. import api
+from ..actions.autoload import autoload
+from ..actions.kill import kill
+from ..actions.pick import pick
+from ..diagnosis.doctor import check_up
+from ..diagnosis.errors import log_text
+from ..diagnosis.errors.explain import explain_text
+from ..errors import GpumemError
+from ..render import document_for, text
+from ..render.wording import TERMINAL
+from ..results import to_json
+from ..results.accounts import Account
+from ..results.actions import Autoload
+from ..results.diagnoses import Explanation
+from . import commands
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a legacy console has no block characters
+    try:
+        request = commands.parse(commands.TERMINAL, sys.argv[1:] if words is None else words)
+        result = _RUN[request.name](**request.arguments)
+    except commands.HelpWanted as wanted:
+        print(wanted)
+        return 0
+    except GpumemError as error:
+        for line in f"gpumem: {error}".split("\n"):
+            print(text.printable(line), file=sys.stderr)
+        return 2 if isinstance(error, commands.UsageProblem) else 1
+    except KeyboardInterrupt:
+        return 130
+    print(to_json(result) if request.as_json else text.render(document_for(result, TERMINAL)))
+    return 0
+
+
+def _account() -> Account:
+    """Less what concerns this process alone. Without cards, the first note says why."""
+    account = api.account()
+    notes = () if account.devices else account.notes[:1]
+    return dataclasses.replace(account, host_used=None, notes=notes)
+
+
+def _explain(file: str = "-") -> Explanation:
+    if file == "-":
+        if sys.stdin.isatty():
+            print("Paste the error, then press Ctrl-D (Ctrl-Z on Windows).", file=sys.stderr)
+        return _explain_stream(sys.stdin.buffer)
+    try:
+        with open(file, "rb") as stream:
+            return _explain_stream(stream)
+    except OSError as error:
+        raise GpumemError(f"Cannot read {file}: {error.strerror}.") from None
+
+
+def _explain_stream(stream: BinaryIO) -> Explanation:
+    return explain_text(log_text.read(stream), TERMINAL)
+
+
+def _autoload(state: str | None = None) -> Autoload:
+    if state not in (None, "on", "off"):
+        raise commands.UsageProblem(f"autoload takes on or off, not {state!r}.")
+    return autoload(None if state is None else state == "on")
+
+
+_RUN: dict[str, Any] = {
+    "account": _account,
+    "autoload": _autoload,
+    "doctor": lambda: check_up(TERMINAL),
+    "explain": _explain,
+    "kill": lambda pid, dry_run: kill(pid, TERMINAL, dry_run),
+    "pick": lambda count=1: pick(count, apply=False),
+    "processes": api.processes,
+}

@@ -1,0 +1,61 @@
+"""Load and unload: the session, its hooks, the magics and the settings."""
+
+from typing import Any, NamedTuple
+
+from ... import api
+from ...errors import GpumemError, logging_our_faults
+from ...session import Session
+from .frontend import ShellFrontend
+from .hooks import Hooks
+from .magics import GpuMemMagics
+
+
+class Extension(NamedTuple):
+    """The parts of the extension while it is loaded."""
+
+    frontend: ShellFrontend
+    hooks: Hooks
+    magics: GpuMemMagics
+
+
+_loaded: Extension | None = None
+
+
+def loaded() -> Extension:
+    """Loads it if need be."""
+    api.current_session()
+    if _loaded is None:
+        raise GpumemError("This works only in IPython or a Jupyter kernel.")
+    return _loaded
+
+
+def load(shell: Any) -> None:
+    global _loaded
+    if _loaded is not None:
+        return
+    frontend = ShellFrontend(shell)
+    hooks = Hooks(frontend)
+    _loaded = Extension(frontend, hooks, GpuMemMagics(frontend, hooks))
+    Session.current = frontend.session
+    shell.configurables.append(frontend.settings)
+    shell.register_magics(_loaded.magics)
+    frontend.session.start()
+    hooks.install()
+    with logging_our_faults():
+        frontend.panel.start()
+
+
+def unload(shell: Any) -> None:
+    global _loaded
+    if _loaded is None:
+        return
+    frontend, hooks, magics = _loaded
+    _loaded = Session.current = None
+    hooks.remove()
+    frontend.panel.stop()
+    frontend.session.stop()
+    shell.magics_manager.registry.pop(GpuMemMagics.__name__, None)
+    for kind, name in (("line", "gpumem"), ("cell", "gpumem"), ("cell", "gpuwatch")):
+        shell.magics_manager.magics[kind].pop(name, None)
+    ours = (frontend.settings, magics)
+    shell.configurables[:] = [each for each in shell.configurables if each not in ours]

@@ -1,0 +1,71 @@
+"""What a session needs from IPython."""
+
+import contextlib
+import threading
+import time
+from typing import Any
+
+from ...actions import release
+from ...render import document_for, text
+from ...render.wording import MAGICS
+from ...results import to_json
+from ...session import Session
+from .output import Output
+from .panel import Panel
+from .roots import ShellRoots
+from .settings import GpuMem
+
+_TIME_TO_REPLY = 0.5  # seconds, for the cell's output and status to reach the front end
+
+
+class Released(Exception):
+    """Raised so that the cells queued behind a release do not run."""
+
+    def _render_traceback_(self) -> list[str]:
+        return ["The kernel is ending. Cells that were queued will not run."]
+
+
+class ShellFrontend:
+    """One for each load of the extension."""
+
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self.roots, self.wording, self.settings = ShellRoots(shell), MAGICS, GpuMem(parent=shell)
+        self.output = Output(shell)
+        self.session = Session(self)
+        self.panel = Panel(self.session, shell)
+
+    def show(self, result: object, as_json: bool = False) -> None:
+        if as_json:
+            print(to_json(result), flush=True)
+        else:
+            self.output.show(document_for(result, self.wording))
+
+    def as_text(self, result: object) -> str:
+        return text.render(document_for(result, self.wording))
+
+    def show_progress(self, looked_at: int) -> None:
+        self.output.show_progress(f"Searching the heap: {looked_at:,} objects so far…")
+
+    def note_change(self) -> None:
+        self.panel.publish()
+
+    def end_process(self) -> None:
+        self.end_process_soon()
+        raise Released
+
+    def end_process_soon(self) -> None:
+        """In a kernel this returns, and the end comes once the request has had time to reply."""
+        with contextlib.suppress(Exception):  # nothing may stand in the way of the release
+            self.shell.history_manager.writeout_cache()
+        if getattr(self.shell, "kernel", None) is None:
+            release.exit_now()
+        # A client that does not stop on errors would still send its next cell.
+        self.shell.events.register("pre_execute", _wait_for_the_end)
+        threading.Timer(_TIME_TO_REPLY, release.exit_now).start()
+
+
+def _wait_for_the_end() -> None:
+    while True:
+        with contextlib.suppress(KeyboardInterrupt):
+            time.sleep(1)

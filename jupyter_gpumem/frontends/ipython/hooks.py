@@ -1,0 +1,115 @@
+"""Make each cell a span. A subshell's cells run on a thread of their own."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ...errors import logging_our_faults
+from ...interpreter import frames
+from ...interpreter.frame_locals import local_variables
+from ...tracking.span import Span
+from . import watch
+from .frontend import ShellFrontend
+
+
+class Hooks:
+    """A cell that runs inside another, as under `%%capture`, is a part of the outer one."""
+
+    def __init__(self, frontend: ShellFrontend) -> None:
+        self._frontend, self._session, self._shell = frontend, frontend.session, frontend.shell
+        self.cells_started = 0
+        self.on_change: Callable[[], None] | None = None
+        self._events: dict[str, Callable[..., None]] = {
+            "pre_execute": self._before_any_execution,
+            "pre_run_cell": self._before_cell,
+            "post_run_cell": self._after_cell,
+        }
+
+    def install(self) -> None:
+        for event, hook in self._events.items():
+            self._shell.events.register(event, hook)
+        self._shell.input_transformers_cleanup.append(self._strip_gpuwatch)
+        with logging_our_faults():
+            if _is_inside_cell() and (result := _running_result()):  # the rest of it counts too
+                self._begin(result.info)
+
+    def remove(self) -> None:
+        for event, hook in self._events.items():
+            self._shell.events.unregister(event, hook)
+        with contextlib.suppress(ValueError):
+            self._shell.input_transformers_cleanup.remove(self._strip_gpuwatch)
+
+    def own_span(self) -> Span | None:
+        span = self._session.span_here()
+        return span if span and span.thread == threading.get_ident() else None
+
+    def watch(self, options: watch.Options) -> None:
+        if span := self.own_span():
+            span.prints_json |= options.json
+            self._session.watch(span, options.lines)
+
+    def _before_any_execution(self) -> None:
+        """What a silent execution allocates is not the last cell's."""
+        with logging_our_faults():
+            self._session.origins.catch_up()
+
+    def _before_cell(self, info: Any) -> None:
+        with logging_our_faults():
+            if not _is_inside_cell():
+                self._begin(info)
+            if options := watch.options_of(info.raw_cell):
+                self.watch(options)
+
+    def _begin(self, info: Any) -> None:
+        if unfinished := self.own_span():
+            self._session.abandon(unfinished)
+        self.cells_started += 1
+        cell_id = getattr(info, "cell_id", None)
+        self._session.begin(info.raw_cell, _count_of(_running_result()), cell_id)
+
+    def _after_cell(self, result: Any) -> None:
+        # An interrupt that lands here was meant for the cell, which is already over.
+        with contextlib.suppress(KeyboardInterrupt), logging_our_faults():
+            if _is_inside_cell() or not (span := self.own_span()):
+                return
+            span.count = _count_of(result)
+            error = result.error_in_exec if result else None
+            if type(error).__name__ == "UsageError":  # it may quote an error that was pasted
+                error = None
+            cell = self._session.end(span, bool(result and result.success), error)
+            self._frontend.panel.note_cell(cell)
+            if self.on_change and (cell.devices or cell.warnings):
+                self.on_change()
+
+    def _strip_gpuwatch(self, lines: list[str]) -> list[str]:
+        options = watch.options_of(lines[0]) if lines else None
+        if options is None:
+            return lines
+        if _is_inside_cell():  # a magic such as `%%time` is about to run this, with no hook
+            self.watch(options)
+        body = lines[1:] or ["\n"]
+        for transform in self._shell.input_transformers_cleanup:  # the body may be indented
+            body = transform(body)
+        return body
+
+
+def _is_inside_cell() -> bool:
+    for frame in frames.outwards(sys._getframe(1)):
+        if frame.f_code.co_name == "run_code" and frame.f_code.co_filename.endswith("shell.py"):
+            return True
+    return False
+
+
+def _running_result() -> Any:
+    """The ExecutionResult of this thread's cell. The shell keeps one only, for all its threads."""
+    for frame in frames.outwards(sys._getframe(1)):
+        if frame.f_code.co_name == "run_cell_async" and "result" in frame.f_code.co_cellvars:
+            return local_variables(frame).get("result")
+    return None
+
+
+def _count_of(result: Any) -> int | None:
+    """The n of `In[n]`."""
+    return result.execution_count if result and result.info.store_history else None

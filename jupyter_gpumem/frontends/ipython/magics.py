@@ -1,0 +1,121 @@
+"""`%gpumem` and `%%gpuwatch`."""
+
+import contextlib
+import re
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class, no_var_expand
+from IPython.display import display
+
+from ... import api
+from ...actions import release
+from ...actions.reclaim import InterruptedTooLate
+from ...errors import GpumemError
+from .. import commands
+from . import watch
+from .frontend import ShellFrontend
+from .hooks import Hooks
+
+
+@magics_class
+class GpuMemMagics(Magics):
+    """They show their results and return nothing, so nothing lands in `Out`."""
+
+    shell: Any
+
+    def __init__(self, frontend: ShellFrontend, hooks: Hooks) -> None:
+        super().__init__(frontend.shell)
+        self._frontend, self._hooks = frontend, hooks
+
+    @no_var_expand
+    @line_cell_magic
+    def gpumem(self, line: str, cell: str | None = None) -> None:
+        """See what holds GPU memory, and get it back. Start with `%gpumem why`.
+
+        %gpumem                  Where each card's memory is
+        %gpumem cells            Changes and peaks by cell
+        %gpumem why [NAME]       What holds the memory, since which cell, and the fix
+
+        Ways to get it back, from the gentlest. Each takes --dry-run.
+
+        %gpumem clean            Drop what none of your variables holds, and empty the cache
+        %gpumem detach NAME...   Keep these values and drop their autograd graphs
+        %gpumem compact NAME...  Copy these out of the large storages or segments that they pin
+        %gpumem offload NAME...  Move every tensor under these names to the CPU
+        %gpumem free NAME...     Delete these variables and their hidden references
+        %gpumem release          End this kernel's process and all that it started
+        %gpumem kill PID         End a GPU process of yours, or what keeps an orphan
+
+        %gpumem processes        Who is on the cards
+        %gpumem explain          The cause of the last GPU error; as %%gpumem, of a pasted one
+        %gpumem doctor           Check the set-up
+        %gpumem pick [N]         Choose the N freest cards, before CUDA starts
+        %gpumem widget           A live view with buttons, for front ends without the sidebar
+        %gpumem quiet [all|off]  No footers; with all, no warnings either
+
+        Every command takes --json, and is also a function of `jupyter_gpumem`.
+        See `%%gpuwatch?` for one cell in detail, and `%config GpuMem` for settings.
+        """
+        words = re.findall(r"[^\s,]+", line.partition("#")[0])
+        try:
+            request = commands.parse(commands.MAGIC, words)
+            if cell is not None and request.name != "explain":
+                raise GpumemError("Only explain takes a cell. Write %gpumem, with one % sign.")
+            self._run(request, cell)
+            return
+        except commands.HelpWanted as wanted:
+            print(wanted)
+            return
+        except InterruptedTooLate as interrupt:
+            self._frontend.show(interrupt.result, request.as_json)
+            raise
+        except GpumemError as error:
+            problem = str(error)
+        raise UsageError(problem)  # outside the handler, so that it keeps none of our frames
+
+    def _run(self, request: commands.Request, cell: str | None) -> None:
+        name, arguments, as_json = request
+        frontend = self._frontend
+        if as_json and (span := self._hooks.own_span()):
+            span.prints_json = True
+        if name == "release" and not arguments["dry_run"]:
+            frontend.show(release.plan(frontend.roots, dry_run=False), as_json)
+            frontend.end_process()
+        if name == "widget":
+            result = self._display_widget()
+        else:
+            positional = arguments.pop("names", [] if cell is None else [cell])
+            with contextlib.nullcontext() if as_json else frontend.output.showing_progress():
+                result = getattr(api, name)(*positional, **arguments)
+        if as_json or name not in ("widget", "quiet"):
+            frontend.show(result, as_json)
+
+    def _display_widget(self) -> dict[str, str]:
+        from .widget import MemoryWidget  # ipywidgets is slow to import
+
+        box = MemoryWidget(self._frontend, self._hooks).box
+        display(box)
+        return {"model_id": box.model_id}
+
+    @no_var_expand
+    @cell_magic
+    def gpuwatch(self, line: str, cell: str) -> None:
+        """Run this cell as usual, and report its GPU memory in detail.
+
+        %%gpuwatch [--lines] [--json]
+
+        Shows the level before and after, the exact peak, a timeline, what the cell left behind
+        and its calls to empty_cache(). With --lines, also what each source line allocated; that
+        slows the cell.
+        """
+        # A well-formed first line never gets here: the hooks have taken it out.
+        try:
+            options = watch.read_options(line)
+        except commands.HelpWanted as wanted:
+            print(wanted)
+            return
+        except GpumemError as error:
+            raise UsageError(str(error)) from None
+        self._hooks.watch(options)
+        self.shell.run_cell(cell).raise_error()

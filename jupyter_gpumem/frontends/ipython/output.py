@@ -1,0 +1,48 @@
+"""Put a document into the running cell's output."""
+
+import contextlib
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from ...render import html, text
+from ...render.document import Document, Text
+
+
+class Output:
+    """As HTML and text in a kernel, and as text in a terminal."""
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._is_kernel = getattr(shell, "kernel", None) is not None
+        self._progress: dict[int, str | None] = {}  # each thread's display id, once it has one
+
+    def show(self, document: Document, **options: Any) -> None:
+        plain = text.render(document)
+        if self._is_kernel:
+            data = {"text/plain": plain, "text/html": html.render(document)}
+            self._shell.display_pub.publish(data, **options)
+        else:
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+            print(plain.encode(encoding, "replace").decode(encoding), flush=True)
+
+    @contextlib.contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        """Progress is shown only inside this, on one line that is blank again afterwards."""
+        self._progress[threading.get_ident()] = None
+        try:
+            yield
+        finally:
+            display_id = self._progress.pop(threading.get_ident())
+            if display_id and self._is_kernel:
+                self.show(Document([]), transient={"display_id": display_id}, update=True)
+
+    def show_progress(self, line: str) -> None:
+        thread = threading.get_ident()
+        if thread in self._progress:
+            shown = self._progress[thread]
+            self._progress[thread] = display_id = shown or uuid.uuid4().hex
+            document = Document([Text(line, "muted")])
+            self.show(document, transient={"display_id": display_id}, update=bool(shown))

@@ -1,0 +1,109 @@
+"""The user's variables, and the references that IPython keeps without being asked."""
+
+import builtins
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ...heap.roots import DELETE, RENEW, HiddenReference, RootProvider
+
+_NUMBERED_OUTPUT = re.compile(r"_\d+")
+_NUMBERED_INPUT = re.compile(r"_i\d+")
+_UNDERSCORES = ("_", "__", "___")
+
+
+class ShellRoots(RootProvider):
+    """The shell's attributes differ between versions. One that is missing has nothing to drop."""
+
+    host = "IPython"
+    calling_thread = "the running cell"
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+
+    @property
+    def namespace(self) -> dict[str, Any]:
+        namespace: dict[str, Any] = self._shell.user_ns
+        return namespace
+
+    def variable_names(self) -> list[str]:
+        """What `%who` would list, with names that start with an underscore too."""
+        namespace, hidden = self.namespace, self._shell.user_ns_hidden
+        return [
+            name
+            for name in super().variable_names()
+            if hidden.get(name, DELETE) is not namespace.get(name)
+            and not _NUMBERED_INPUT.fullmatch(name)
+        ]
+
+    def hidden_references(self) -> Iterator[HiddenReference]:
+        yield from self._outputs()
+        yield from self._errors()
+        # Dropping a script's module, unlike clearing it, leaves its functions working.
+        scripts = getattr(self._shell, "_main_mod_cache", {})
+        for path in list(scripts):
+            name = re.split(r"[/\\]", path)[-1]
+            yield HiddenReference(f"%run {name}", scripts, path, DELETE, "script")
+        debugger = self._attributes_of("kernel", "debugger")
+        label = "the debugger's variable list"
+        yield HiddenReference(label, debugger, "variable_explorer", RENEW, "debugger")
+
+    def machinery(self) -> dict[str, object]:
+        return {
+            "get_ipython()": self._shell,
+            "get_ipython().events": self._shell.events,
+            "get_ipython().kernel": getattr(self._shell, "kernel", None),
+            **super().machinery(),
+        }
+
+    def _outputs(self) -> Iterator[HiddenReference]:
+        hidden = self._shell.user_ns_hidden
+        history = getattr(self._shell.history_manager, "output_hist", hidden.get("_oh", {}))
+        labels: dict[int, str] = {}  # every other name of an output goes by its `Out[n]`
+        for count, value in list(history.items()):
+            labels.setdefault(id(value), f"Out[{count}]")
+            yield HiddenReference(f"Out[{count}]", history, count, DELETE)
+        others = [
+            HiddenReference("_", vars(builtins), "_", DELETE),
+            HiddenReference(
+                "the last result", self._attributes_of("last_execution_result"), "result"
+            ),
+        ]
+        for key in _UNDERSCORES:
+            others.append(HiddenReference(key, self._attributes_of("displayhook"), key, ""))
+        for key, value in list(hidden.items()):
+            if _NUMBERED_OUTPUT.fullmatch(key):
+                reference = HiddenReference(f"Out[{key[1:]}]", hidden, key, DELETE)
+            elif key in _UNDERSCORES:
+                reference = HiddenReference(key, hidden, key, "")
+            else:
+                continue
+            others.append(reference)
+            if self.namespace.get(key) is value:  # else the user has assigned it
+                others.append(reference._replace(mapping=self.namespace))
+        for each in others:
+            yield each._replace(label=labels.get(id(each.mapping.get(each.key)), each.label))
+
+    def _errors(self) -> Iterator[HiddenReference]:
+        # With these names gone, `%debug` says that there is no traceback.
+        for key in ("last_value", "last_traceback", "last_exc"):
+            yield HiddenReference("last traceback", vars(sys), key, DELETE, "traceback")
+        for owner, key in (
+            ("last_execution_result", "error_in_exec"),
+            ("last_execution_result", "error_before_exec"),
+            ("InteractiveTB", "tb"),
+            ("InteractiveTB", "pdb"),
+            ("SyntaxTB", "last_syntax_error"),
+        ):
+            yield HiddenReference(
+                "last traceback", self._attributes_of(owner), key, None, "traceback"
+            )
+
+    def _attributes_of(self, *path: str) -> dict[str, Any]:
+        """The attribute dict of `shell.a.b`, or an empty one."""
+        owner = self._shell
+        for name in path:
+            owner = getattr(owner, name, None)
+        found = getattr(owner, "__dict__", None)
+        return found if type(found) is dict else {}

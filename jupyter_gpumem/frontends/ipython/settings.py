@@ -1,0 +1,14 @@
+"""What `%config GpuMem` can change."""
+
+from traitlets import Bool, Int
+from traitlets.config import Configurable
+
+
+class GpuMem(Configurable):
+    """The settings of jupyter-gpumem."""
+
+    footers = Bool(True, help="Show a line under each cell that changed GPU memory.").tag(
+        config=True
+    )
+    warnings = Bool(True, help="Show warnings, and the diagnosis of GPU errors.").tag(config=True)
+    history_length = Int(2000, min=1, help="How many cells to keep a record of.").tag(config=True)

@@ -1,0 +1,45 @@
+"""What is known of blocks apart from their holders: their cells, and the names that they had."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from ..pytorch.memory_map import MemoryMap
+from ..tracking.origins import Origins
+
+
+class BlockMetadata:
+    """Each method takes the blocks of one holder."""
+
+    def __init__(self, blocks: MemoryMap, origins: Origins, namespace: dict[str, Any]) -> None:
+        self._blocks = blocks
+        self.cell_of = origins.of(blocks.sizes)
+        self.deleted_name_of = {
+            address: name
+            for address, name in origins.former_names().items()
+            if namespace.get(name) is None
+        }
+
+    def deleted_name(self, blocks: Collection[int]) -> str | None:
+        """The variable, now gone, that most of these bytes were under."""
+        by_name: Counter[str] = Counter()
+        for address in blocks:
+            if address in self.deleted_name_of:
+                by_name[self.deleted_name_of[address]] += self._blocks.sizes[address]
+        return by_name.most_common(1)[0][0] if by_name else None
+
+    def unreleasable(self, blocks: Collection[int]) -> int:
+        stragglers = self._blocks.stragglers
+        return sum(stragglers[address] for address in blocks if address in stragglers)
+
+    def origin(self, blocks: Collection[int]) -> int | None:
+        """The first cell by the end of which over half of these bytes were there."""
+        by_cell: Counter[int | None] = Counter()
+        for address in blocks:
+            by_cell[self.cell_of[address]] += self._blocks.sizes[address]
+        so_far = 0
+        for cell in sorted(each for each in by_cell if each is not None):
+            so_far += by_cell[cell]
+            if so_far > by_cell.total() / 2:
+                return cell
+        return None

@@ -1,0 +1,100 @@
+"""Statements that take memory out of a cache, a container, a class or a module."""
+
+import functools
+import sys
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..interpreter import frames
+from ..interpreter.objects import attributes, is_a, own_attributes
+from .expressions import CodeWriter
+from .paths import RetentionPath
+from .roots import Root, Source
+from .snapshot import HeapSnapshot
+from .summary import HolderSummary
+
+MEMOIZED = type(functools.lru_cache(len))
+
+
+@dataclass
+class Removals:
+    """The narrowest statement that cuts the path to each part of a holder."""
+
+    statements: list[str] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)  # what each one empties, in words
+    cuts: dict[int, Sequence[int]] = field(default_factory=dict)
+
+
+def removals_for(snapshot: HeapSnapshot, holder: HolderSummary) -> Removals:
+    choices = []
+    for paths in holder.paths_to_parts.values():
+        if choice := _narrowest(snapshot, paths, _is_installed(holder.root)):
+            choices.append(choice)
+    found = Removals()
+    # Innermost first, so that no statement goes through what an earlier one has emptied.
+    for _, statement, path in sorted(choices, key=lambda choice: -choice[0]):
+        if statement in found.statements:
+            continue
+        found.statements.append(statement)
+        found.places.append(path.text)
+        if statement == path.removal:
+            kept = list(found.cuts.get(path.parent, snapshot.graph.children[path.parent]))
+            if path.node in kept:
+                kept.remove(path.node)  # one statement removes one name
+            found.cuts[path.parent] = kept
+        else:
+            found.cuts[path.node] = _kept_by_clear(snapshot, path.node)
+    return found
+
+
+def _narrowest(
+    snapshot: HeapSnapshot, paths: list[RetentionPath], is_installed: bool
+) -> tuple[int, str, RetentionPath] | None:
+    """The statement, with the depth and the path at which it acts."""
+    writer = CodeWriter(snapshot.namespace)
+    for depth, path in enumerate(paths):
+        value = snapshot.object(path.node)
+        if type(value) is MEMOIZED and (call := writer.call(path.code, value, "cache_clear")):
+            return depth, call, path
+    if is_installed:  # its containers are not ours to empty
+        return None
+    for depth, path in reversed(list(enumerate(paths))):
+        value = snapshot.object(path.node)
+        is_container = is_a(value, list, dict, set, deque) and _holds_as_item(
+            snapshot, paths[depth:]
+        )
+        if is_container and (call := writer.call(path.code, value, "clear")):
+            return depth, call, path
+        if path.removal:
+            return depth, path.removal, path
+    return None
+
+
+def _holds_as_item(snapshot: HeapSnapshot, paths: list[RetentionPath]) -> bool:
+    """Whether the first of these is a container that the user filled, with the next one in it.
+    An object's attribute dict and an `nn.Module`'s own registries are not."""
+    container = paths[0]
+    if container.words[-1] in (
+        ".__dict__",
+        ".__globals__",
+        "._modules",
+        "._parameters",
+        "._buffers",
+    ):
+        return False
+    return len(paths) == 1 or paths[1].node not in _kept_by_clear(snapshot, container.node)
+
+
+def _kept_by_clear(snapshot: HeapSnapshot, node: int) -> list[int]:
+    """Emptying a container or a cache leaves its attributes, and a cache's function."""
+    value = snapshot.object(node)
+    staying = {id(own_attributes(value))} | {id(each) for _, each in attributes(value)}
+    return [child for child in snapshot.graph.children[node] if child in staying]
+
+
+def _is_installed(root: Root) -> bool:
+    if root.source is not Source.LIBRARY:
+        return False
+    path = own_attributes(sys.modules.get(root.module or "")).get("__file__")
+    return type(path) is not str or frames.is_library_file(path)

@@ -1,0 +1,204 @@
+"""Search only as far as it takes to account for every block, and for every reference to one."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..interpreter import collector
+from ..interpreter.objects import is_a
+from ..pytorch import cuda_graphs, memory_map, tensors
+from ..pytorch.memory_map import MemoryMap
+from .clock import Clock, OutOfTime
+from .graph import Cuts, ReferenceGraph
+from .index import HeapIndex
+from .kinds import Kind, Kinds
+from .native_edges import NativeEdges
+from .reference_counts import Unseen, unseen_references
+from .roots import HiddenReference, Root, RootProvider, Roots, Source
+from .walk import Walk
+
+_MEDIUM_CONTAINER = 100_000  # items; a larger one takes longer than all the libraries together
+
+
+@dataclass
+class HeapSnapshot:
+    """The blocks, and all that holds them. Its objects are there only inside `take()`."""
+
+    blocks: MemoryMap
+    index: HeapIndex
+    kinds: Kinds
+    graph: ReferenceGraph
+    unseen: Unseen
+    namespace: dict[str, Any]
+    complete: bool  # false if time ran out
+
+    @cached_property
+    def workspaces(self) -> set[int]:
+        return self.blocks.workspaces(self.blocks.sizes.keys() - self.graph.users.keys())
+
+    @cached_property
+    def unfound(self) -> set[int]:
+        """The other blocks that no object was seen to use."""
+        return self.blocks.sizes.keys() - self.graph.users.keys() - self.workspaces
+
+    @cached_property
+    def cuda_graph_blocks(self) -> set[int]:
+        return cuda_graphs.captures.blocks_in_use(self.blocks)
+
+    @cached_property
+    def without_bases(self) -> Cuts:
+        """Cuts that part every view from its base."""
+        base_of, children = self.index.base_of, self.graph.children
+        views = base_of.keys() & children.keys()
+        return {view: [n for n in children[view] if n != base_of[view]] for view in views}
+
+    def tensors_under(self, roots: Iterable[Root]) -> set[int]:
+        """The tensors that the user can get at from these roots: not a graph's, nor a base."""
+        start = [id(root) for root in roots]
+        below = self.graph.below(start, self.without_bases, avoid=self.graph.autograd_nodes)
+        return below & self.index.tensors
+
+    def above_in_python(self, nodes: Iterable[int]) -> set[int]:
+        """The reverse of `tensors_under`: these nodes, and all from which the user gets at them."""
+        seen = set(nodes)
+        pending = list(seen)
+        while pending:
+            node = pending.pop()
+            for parent in self.graph.parents[node]:
+                is_native = parent in self.graph.autograd_nodes or (
+                    self.index.base_of.get(parent) == node
+                )
+                if parent not in seen and not is_native:
+                    seen.add(parent)
+                    pending.append(parent)
+        return seen
+
+    def object(self, node: int) -> Any:
+        """None for a root."""
+        return self.index.objects.get(node)
+
+    def kind(self, node: int) -> Kind:
+        return self.kinds.of(self.object(node))
+
+    def node_of(self, variable: Root) -> int:
+        return self.graph.children[id(variable)][0]
+
+    def is_module(self, node: int) -> bool:
+        return is_a(self.object(node), tensors.reader().module_type)
+
+    def is_optimizer(self, node: int) -> bool:
+        return is_a(self.object(node), tensors.reader().optimizer_type)
+
+
+@contextlib.contextmanager
+def take(provider: RootProvider, clock: Clock) -> Iterator[HeapSnapshot]:
+    with collector.paused():
+        blocks = memory_map.read()
+        with _Search(provider, blocks, clock) as search:
+            yield search.snapshot()
+
+
+def hidden_references_without_a_map(
+    provider: RootProvider, names: list[str]
+) -> list[HiddenReference]:
+    """Those that lead to GPU memory; with `names`, to memory that these variables lead to."""
+    with collector.paused(), _Search(provider, None, Clock()) as search:
+        graph = search.graph_of_variables()
+        holding = list(graph.roots.values())
+        if names:
+            named = [root for root in graph.roots_from(Source.VARIABLE) if root.label in names]
+            holding = graph.roots_holding(graph.blocks_under(named))
+        return [root.hidden for root in holding if root.hidden]
+
+
+class _Search(contextlib.ExitStack):
+    def __init__(self, provider: RootProvider, blocks: MemoryMap | None, clock: Clock) -> None:
+        super().__init__()
+        self._provider, self._roots = provider, Roots(provider)
+        self._blocks = blocks or MemoryMap([])
+        self._index = HeapIndex(self._roots.fences)
+        self._kinds = Kinds(self._index)
+        native = NativeEdges(self._index, blocks.sizes if blocks else None)
+        self._walk = Walk(self._index, self._kinds, native, clock)
+        self.callback(self._index.objects.clear)
+        self.callback(self._walk.close)
+
+    def __enter__(self) -> "_Search":
+        self.enter_context(tensors.undisturbed())
+        return self
+
+    def graph_of_variables(self) -> ReferenceGraph:
+        with contextlib.suppress(OutOfTime):
+            self._walk.start(self._roots.variables())
+            self._walk.resume(math.inf)
+            return self._graph()
+        return ReferenceGraph(self._index)
+
+    def snapshot(self) -> HeapSnapshot:
+        complete = False
+        with contextlib.suppress(OutOfTime):
+            graph, unseen = self._widen()
+            complete = True
+        if not complete:
+            graph = ReferenceGraph(self._index)
+            unseen = unseen_references(self._index, graph)
+        for node in unseen.from_python | unseen.from_cpp:
+            graph.add_root(Root(Source.NATIVE, ""), [node])
+        for address in unseen.blocks:
+            graph.add_unseen_user(address)
+        if self._walk.has_swept:
+            graph.root_the_unreachable()
+        namespace = self._provider.namespace
+        return HeapSnapshot(
+            self._blocks, self._index, self._kinds, graph, unseen, namespace, complete
+        )
+
+    def _stages(self) -> list[Callable[[], None]]:
+        """Cheapest and likeliest first."""
+        walk, roots = self._walk, self._roots
+        return [
+            lambda: walk.start(roots.variables()),
+            lambda: walk.resume(_MEDIUM_CONTAINER),
+            lambda: walk.start(roots.threads()),
+            lambda: walk.start(roots.libraries()),
+            walk.start_library_classes,
+            lambda: walk.resume(math.inf),
+            walk.start_library_classes,
+            walk.sweep,
+            walk.start_library_classes,
+        ]
+
+    def _widen(self) -> tuple[ReferenceGraph, Unseen]:
+        """Whatever is unexplained after the last stage has no Python object behind it."""
+        checked = None
+        for stage in self._stages():
+            stage()
+            if not self._has_found_every_block():
+                continue
+            # Building a large graph is slow, and pointless unless some node has a new parent.
+            if checked is None or self._has_grown(checked[0]):
+                graph = self._graph()
+                checked = graph, unseen_references(self._index, graph)
+                if not checked[1]:
+                    return checked
+        graph = self._graph()
+        return graph, unseen_references(self._index, graph)
+
+    def _has_found_every_block(self) -> bool:
+        unfound = self._blocks.sizes.keys() - self._index.block_of.values()
+        return unfound == self._blocks.workspaces(unfound)
+
+    def _has_grown(self, graph: ReferenceGraph) -> bool:
+        index = self._index
+        if len(index.block_of) != len(graph.block_of):
+            return True
+        return any(len(index.parents_of(n)) != len(above) for n, above in graph.parents.items())
+
+    def _graph(self) -> ReferenceGraph:
+        graph = ReferenceGraph(self._index)
+        while self._walk.revisit(graph.parents.keys()):
+            graph = ReferenceGraph(self._index)
+        return graph

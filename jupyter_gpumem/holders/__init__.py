@@ -1,1 +1,0 @@
-"""Find what keeps each block of GPU memory alive, and what would free it."""

@@ -1,0 +1,1 @@
+"""CPython's objects, frames and collector, read without disturbing any thread."""

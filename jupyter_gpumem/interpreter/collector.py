@@ -1,0 +1,52 @@
+"""The garbage collector's list of objects, which includes those that are still being built."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, compress, repeat, starmap
+from operator import is_not
+from typing import Any
+
+from .objects import is_a
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Our many short-lived objects would otherwise set off a collection of the user's heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def tracked_objects() -> list[Any]:
+    """All that the collector tracks, except tuples."""
+    return _without_tuples(gc.get_objects)
+
+
+def instances(cls: type) -> list[Any]:
+    """The instances of a Python class and its subclasses, found by their reference to it."""
+    classes = [cls]
+    for each in classes:  # the list grows during the loop
+        classes += type.__subclasses__(each)
+    referrers = _without_tuples(partial(gc.get_referrers, *classes))
+    return [value for value in referrers if is_a(value, cls)]
+
+
+def _without_tuples(fetch: Callable[[], list[Any]]) -> list[Any]:
+    """Call `fetch`, and drop the tuples from its list before any other thread can run.
+
+    `tuple(iterator)` raises SystemError if it finds a second reference to the tuple that it is
+    filling. Threads switch only between Python instructions, so these steps are chained iterators,
+    which all run in C within the one call to `list`.
+    """
+    found: list[Any] = []
+    fill: Iterator[Any] = filter(None, map(found.extend, starmap(fetch, [()])))
+    others = compress(found, map(is_not, map(type, found), repeat(tuple)))
+    clear: Iterator[Any] = iter(found.clear, None)
+    with paused():
+        return list(chain(fill, others, clear))

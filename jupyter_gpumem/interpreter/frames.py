@@ -1,0 +1,56 @@
+"""Stack frames: whose they are, and where each thread is."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+
+def is_library_file(path: str) -> bool:
+    return (
+        "site-packages" in path
+        or "dist-packages" in path
+        or path.startswith((_PACKAGE, _STANDARD_LIBRARY, "<frozen"))
+    )
+
+
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def is_users(frame: FrameType) -> bool:
+    """True for cells, and for the user's own modules, which are not installed packages."""
+    return not is_library_file(frame.f_code.co_filename)
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def outside_the_package() -> FrameType | None:
+    """This thread's innermost frame that is not ours."""
+    return next((frame for frame in outwards(sys._getframe(1)) if not is_ours(frame)), None)
+
+
+def of_other_threads() -> dict[int, FrameType]:
+    """The innermost frame of every thread but this one."""
+    found = sys._current_frames()
+    del found[threading.get_ident()]  # a frame that held itself would be a cycle
+    return found
+
+
+def seen_before(frame: FrameType) -> bool:
+    """Whether this very call has been passed here before.
+
+    A reference to the frame would keep its locals, and its `id` is reused by the next call. So it
+    is marked, by turning off line events that nobody is listening to.
+    """
+    was_marked = not frame.f_trace_lines
+    frame.f_trace_lines = frame.f_trace is not None
+    return was_marked

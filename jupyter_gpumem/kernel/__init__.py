@@ -1,1 +1,0 @@
-"""Connect everything to IPython: hooks, magics and the state file."""

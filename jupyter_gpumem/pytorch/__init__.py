@@ -1,0 +1,1 @@
+"""All that knows PyTorch's insides. It hands out typed records, and never imports PyTorch."""

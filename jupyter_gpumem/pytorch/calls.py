@@ -1,0 +1,15 @@
+"""Recognise what PyTorch and its libraries are doing from the functions on a stack."""
+
+from types import FrameType
+
+from ..interpreter import frames
+
+_LOADERS = ("_apply", "load", "load_file", "load_state_dict", "from_pretrained")
+
+
+def loads_weights(frame: FrameType) -> bool:
+    return frame.f_code.co_name in _LOADERS and not frames.is_users(frame)
+
+
+def runs_model(frame: FrameType) -> bool:
+    return frame.f_code.co_name in ("_call_impl", "generate") and not frames.is_users(frame)

@@ -1,0 +1,87 @@
+"""Take autograd graphs off tensors in place, so that every alias and container follows.
+
+Use it inside `undisturbed()`.
+"""
+
+from typing import Any, NamedTuple
+
+from . import runtime, tensors
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class Detachment(NamedTuple):
+    """A tensor that is to lose its graph and, if it is a view, its base."""
+
+    tensor: Any
+    gradient_of: Any = None  # the tensor whose `grad` it is
+
+
+def can_detach(tensor: Any) -> bool:
+    reader = tensors.reader()
+    if reader.base(tensor) is None:
+        return True
+    # The hook of `retain_grad()` refers to the TensorImpl that would be swapped out.
+    return (
+        hasattr(runtime.loaded()._C, "_swap_tensor_impl")
+        and reader.is_ordinary(tensor)
+        and not reader.retains_grad(tensor)
+    )
+
+
+def detach_all(detachments: list[Detachment]) -> list[Detachment]:
+    """Returns the views that something in C++ still uses, which stay as they are."""
+    reader = tensors.reader()
+    views = []
+    for each in detachments:
+        if reader.base(each.tensor) is not None:
+            views.append(each)
+        elif reader.grad_fn(each.tensor) is not None:
+            reader.tensor_type.detach_(each.tensor)
+    # A view must wait for the end of every graph that has saved it, and those are all newer.
+    views.sort(key=_age)
+    while views:
+        waiting = [each for each in views if not _detach_view(each)]
+        if len(waiting) == len(views):
+            break
+        views = waiting
+    return views
+
+
+def _age(view: Detachment) -> int:
+    node = tensors.reader().grad_fn(view.tensor)
+    return 1 if node is None else -int(node._sequence_nr())
+
+
+def _detach_view(view: Detachment) -> bool:
+    if view.gradient_of is None:
+        return _swap_for_detached(view.tensor)
+    view.gradient_of.grad = None  # the swap needs the view to have no owner in C++
+    try:
+        return _swap_for_detached(view.tensor)
+    finally:
+        view.gradient_of.grad = view.tensor
+
+
+def _swap_for_detached(view: Any) -> bool:
+    """`detach_()` refuses a view, so its Python object gets the TensorImpl of a detached twin."""
+    reader = tensors.reader()
+    if reader.tensor_users(view):
+        return False
+    is_leaf = (
+        view.requires_grad
+        and reader.grad_fn(view) is None
+        and not reader.requires_grad(reader.base(view))
+    )
+    twin = view.detach()
+    if is_leaf:
+        twin.requires_grad_().grad = reader.grad(view)
+    try:
+        runtime.loaded()._C._swap_tensor_impl(view, twin)
+    except RuntimeError:
+        return False
+    for name in _HOOKS:
+        # The hooks' dict stays with the Python object. Setting it attaches it to the new impl.
+        if is_leaf and (hooks := getattr(view, name)) is not None:
+            setattr(view, name, hooks)
+    return True

@@ -1,0 +1,179 @@
+"""The allocator's map: its segments, the live blocks in each, and what could be released."""
+
+import ctypes
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..errors import GpumemError
+from ..interpreter import collector
+from ..units import MIB
+from . import allocator, runtime
+
+SMALL_BLOCK = MIB  # blocks up to this size have segments of their own kind
+_SMALL_SEGMENT, _MEDIUM_SEGMENT = 2 * MIB, 20 * MIB  # also the pages of expandable segments
+_MEDIUM_BLOCK = 10 * MIB  # from here on, a block gets a segment to itself
+_GRAIN = 512
+
+
+@dataclass
+class Segment:
+    """One allocation from the driver, which PyTorch divides into blocks."""
+
+    device: int
+    address: int
+    size: int
+    blocks: dict[int, int]  # the live ones' sizes by address, in order
+    page: int | None = None  # an expandable segment is released in pages of this size
+    in_private_pool: bool = False  # as of a CUDA graph
+
+    def releasable(self, dying: Collection[int] = ()) -> int:
+        """What `empty_cache()` would give back, with the `dying` blocks gone."""
+        live = [address for address in self.blocks if address not in dying]
+        if self.in_private_pool:
+            return 0
+        if self.page is None:
+            return 0 if live else self.size
+        pages, gap_start = 0, 0
+        for address in [*live, self.address + self.size]:
+            offset = address - self.address
+            pages += max(0, offset // self.page - _round_up(gap_start, self.page) // self.page)
+            gap_start = offset + self.blocks.get(address, 0)
+        return pages * self.page
+
+
+class Cache(NamedTuple):
+    """The bytes that are reserved and unused."""
+
+    releasable: int = 0
+    unreleasable: int = 0  # in a segment that also has a live block
+    private_pools: int = 0
+
+
+class MemoryMap:
+    """All segments at one moment. A block is known by its address."""
+
+    def __init__(self, segments: list[Segment], workspace_sized: Collection[int] = ()) -> None:
+        self.segments = segments
+        self._workspace_sized = workspace_sized
+        self.sizes: dict[int, int] = {}
+        for segment in segments:
+            self.sizes.update(segment.blocks)
+
+    @cached_property
+    def device_of(self) -> dict[int, int]:
+        return {address: each.device for each in self.segments for address in each.blocks}
+
+    def bytes_of(self, blocks: Iterable[int]) -> int:
+        return sum(self.sizes[address] for address in blocks)
+
+    def cache(self, dying: Collection[int] = (), device: int | None = None) -> Cache:
+        """The unused bytes on one card or on all, as they would be with the `dying` blocks gone."""
+        releasable = unreleasable = pools = 0
+        for segment in self.segments:
+            if device not in (None, segment.device):
+                continue
+            unused = segment.size - sum(n for at, n in segment.blocks.items() if at not in dying)
+            if segment.in_private_pool:
+                pools += unused
+            else:
+                released = segment.releasable(dying)
+                releasable += released
+                unreleasable += unused - released
+        return Cache(releasable, unreleasable, pools)
+
+    @cached_property
+    def stragglers(self) -> dict[int, int]:
+        """The live blocks of mostly empty segments, each with its share of what is unreleasable."""
+        shares: dict[int, int] = {}
+        for segment in self.segments:
+            if segment.in_private_pool or segment.size <= _SMALL_SEGMENT or not segment.blocks:
+                continue
+            used = sum(segment.blocks.values())
+            unreleasable = segment.size - used - segment.releasable()
+            if unreleasable > max(used, _SMALL_SEGMENT):
+                shares.update(dict.fromkeys(segment.blocks, unreleasable // len(segment.blocks)))
+        return shares
+
+    def workspaces(self, unfound: Collection[int]) -> set[int]:
+        """Those of these blocks that have the exact size of a cuBLAS workspace."""
+        candidates = [address for address in self._workspace_sized if address in unfound]
+        copies = Counter((self.device_of[address], self.sizes[address]) for address in candidates)
+        found = set()
+        for address in candidates:
+            # Tensors have round sizes too. There is one workspace for forward and one for backward.
+            size = self.sizes[address]
+            if size % MIB or copies[self.device_of[address], size] <= 2:
+                found.add(address)
+        return found
+
+
+def why_no_map() -> str | None:
+    if runtime.started() and allocator.backend() != "native":
+        return f"PyTorch's {allocator.backend()} allocator gives no map of its blocks"
+    return allocator.why_no_counters()
+
+
+def read() -> MemoryMap:
+    """An empty map before CUDA starts. Raises GpumemError under an allocator that has none."""
+    if not runtime.started():
+        return MemoryMap([])
+    if reason := why_no_map():
+        raise GpumemError(f"Cannot tell what holds the memory: {reason}.")
+    with collector.paused():
+        return _parse(_snapshot())
+
+
+def _snapshot() -> list[dict[str, Any]]:
+    snapshot = runtime.loaded().cuda.memory_snapshot
+    # PyTorch 2.14 releases a reference to its `include_traces` argument that it never took. Before
+    # Python 3.12 made False immortal, some 18,000 snapshots would abort the interpreter.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(False))
+    try:
+        return list(snapshot(include_traces=False))
+    except TypeError:  # older PyTorch always adds the user's recorded history
+        return list(snapshot())
+
+
+def _parse(snapshot: list[dict[str, Any]]) -> MemoryMap:
+    segments, workspace_sized = [], []
+    workspace_sizes = _workspace_sizes()
+    for raw in snapshot:
+        segment = Segment(raw["device"], raw["address"], raw["total_size"], {})
+        segment.in_private_pool = any(raw.get("segment_pool_id", ()))
+        if raw.get("is_expandable"):
+            segment.page = _SMALL_SEGMENT if raw["segment_type"] == "small" else _MEDIUM_SEGMENT
+        for block in raw["blocks"]:
+            if block["state"] == "active_allocated":
+                segment.blocks[block["address"]] = block["size"]
+                if block["requested_size"] in workspace_sizes:
+                    workspace_sized.append(block["address"])
+        segments.append(segment)
+    return MemoryMap(segments, workspace_sized)
+
+
+def _workspace_sizes() -> set[int]:
+    """The sizes of the blocks that cuBLAS and cuBLASLt keep for each thread and stream."""
+    native = runtime.loaded()._C
+    getters = ("_cuda_getCublasWorkspaceSize", "_cuda_getCublasLtWorkspaceSize")
+    if all(hasattr(native, name) for name in getters):
+        return {getattr(native, name)() for name in getters}
+    return {8_519_680, 32 * MIB}  # the defaults before and since Hopper
+
+
+def block_size(requested: int) -> int:
+    return _round_up(requested, _GRAIN)
+
+
+def reserved_for(sizes: Collection[int]) -> int:
+    """About how much the allocator reserves to place these blocks in new segments."""
+    small = sum(n for n in sizes if n <= SMALL_BLOCK)
+    medium = sum(n for n in sizes if SMALL_BLOCK < n < _MEDIUM_BLOCK)
+    large = sum(_round_up(n, _SMALL_SEGMENT) for n in sizes if n >= _MEDIUM_BLOCK)
+    return _round_up(small, _SMALL_SEGMENT) + _round_up(medium, _MEDIUM_SEGMENT) + large
+
+
+def _round_up(n: int, unit: int) -> int:
+    return (n + unit - 1) // unit * unit

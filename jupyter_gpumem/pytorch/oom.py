@@ -1,0 +1,37 @@
+"""Hear of an out-of-memory error as it is raised. Unwinding frees much of what filled the card."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+from . import memory_map, runtime
+
+Listener = Callable[[int, dict[int, int]], None]  # a card, and its blocks' sizes by address
+_listeners: list[Listener] = []
+
+
+def listen(listener: Listener) -> None:
+    """The listener may be called on autograd's thread."""
+    _listeners.append(listener)
+    runtime.when_cuda_starts(_attach)
+
+
+def stop_listening(listener: Listener) -> None:
+    """An observer cannot be detached, but with no listeners it does nothing."""
+    with contextlib.suppress(ValueError):
+        _listeners.remove(listener)
+
+
+@functools.cache
+def _attach() -> None:
+    # An error here would be raised from the user's first CUDA call.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        runtime.loaded()._C._cuda_attach_out_of_memory_observer(_observe)
+
+
+def _observe(device: int, *sizes: int) -> None:
+    with contextlib.suppress(Exception):  # an error of ours would take the place of theirs
+        for listener in _listeners:
+            blocks = memory_map.read()
+            on_card = {at: n for at, n in blocks.sizes.items() if blocks.device_of[at] == device}
+            listener(device, on_card)

@@ -1,0 +1,112 @@
+"""Whole cards: their accounts, who is on them, and the ending of processes."""
+
+from collections.abc import Iterator, Sequence
+
+from ..results.accounts import Account, DeviceAccount, Resident, Residents
+from ..results.actions import Autoload, Killed, Picked, Release
+from ..results.fixes import Wording
+from ..units import counted, listed, size
+from .document import Bar, Block, Document, Part, Table, Text
+
+_LONGEST_COMMAND = 80
+
+
+def account(result: Account, _: Wording) -> Document:
+    blocks = [block for device in result.devices for block in card(device)]
+    blocks += [Text(f"Not shown: {note}.", "muted") for note in result.notes]
+    used = "" if result.host_used is None else f"{size(result.host_used)} in this process, "
+    return Document([*blocks, Text(f"Host RAM: {used}{size(result.host_available)} available")])
+
+
+def card(device: DeviceAccount) -> Iterator[Block]:
+    renumbered = None not in (device.index, device.nvml_index) and device.index != device.nvml_index
+    number = f" (nvidia-smi's {device.nvml_index})" if renumbered else ""
+    yield Text(f"{device.label}{number} · {device.name} · {size(device.total)}", "strong")
+    cache = ""
+    if device.cached and device.releasable is not None:
+        pinned = device.cached - device.releasable
+        cache = f"{size(device.releasable)} can be released, {size(pinned)} is pinned"
+    own = [
+        Part("allocated", "tensors", device.allocated),
+        Part("cached", "PyTorch's cache", device.cached, cache),
+        Part(
+            "overhead", "this process's overhead", device.overhead, "the CUDA context and libraries"
+        ),
+    ]
+    rest = [
+        Part("other_processes", "other processes", device.other_processes),
+        Part("driver", "the driver", device.driver),
+    ]
+    if device.unattributed:
+        rest.append(Part("unattributed", "unattributed", device.unattributed))
+    rest.append(Part("free", "free", device.free))
+    yield Bar([*own, *rest] if any(part.bytes != 0 for part in own) else rest)
+    yield from (Text(f"{note}.", "muted", indented=True) for note in device.notes)
+
+
+def _pids(pids: Sequence[int], most: int = 3) -> str:
+    return listed([str(pid) for pid in pids], most)
+
+
+def _who(each: Resident) -> str:
+    if each.kind == "orphan":
+        keepers = _pids(each.kept_by)
+        return f"dead; kept by its children {keepers} ({each.notebook or each.name})"
+    command = (each.command or "")[:_LONGEST_COMMAND]
+    return each.notebook or command or each.name or each.note or ""
+
+
+def processes(result: Residents, wording: Wording) -> Document:
+    rows = [
+        (str(p.nvml_index), str(p.pid), size(p.bytes), p.kind, p.user or "", _who(p))
+        for p in result.processes
+    ]
+    titles = ("Card", "PID", "Memory", "Kind", "User", "What")
+    blocks: list[Block] = [Text(f"Not shown: {note}.", "muted") for note in result.notes]
+    if rows:
+        blocks.insert(
+            0, Table(("number", "number", "number", "text", "text", "text"), rows, titles)
+        )
+    orphans = dict.fromkeys(each.pid for each in result.processes if each.kind == "orphan")
+    blocks += [
+        Text(f"{wording.mention('kill', pid)} ends what keeps that orphan.", "muted")
+        for pid in orphans
+    ]
+    return Document(blocks or [Text("NVML lists no process on any card.")])
+
+
+def killed(result: Killed, _: Wording) -> Document:
+    ended = f"{_pids(result.ended, 8)} ({result.name})"
+    if result.dry_run:
+        return Document([Text(f"Would end {ended}, which holds {size(result.freed)}.")])
+    if result.freed == 0:
+        return Document([Text(f"Ended {ended}, but NVML still lists its memory.")])
+    return Document([Text(f"Ended {ended}. The card got back {size(result.freed)}.")])
+
+
+def release(result: Release, _: Wording) -> Document:
+    verb = "Would end" if result.dry_run else "Ending"
+    amount = "all of its GPU memory" if result.bytes is None else size(result.bytes)
+    children, named = "", []
+    if result.descendants:
+        children = f" and {counted(len(result.descendants), 'descendant')}"
+        named = [Text(f"Descendants: {_pids(result.descendants, 30)}.")]
+    headline = Text(f"{verb} process {result.pid}{children}, to release {amount}.", "strong")
+    lost = Text(f"Variables lost: {listed(result.variables, 30) or 'none'}.")
+    return Document([headline, *named, lost])
+
+
+def picked(result: Picked, _: Wording) -> Document:
+    if not result.applied:
+        return Document([Text(result.value)])
+    rows = [
+        (f"cuda:{index}", f"card {card.nvml_index}", card.name, f"{size(card.free)} free")
+        for index, card in enumerate(result.devices)
+    ]
+    table = Table(("code", "text", "text", "number"), rows)
+    return Document([Text(f"Set `CUDA_VISIBLE_DEVICES={result.value}`"), table])
+
+
+def autoload(result: Autoload, _: Wording) -> Document:
+    state = "on: new kernels of this environment load the extension" if result.enabled else "off"
+    return Document([Text(f"Autoload is {state}.")])

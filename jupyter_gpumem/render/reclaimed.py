@@ -1,0 +1,52 @@
+"""What `clean`, `free`, `detach`, `offload` or `compact` did."""
+
+from collections.abc import Iterator
+
+from ..results.actions import Reclaimed
+from ..results.fixes import Wording
+from ..units import MIB, listed, size
+from .document import Document, Text
+
+_VERBS = {
+    "free": ("Deleted", "Would delete"),
+    "detach": ("Detached", "Would detach"),
+    "offload": ("Moved to the CPU:", "Would move to the CPU:"),
+    "compact": ("Compacted", "Would compact"),
+}
+
+
+def reclaimed(result: Reclaimed, wording: Wording) -> Document:
+    return Document([*_changes(result), Text(_outcome(result), "strong"), *_rest(result, wording)])
+
+
+def _changes(result: Reclaimed) -> Iterator[Text]:
+    if variables := result._variables:
+        done, planned = _VERBS[result.command]
+        yield Text(f"{planned if result.dry_run else done} {listed(variables, len(variables))}.")
+    if hidden := result.dropped[len(variables) :]:
+        yield Text(f"{'Would drop' if result.dry_run else 'Dropped'} {listed(hidden, 8)}.")
+    for each in result.left:
+        verb = "Would leave" if result.dry_run else "Left"
+        yield Text(f"{verb} {size(each.bytes)} of `{each.path}` as it is: {each.reason}.")
+
+
+def _outcome(result: Reclaimed) -> str:
+    if result.freed is None:
+        return "How much that frees cannot be told here."
+    card = f"the card {'would get' if result.dry_run else 'got'} back {size(result.freed)}."
+    if result.allocated_freed:
+        verb = "Would free" if result.dry_run else "Freed"
+        return f"{verb} {size(result.allocated_freed)} of tensors; {card}"
+    return f"From PyTorch's cache, {card}" if result.freed else "That frees no GPU memory."
+
+
+def _rest(result: Reclaimed, wording: Wording) -> Iterator[Text]:
+    if result.still_held_by:
+        names = listed([f"`{each.path}` ({size(each.bytes)})" for each in result.still_held_by])
+        yield Text(f"Still held by {names}: {wording.mention('why')} has the fix.")
+        if result.command == "offload" and result._variables:
+            yield Text("On the CPU, a view is a copy that no longer follows its base.", "muted")
+    if (result.allocated_freed or 0) - (result.freed or 0) > 32 * MIB:
+        yield Text("The rest stays as cache, in segments that live tensors pin.", "muted")
+    if result.ends_debug:
+        yield Text("Without the traceback, `%debug` has nothing to open.", "muted")

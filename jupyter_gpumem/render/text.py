@@ -1,0 +1,79 @@
+"""A document as text for a terminal."""
+
+import math
+from collections.abc import Iterator
+
+from wcwidth import wcswidth
+
+from ..units import size
+from .document import Bar, Block, Document, Plot, Table, Text, thinned
+
+_WIDTH = 60
+_LEVELS = " ▁▂▃▄▅▆▇█"
+_FILLS = {
+    "allocated": "█",
+    "cached": "▓",
+    "overhead": "▒",
+    "other_processes": "░",
+    "driver": "#",
+    "unattributed": "?",
+    "free": "·",
+}
+_WIDEST_ALIGNED = 64
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, with which a name could redraw or reorder the screen."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def render(document: Document) -> str:
+    return "\n".join(line.rstrip() for block in document.blocks for line in _lines(block))
+
+
+def _lines(block: Block) -> Iterator[str]:
+    if isinstance(block, Text):
+        yield ("  " if block.indented else "") + printable(block.text)
+    elif isinstance(block, Table):
+        yield from _table(block)
+    elif isinstance(block, Bar):
+        yield from _bar(block)
+    else:
+        yield from _plot(block)
+
+
+def _table(table: Table) -> Iterator[str]:
+    rows = [[printable(cell) for cell in row] for row in (table.titles, *table.rows) if row]
+    widths = [max(wcswidth(cell) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = []
+        for cell, width, style in zip(row, widths, table.styles, strict=True):
+            padding = " " * (min(width, _WIDEST_ALIGNED) - wcswidth(cell))
+            if width:
+                cells.append(padding + cell if style == "number" else cell + padding)
+        yield "  " + "  ".join(cells)
+
+
+def _bar(bar: Bar) -> Iterator[str]:
+    total = sum(part.bytes or 0 for part in bar.parts)
+    if total:
+        drawn, so_far = "", 0
+        for part in bar.parts:
+            so_far += part.bytes or 0
+            drawn = drawn.ljust(round(so_far / total * _WIDTH), _FILLS[part.key])
+        yield f"  [{drawn}]"
+    rows = [(_FILLS[p.key], size(p.bytes), p.label, p.note) for p in bar.parts]
+    yield from _table(Table(("text", "number", "text", "text"), rows))
+
+
+def _plot(plot: Plot) -> Iterator[str]:
+    top = max(plot.peaks) or 1
+    rows = {"peak ": plot.peaks, "level": plot.levels}
+    if plot.peaks == plot.levels:
+        del rows["peak "]
+    for label, values in rows.items():
+        steps = [math.ceil(value * 8 / top) for value in thinned(values, _WIDTH)]
+        yield f"  {label} |{''.join(_LEVELS[step] for step in steps)}|"
+    yield f"  {printable(plot.caption)}"

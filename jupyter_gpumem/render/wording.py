@@ -1,0 +1,36 @@
+"""How a command is written in a notebook, in a script and in a terminal."""
+
+from ..results.fixes import Fix
+
+_IN_THE_TERMINAL = ("", "processes", "kill", "explain", "doctor", "pick")
+
+
+class _Magics:
+    def mention(self, verb: str, *targets: str | int) -> str:
+        return f"`{self._command(verb, targets)}`"
+
+    def code(self, fix: Fix) -> str:
+        return "\n".join([*fix.statements, *(self._command(*each) for each in fix.commands)])
+
+    def _command(self, verb: str, targets: tuple[str | int, ...]) -> str:
+        return " ".join(["%gpumem", verb, *map(str, targets)]).strip()
+
+
+class _Terminal(_Magics):
+    """What the terminal cannot do is worded for the notebook that the error came from."""
+
+    def _command(self, verb: str, targets: tuple[str | int, ...]) -> str:
+        magic = super()._command(verb, targets)
+        return magic.removeprefix("%") if verb in _IN_THE_TERMINAL else magic
+
+
+class _Python(_Magics):
+    def code(self, fix: Fix) -> str:
+        separator = "; " if fix.is_one_line else "\n"
+        return f"import jupyter_gpumem{separator}{super().code(fix)}"
+
+    def _command(self, verb: str, targets: tuple[str | int, ...]) -> str:
+        return f"jupyter_gpumem.{verb or 'account'}({', '.join(map(repr, targets))})"
+
+
+MAGICS, TERMINAL, PYTHON = _Magics(), _Terminal(), _Python()

@@ -1,0 +1,67 @@
+"""Where each card's memory is, and who is on the cards."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class DeviceAccount:
+    """One card. The known parts, `allocated` to `free`, sum to `total`."""
+
+    index: int | None
+    nvml_index: int | None
+    uuid: str | None
+    name: str
+    total: int | None
+    allocated: int | None
+    cached: int | None
+    overhead: int | None
+    other_processes: int | None
+    driver: int | None
+    unattributed: int | None
+    free: int | None
+    releasable: int | None = None  # the part of `cached` that empty_cache() would give back
+    notes: tuple[str, ...] = ()  # why something is unknown
+
+    @property
+    def label(self) -> str:
+        return f"Card {self.nvml_index}" if self.index is None else f"GPU {self.index}"
+
+
+@dataclass(frozen=True)
+class Account:
+    """All cards, and the host's RAM."""
+
+    pid: int
+    devices: tuple[DeviceAccount, ...]
+    host_used: int | None = None  # by this process
+    host_available: int | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Resident:
+    """One process on one card."""
+
+    pid: int  # as NVML gives it
+    uuid: str
+    nvml_index: int
+    bytes: int | None
+    kind: Literal["kernel", "orphan", "other"] = "other"
+    notebook: str | None = None
+    local_pid: int | None = None  # None where the pid could not be shown to be a process here
+    name: str | None = None
+    command: str | None = None
+    user: str | None = None
+    mine: bool = False
+    started: float | None = None  # of an orphan: when its oldest keeper did
+    kept_by: tuple[int, ...] = ()
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Residents:
+    """The answer to `processes`."""
+
+    processes: tuple[Resident, ...]
+    notes: tuple[str, ...] = ()

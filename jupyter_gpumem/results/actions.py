@@ -1,0 +1,87 @@
+"""What each action did, or in a dry run would do."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Verb = Literal["clean", "free", "detach", "offload", "compact"]
+
+
+@dataclass(frozen=True)
+class StillHeld:
+    """Something else that keeps the memory which an action let go of."""
+
+    path: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Left:
+    """Tensors that an action declined to change."""
+
+    path: str
+    bytes: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reclaimed:
+    """The result of `clean`, `free`, `detach`, `offload` or `compact`."""
+
+    command: Verb
+    dry_run: bool
+    freed: int | None
+    allocated_freed: int | None
+    dropped: tuple[str, ...] = ()  # the variables changed, then the hidden references
+    still_held_by: tuple[StillHeld, ...] = ()
+    ends_debug: bool = False
+    left: tuple[Left, ...] = ()
+    _variables: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Release:
+    """What ends with this process."""
+
+    pid: int
+    dry_run: bool
+    bytes: int | None  # on all cards: this process's and its descendants'
+    descendants: tuple[int, ...]
+    variables: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Killed:
+    """The result of `kill`."""
+
+    pid: int
+    dry_run: bool
+    ended: tuple[int, ...]
+    freed: int | None
+    name: str | None
+
+
+@dataclass(frozen=True)
+class PickedCard:
+    """One of the cards that `pick` chose."""
+
+    nvml_index: int
+    uuid: str
+    name: str
+    free: int
+
+
+@dataclass(frozen=True)
+class Picked:
+    """The result of `pick`."""
+
+    value: str  # for CUDA_VISIBLE_DEVICES
+    devices: tuple[PickedCard, ...]
+    applied: bool
+
+
+@dataclass(frozen=True)
+class Autoload:
+    """Whether every kernel of this environment loads the extension."""
+
+    enabled: bool
+    path: str

@@ -1,0 +1,120 @@
+"""What each cell did to memory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .holders import Holder
+
+WarningKind = Literal["empty_cache", "growth", "imbalance"]
+
+
+@dataclass(frozen=True, slots=True)
+class CellWarning:
+    """A warning as the history records it."""
+
+    kind: WarningKind
+    message: str
+    shown: bool
+
+
+@dataclass(frozen=True, slots=True)
+class CellDevice:
+    """What one cell did to one card."""
+
+    index: int
+    allocated_delta: int
+    reserved_delta: int
+    peak: int | None
+    allocated: int
+    reserved: int
+
+    @property
+    def before(self) -> int:
+        return self.allocated - self.allocated_delta
+
+    @property
+    def rise(self) -> int:
+        """How far the peak was above the level at the start."""
+        return (self.peak or self.allocated) - self.before
+
+    @property
+    def changed(self) -> bool:
+        """False for temporaries of under 1 MiB, such as printing a tensor makes."""
+        return bool(self.allocated_delta or self.reserved_delta or self.rise >= 2**20)
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    """The record of one cell."""
+
+    count: int | None
+    ok: bool
+    host_delta: int | None
+    devices: tuple[CellDevice, ...]
+    warnings: tuple[CellWarning, ...]
+    seconds: float
+    cell_id: str | None
+    title: str  # the start of its first line
+
+
+@dataclass(frozen=True)
+class History:
+    """The answer to `cells`."""
+
+    cells: tuple[Cell, ...]
+
+
+@dataclass(frozen=True)
+class Footer:
+    """The cards that a cell changed, and what is free on each."""
+
+    devices: tuple[CellDevice, ...]
+    free: dict[int, int | None]
+
+
+@dataclass(frozen=True)
+class Line:
+    """What one source line allocated, over all its hits."""
+
+    line: int
+    function: str | None
+    source: str
+    hits: int
+    allocated: int  # all that it asked for, freed since or not
+    net: int
+
+
+@dataclass(frozen=True)
+class WatchedDevice:
+    """One card in a watched cell."""
+
+    index: int
+    before: int
+    after: int
+    peak: int | None
+    timeline: tuple[tuple[float, int], ...]  # seconds since the start, and bytes allocated
+
+
+@dataclass(frozen=True)
+class EmptyCacheCalls:
+    """A watched cell's calls to `empty_cache()`."""
+
+    calls: int
+    freed: int
+    by_libraries: int
+
+
+@dataclass(frozen=True)
+class Watched:
+    """The detailed record of a watched cell."""
+
+    count: int | None
+    ok: bool
+    seconds: float
+    host_delta: int | None
+    devices: tuple[WatchedDevice, ...]
+    empty_cache: EmptyCacheCalls
+    left_behind: tuple[Holder, ...]
+    lines: tuple[Line, ...] | None
+    warnings: tuple[CellWarning, ...]
+    notes: tuple[str, ...]

@@ -1,0 +1,74 @@
+"""Explanations of errors, warnings, and findings about the set-up."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .cells import WarningKind
+from .holders import Holder, Unexplained
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """One way to make room, and about how much it makes."""
+
+    saves: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The diagnosis of an error."""
+
+    family: str | None
+    facts: dict[str, int] = field(default_factory=dict)
+    cause: str | None = None
+    advice: tuple[str, ...] = ()
+    summary: str = "This is no GPU or memory error that jupyter-gpumem knows."
+    missing: tuple[str, ...] = ()
+    while_loading: bool = False
+    other_families: tuple[str, ...] = ()
+    # Known only in the process where it happened:
+    split: dict[str, int] | None = None
+    remedies: tuple[Remedy, ...] = ()
+    traceback_holds: int | None = None
+    _at_least: bool = field(default=False, repr=False)  # the search ran out of time
+
+
+@dataclass(frozen=True)
+class Brief:
+    """An explanation as it is shown unasked, under a traceback."""
+
+    explanation: Explanation
+
+
+@dataclass(frozen=True)
+class Alert:
+    """A warning, before it is rendered."""
+
+    kind: WarningKind
+    headline: str
+    cause: tuple[object, ...] = ()  # it is not shown again while this stays the same
+    holders: tuple[Holder | Unexplained, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A remark about the extension itself, such as what it cannot see on this machine."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The outcome of one check of the set-up."""
+
+    level: Literal["ok", "warning", "error"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """The answer to `doctor`."""
+
+    findings: tuple[Finding, ...]

@@ -1,0 +1,31 @@
+"""A fix is data. Each front end words it in its own way."""
+
+from typing import NamedTuple, Protocol
+
+
+class Command(NamedTuple):
+    """One of our commands, and the variables that it acts on."""
+
+    verb: str
+    targets: tuple[str, ...] = ()
+
+
+class Fix(NamedTuple):
+    """Python statements, if any, and then our commands."""
+
+    commands: tuple[Command, ...]
+    statements: tuple[str, ...] = ()
+
+    @property
+    def is_one_line(self) -> bool:
+        return len(self.commands) + len(self.statements) == 1
+
+
+class Wording(Protocol):
+    """How commands are written where the user is: as magics, Python calls or shell commands."""
+
+    def mention(self, verb: str, *targets: str | int) -> str:
+        """A command for use in a sentence, between backticks."""
+
+    def code(self, fix: Fix) -> str:
+        """Code to run as it stands."""

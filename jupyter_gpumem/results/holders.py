@@ -1,0 +1,61 @@
+"""The answer to `why`."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .fixes import Fix
+
+Reason = Literal["cublas", "autograd_cycle", "native", "not_searched"]
+
+# The roles of a holder's bytes, which are the keys of its `parts`.
+PARAMETERS, GRADIENTS, OPTIMIZER_STATE = "parameters", "gradients", "optimizer_state"
+GRAPH, TENSORS = "graph", "tensors"
+MODEL_ROLES = (PARAMETERS, GRADIENTS, OPTIMIZER_STATE)
+
+
+@dataclass(frozen=True)
+class Holder:
+    """One root's memory on one card, and the smallest step that frees it."""
+
+    path: str
+    device: int
+    bytes: int
+    shared_with: tuple[str, ...] = ()
+    origin: int | None = None
+    hidden: bool = False
+    fix: str | None = None
+    frees: int | None = None
+    advice: str = ""
+    description: str = ""
+    before_tracking: bool = False
+    deleted: str | None = None  # the variable that it was under, if that is gone
+    parts: dict[str, int] = field(default_factory=dict)
+    pins: int = 0  # unused cache that its blocks make unreleasable
+    _fix: Fix | None = field(default=None, repr=False)
+    _compactable: str | None = field(default=None, repr=False)  # a variable that `compact` unpins
+    _in_traceback: bool = field(default=False, repr=False)
+    _at_least: bool = field(default=False, repr=False)  # the search ran out of time
+
+
+@dataclass(frozen=True)
+class Unexplained:
+    """Memory that no Python object was seen to hold."""
+
+    reason: Reason
+    device: int
+    bytes: int
+    origin: int | None
+    before_tracking: bool
+    description: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Holders:
+    """Largest first. With `unexplained`, they sum to what is allocated."""
+
+    holders: tuple[Holder, ...] = ()
+    unexplained: int = 0
+    unexplained_parts: tuple[Unexplained, ...] = ()
+    complete: bool = True
+    _name: str | None = field(default=None, repr=False)

@@ -1,0 +1,39 @@
+"""The front end that a session has when there is no other: a plain Python script's."""
+
+import sys
+from dataclasses import dataclass
+
+from .actions import release
+from .heap.roots import RootProvider
+from .render import document_for, text
+from .render.wording import PYTHON
+from .results import to_json
+
+
+@dataclass
+class _Settings:
+    footers: bool = True
+    warnings: bool = True
+    history_length: int = 2000
+
+
+class Script:
+    """Its variables are those of `__main__`, and it writes to standard error."""
+
+    def __init__(self) -> None:
+        self.roots, self.wording, self.settings = RootProvider(), PYTHON, _Settings()
+
+    def show(self, result: object, as_json: bool = False) -> None:
+        print(to_json(result) if as_json else self.as_text(result), file=sys.stderr, flush=True)
+
+    def as_text(self, result: object) -> str:
+        return text.render(document_for(result, self.wording))
+
+    def show_progress(self, looked_at: int) -> None:
+        """A function that returns its answer prints nothing."""
+
+    def note_change(self) -> None:
+        """Nothing follows a script's figures as they move."""
+
+    def end_process(self) -> None:
+        release.exit_now()

@@ -1,0 +1,6 @@
+"""One process's tracking. It knows no IPython: a front end begins and ends its spans."""
+
+from .frontend import Frontend, Settings
+from .session import Session
+
+__all__ = ["Frontend", "Session", "Settings"]

@@ -1,0 +1,42 @@
+"""What a session needs from the place where it runs."""
+
+from typing import Protocol
+
+from ..heap.roots import RootProvider
+from ..results.fixes import Wording
+
+
+class Settings(Protocol):
+    """What the user wants to see."""
+
+    footers: bool
+    warnings: bool
+    history_length: int
+
+
+class Frontend(Protocol):
+    """A notebook, a shell or a script."""
+
+    @property
+    def roots(self) -> RootProvider: ...
+
+    @property
+    def wording(self) -> Wording: ...
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def show(self, result: object, as_json: bool = False) -> None:
+        """Put a result before the user. The sampler's thread may call this."""
+
+    def as_text(self, result: object) -> str:
+        """What `show` would say."""
+
+    def show_progress(self, looked_at: int) -> None:
+        """A search that the user asked for is taking long."""
+
+    def note_change(self) -> None:
+        """The session's figures have moved."""
+
+    def end_process(self) -> None:
+        """Carry out a release. This does not return."""

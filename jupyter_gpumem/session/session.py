@@ -1,0 +1,227 @@
+"""Begin and end spans, and keep the history and each block's origin up to date."""
+
+import contextlib
+import math
+import threading
+import time
+from collections import deque
+from typing import ClassVar
+
+from ..diagnosis.errors.diagnoser import Diagnoser
+from ..diagnosis.notices import Notices
+from ..diagnosis.warnings.warner import Warner
+from ..errors import logging_our_faults
+from ..heap.holders import HolderFinder
+from ..pytorch import allocator, cuda_driver, cuda_graphs, oom, peaks, runtime
+from ..pytorch.allocator import Counters
+from ..pytorch.cache_calls import CacheListener
+from ..pytorch.parallel import ParallelListener
+from ..results.cells import Cell, CellDevice
+from ..system import nvml_thread, own_process
+from ..system.nvml import Reading
+from ..tracking import own_account
+from ..tracking.free_memory import FreeMemory
+from ..tracking.origins import BEFORE_TRACKING, Origins
+from ..tracking.sampler import Sampler
+from ..tracking.span import Failure, Span
+from ..units import MIB
+from .frontend import Frontend
+from .reporter import Reporter
+
+# In seconds. Reading the counters holds the GIL, so samples are far apart.
+_SAMPLE, _SAMPLE_WHEN_WATCHING = 0.06, 0.018
+_TIME_TO_REPLY = 0.015
+_BETWEEN_LIVE_UPDATES = 0.9
+_VISIBLE_CHANGE = 32 * MIB  # about a pixel of the sidebar's bar
+
+
+class Session:
+    """It can search and act as soon as it is made. To track spans, `start` it."""
+
+    current: ClassVar["Session | None"] = None  # the one that the public functions use
+
+    def __init__(self, frontend: Frontend) -> None:
+        self.frontend = frontend
+        self.cells: deque[Cell] = deque()
+        self.levels: list[Counters] = []  # as last read by a span's own thread
+        self.changes = 0  # how often those have moved
+        self.origins = Origins(lambda: frontend.roots.namespace, self._running_count)
+        self.finder = HolderFinder(frontend.roots, self.origins, frontend.wording)
+        self.diagnoser = Diagnoser(frontend.roots, self.finder, frontend.wording)
+        self.warner = Warner(self.finder, frontend.wording)
+        self.notices = Notices()
+        self._free_memory = FreeMemory()
+        self._open: dict[Span, Reporter] = {}  # oldest first
+        self._sampler = Sampler(self._tick, self._next_tick)
+        self._last_live_update = (0.0, Counters())
+        self._undo = contextlib.ExitStack()
+
+    def start(self) -> None:
+        self._undo.enter_context(own_process.marking_descendants())
+        self._undo.callback(runtime.ImportWatch(self._attach).remove)
+        with logging_our_faults():
+            if notice := self.notices.at_start():
+                self.frontend.show(notice)
+
+    def stop(self) -> None:
+        for span in self.spans:
+            self.abandon(span)
+        self._undo.close()
+
+    @property
+    def spans(self) -> list[Span]:
+        return list(self._open)
+
+    def span_here(self) -> Span | None:
+        """This thread's span. A thread with none works for the oldest."""
+        spans = self.spans
+        own = [span for span in spans if span.thread == threading.get_ident()]
+        return next(iter(own or spans), None)
+
+    def begin(self, source: str, count: int | None = None, cell_id: str | None = None) -> Span:
+        self.origins.catch_up()
+        span = Span(source, count, cell_id)
+        if span.peaks:
+            self._note_levels(span.peaks.before, self._running_count())
+            self.origins.catch_up()
+        self.origins.before_cell(source)
+        self._open[span] = Reporter(span, self.frontend, self.warner)
+        self._sampler.reschedule()
+        return span
+
+    def watch(self, span: Span, lines: bool) -> None:
+        """Record this span in detail, and report on it at its end."""
+        if span.timeline is None:
+            span.start_watching(self.frontend.roots.namespace if lines else None)
+            self._sampler.reschedule()
+
+    def abandon(self, span: Span) -> None:
+        """Close a span without a record."""
+        self._open.pop(span).close()
+
+    def end(self, span: Span, ok: bool, error: BaseException | None = None) -> Cell:
+        """Record the span, and show its diagnosis, footer and warnings."""
+        seconds, host_delta = time.monotonic() - span.started, span.host_delta()
+        reporter = self._open[span]
+        self.abandon(span)
+        devices: tuple[CellDevice, ...] = ()
+        try:
+            if cuda_graphs.may_read_counters():
+                levels = allocator.counters()
+                devices = span.devices(levels)
+                self._note_levels(levels, span.count, span.source)
+                self._report(reporter, span, devices, error)
+        finally:
+            warnings = tuple(span.warnings)
+            cell = Cell(
+                span.count, ok, host_delta, devices, warnings, seconds, span.cell_id, span.title
+            )
+            self.cells.append(cell)
+            while len(self.cells) > self.frontend.settings.history_length:
+                self.cells.popleft()
+            self._sampler.reschedule()
+        if span.timeline:
+            reporter.show_watched(cell, self.finder)
+        return cell
+
+    def refresh(self) -> None:
+        """Take note of what has changed outside any span."""
+        if not self._open and cuda_graphs.may_read_counters():
+            self._note_levels(allocator.counters(), None)
+            self.origins.catch_up()
+
+    def _report(
+        self,
+        reporter: Reporter,
+        span: Span,
+        devices: tuple[CellDevice, ...],
+        error: BaseException | None,
+    ) -> None:
+        with logging_our_faults():
+            if error is not None and (found := self.diagnoser.diagnose(error, span.failure)):
+                reporter.show_diagnosis(found)
+        reporter.show_footer(devices, lambda: self._free_memory.by_card(self.levels))
+        if runtime.loaded() and not span.prints_json and (notice := self.notices.news()):
+            self.frontend.show(notice)
+        reporter.warn_at_the_end(devices)
+
+    def _note_levels(self, levels: list[Counters], cell: int | None, source: str = "") -> None:
+        self.origins.charge(cell, levels, source)
+        levels = [level._replace(peak=0) for level in levels]
+        if levels != self.levels:
+            self.warner.note_change(self.levels, levels)
+            self.levels = levels
+            self.changes += 1
+            self.frontend.note_change()
+
+    def _running_count(self) -> int | None:
+        span = self.span_here()
+        return span.count if span else None
+
+    def _attach(self) -> None:
+        """PyTorch has been imported, just now or before the session started."""
+        native = runtime.loaded()._C
+        listeners = (
+            CacheListener(lambda: span.cache_calls if (span := self.span_here()) else None),
+            ParallelListener(lambda: span.replication if (span := self.span_here()) else None),
+            cuda_driver.start,
+        )
+        with logging_our_faults():
+            for listener in listeners:
+                listener.install(native)
+                self._undo.callback(listener.remove)
+            peaks.keeper.install()
+            self._undo.callback(peaks.keeper.retire)
+            cuda_graphs.captures.install()
+            self._undo.callback(cuda_graphs.captures.remove)
+            oom.listen(self._note_failure)
+            self._undo.callback(oom.stop_listening, self._note_failure)
+            self._sampler.start()
+            self._undo.callback(self._sampler.stop)
+            nvml_thread.read_later(self._note_first_reading)
+            self._undo.callback(nvml_thread.stop)
+            self._note_levels(allocator.counters(), BEFORE_TRACKING)
+            self.origins.catch_up()
+
+    def _note_first_reading(self, reading: Reading) -> None:
+        self.notices.note(reading)
+        own_account.entry.note_strangers(reading)
+
+    def _note_failure(self, device: int, sizes: dict[int, int]) -> None:
+        """Autograd's threads serve every span, so a failure on one of those may be any span's."""
+        failure = Failure(device, sizes, self.origins.on_record(sizes))
+        own = [span for span in self.spans if span.thread == threading.get_ident()]
+        for span in own or self.spans:
+            span.failure = failure
+
+    def _next_tick(self) -> float:
+        if self.origins.is_behind:
+            return _TIME_TO_REPLY
+        if any(span.timeline for span in self.spans):
+            return _SAMPLE_WHEN_WATCHING
+        return _SAMPLE if self._open else math.inf
+
+    def _tick(self) -> None:
+        """On the sampler's thread."""
+        with logging_our_faults():
+            self.origins.catch_up()
+            if not self._open or not allocator.can_sample():
+                return
+            now, levels = time.monotonic(), allocator.counters()
+            for number, reporter in enumerate(list(self._open.values())):
+                # Spans that overlap see the same rise. One warning of it is enough.
+                reporter.add_sample(now, levels, may_warn=number == 0)
+            self._update_live_figures(now, allocator.total(levels))
+
+    def _update_live_figures(self, now: float, total: Counters) -> None:
+        """An update costs more than a sample, and a loop's level never rests."""
+        updated, shown = self._last_live_update
+        if now - updated < _BETWEEN_LIVE_UPDATES:
+            return
+        if (
+            total.reserved != shown.reserved
+            or abs(total.allocated - shown.allocated) > _VISIBLE_CHANGE
+        ):
+            self.frontend.note_change()
+            shown = total
+        self._last_live_update = now, shown

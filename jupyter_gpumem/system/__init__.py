@@ -1,0 +1,1 @@
+"""The machine: NVML, processes and host memory."""

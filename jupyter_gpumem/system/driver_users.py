@@ -1,0 +1,78 @@
+"""What the operating system, not NVML, says about who has the GPU driver open.
+
+NVML's pids may be the host's, or a dead process's. Only Linux has pid namespaces and forks that
+keep a card's memory, so elsewhere its word stands.
+"""
+
+import contextlib
+import os
+import re
+import sys
+from pathlib import Path
+
+import psutil
+
+from . import processes
+
+_DEVICE_FILE = re.compile(r"nvidia(\d+|-uvm)|dxg")
+_CONTROL_FILE = re.compile(r"nvidiactl|dxg")
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's fixed number for the first one
+
+
+def _open_files(pid: int | str) -> list[Path]:
+    folder, found = f"/proc/{pid}/fd", []
+    for name in os.listdir(folder):
+        with contextlib.suppress(OSError):
+            found.append(Path(os.readlink(f"{folder}/{name}")))
+    return found
+
+
+class DriverUsers:
+    """Make one after NVML has been read: the file that NVML opened shows where the others are."""
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        if sys.platform == "linux":
+            paths = [*_open_files("self"), *Path("/dev").glob("nvidiactl")]
+            folders = [path.parent for path in paths if _CONTROL_FILE.fullmatch(path.name)]
+            self._folder = folders[0] if folders else None
+
+    @property
+    def can_vouch(self) -> bool:
+        """Whether a listed pid that has the driver open here is surely that very process."""
+        return self._folder is not None and sees_host_pids()
+
+    def includes(self, pid: int) -> bool | None:
+        """None if we may not look, as at another user's process."""
+        if sys.platform != "linux":
+            return True
+        try:
+            if self._folder is None:  # no device files to go by: take the next best evidence
+                return b"/libcuda" in Path(f"/proc/{pid}/maps").read_bytes()
+            devices = [path for path in _open_files(pid) if _DEVICE_FILE.fullmatch(path.name)]
+            return any(path.parent == self._folder for path in devices)
+        except PermissionError:
+            return None
+        except OSError:
+            return False
+
+    def mine(self) -> list[psutil.Process]:
+        everyone = psutil.process_iter() if sys.platform == "linux" else ()
+        return [each for each in everyone if processes.is_mine(each) and self.includes(each.pid)]
+
+
+def is_fork(pid: int) -> bool:
+    """Whether it still runs its parent's program, and so has its parent's files."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return False
+    return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+
+
+def sees_host_pids() -> bool:
+    try:
+        return os.readlink("/proc/self/ns/pid") == _HOST_PID_NAMESPACE
+    except OSError:
+        return sys.platform != "linux"

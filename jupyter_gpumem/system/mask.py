@@ -1,0 +1,44 @@
+"""Read CUDA_VISIBLE_DEVICES as the driver does: up to the first entry that is no card."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .nvml import Card
+
+MASK = "CUDA_VISIBLE_DEVICES"
+
+
+class Mask(NamedTuple):
+    """The cards that CUDA sees, and the entry at which it stopped reading."""
+
+    cards: list[Card]
+    invalid: str | None
+    by_number: bool
+
+
+def parse(text: str, cards: Sequence[Card]) -> Mask:
+    chosen: list[Card] = []
+    by_number = False
+    for word in text.split(","):
+        entry = word.strip()
+        is_number = entry.isascii() and entry.isdigit() and len(entry) < 5
+        if is_number:
+            matches = [card for card in cards if card.number == int(entry)]
+        else:
+            matches = [
+                card for card in cards if entry[:4] == "GPU-" and card.uuid.startswith(entry)
+            ]
+        if len(matches) != 1:
+            return Mask(chosen, entry or None, by_number)
+        if matches[0] in chosen:  # the driver rejects the whole list
+            return Mask([], entry, by_number)
+        chosen += matches
+        by_number |= is_number
+    return Mask(chosen, None, by_number)
+
+
+def orders_agree(cards: Sequence[Card]) -> bool:
+    """CUDA puts the fastest card first, and NVML goes by the bus."""
+    alike = len({(card.name, card.total) for card in cards}) == 1
+    return alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"

@@ -1,0 +1,101 @@
+"""Who a process is, told without giving away anyone's secrets."""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+from typing import NamedTuple
+
+import psutil
+
+_SECRET_WORD = r"[\w.-]*(?:token|secret|passw(?:or)?d|pwd|key|auth|credential)s?(?![a-z])[\w.-]*"
+_SECRET_FLAG = re.compile(rf"--?{_SECRET_WORD}", re.IGNORECASE)
+_SECRETS = re.compile(
+    rf"""(?P<lead>(?<![\w.-]){_SECRET_WORD}["']?\s*[=:]\s*["']?(?:Bearer\ )?)[^\s&"']+
+    | (?P<user>://[^/\s:@]+:)[^@\s]+(?=@)
+    | \b(?:hf_|sk-|gh[opsu]_|github_pat_|xox[abp]-|AKIA)[\w-]{{8,}}
+    | \b[0-9a-f]{{32,}}\b""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_MASK = "***"
+_LONGEST_ARGUMENT = 1000
+_SERVER = re.compile(r"jupyter[-_ ]?(lab|notebook|server|nbclassic|hub)|-m notebook\b")
+
+
+class Description(NamedTuple):
+    """What may be shown of a process."""
+
+    started: float
+    user: str | None
+    mine: bool
+    name: str
+    command: str | None  # only of the user's own
+    is_kernel: bool
+    notebook: str | None
+
+
+def find(pid: int) -> psutil.Process | None:
+    """The live process with this pid. A zombie has closed its files, so it does not count."""
+    try:
+        process = psutil.Process(pid)
+        return process if process.status() != psutil.STATUS_ZOMBIE else None
+    except (psutil.Error, ValueError, OverflowError):
+        return None
+
+
+def is_mine(process: psutil.Process) -> bool:
+    try:
+        if sys.platform == "win32":
+            return process.username() == psutil.Process().username()
+        return process.uids().real == os.getuid()
+    except psutil.Error:
+        return False
+
+
+def arguments(process: psutil.Process) -> list[str]:
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+def environment(process: psutil.Process) -> dict[str, str]:
+    try:
+        return process.environ()
+    except (psutil.Error, OSError):
+        return {}
+
+
+def is_jupyter_server(process: psutil.Process) -> bool:
+    words = [os.path.basename(word) for word in arguments(process)[:3]]
+    return bool(_SERVER.search(" ".join(words)))
+
+
+@functools.lru_cache(maxsize=256)  # a Process is equal only to one with the same start time
+def describe(process: psutil.Process) -> Description:
+    user, name, started = None, "unknown", 0.0
+    with contextlib.suppress(psutil.Error):
+        started, name = process.create_time(), process.name()
+        user = process.username()
+    mine, words = is_mine(process), arguments(process)
+    is_kernel = any("ipykernel" in word for word in words[:6])
+    command = notebook = None
+    if mine:
+        program = [os.path.basename(word) for word in words[:1]]
+        command = masked(program + words[1:])
+    if mine and is_kernel:
+        notebook = environment(process).get("JPY_SESSION_NAME")
+    return Description(started, user, mine, name, command, is_kernel, notebook)
+
+
+def masked(words: list[str]) -> str:
+    """A command line with tokens, keys and passwords blanked out."""
+    shown = []
+    for previous, word in zip(["", *words], words[:100], strict=False):
+        is_value = _SECRET_FLAG.fullmatch(previous[:100]) and not word.startswith("--")
+        word = _MASK if is_value else word[:_LONGEST_ARGUMENT]
+        shown.append(
+            _SECRETS.sub(lambda found: (found["lead"] or found["user"] or "") + _MASK, word)
+        )
+    return " ".join(shown)

@@ -1,0 +1,59 @@
+"""Read this process's own account."""
+
+import os
+from dataclasses import replace
+
+from ..pytorch import allocator, memory_map, runtime
+from ..pytorch.allocator import Counters
+from ..results.accounts import Account, DeviceAccount
+from ..system import host_memory, nvml_thread
+from ..system.nvml import Reading
+from .account import Use, balance
+from .own_entry import OwnEntry
+
+entry = OwnEntry()
+
+
+def uses(levels: list[Counters] | None = None) -> list[Use]:
+    """From these counters, or from those of this moment."""
+    if levels is None:
+        levels = allocator.counters()
+    found = []
+    for index, device in enumerate(allocator.devices()):
+        allocated = reserved = None
+        if levels:
+            allocated, reserved = levels[index].allocated, levels[index].reserved
+        found.append(Use(index, *device, allocated, reserved, allocator.has_context(index)))
+    return found
+
+
+def devices(reading: Reading) -> tuple[DeviceAccount, ...]:
+    ours = uses()
+    return balance(reading, ours, entry.identify(reading, ours))
+
+
+def aliases(reading: Reading) -> dict[int, int]:
+    """This process's pid, under the one that NVML lists it by."""
+    ours = uses()
+    listed = entry.identify(reading, ours) if ours else None
+    return {listed: os.getpid()} if listed else {}
+
+
+def read() -> Account:
+    reading = nvml_thread.read()
+    blocks = None if memory_map.why_no_map() else memory_map.read()
+    accounts = []
+    for account in devices(reading):
+        if not account.cached:
+            account = replace(account, releasable=account.cached)
+        elif blocks:
+            account = replace(account, releasable=blocks.cache(device=account.index).releasable)
+        accounts.append(account)
+    notes = (reading.problem, allocator.why_no_counters(), runtime.missing())
+    return Account(
+        pid=os.getpid(),
+        devices=tuple(accounts),
+        host_used=host_memory.used(),
+        host_available=host_memory.available().bytes,
+        notes=tuple(note for note in notes if note),
+    )

@@ -1,1 +1,0 @@
-"""Turn results into documents, and documents into text or HTML."""

@@ -1,0 +1,72 @@
+"""Every mode of PyTorch's allocator, and a PyTorch that has changed under us."""
+
+import pytest
+from support.machine import MIB
+
+pytestmark = pytest.mark.cuda
+
+
+def test_expandable_segments(machine):
+    kernel = machine.kernel(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+    kernel.run("a, b, c = mib(33), mib(500), mib(7)")
+    predicted = kernel.json("free b --dry-run")
+    assert predicted["freed"] == kernel.json("free b")["freed"] == 480 * MIB
+
+
+def test_cuda_malloc_async(machine):
+    kernel = machine.kernel(PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+    assert (
+        "+100 MiB → 100 MiB in tensors · peak 300 MiB"
+        in kernel.run("x = mib(100); mib(200); x").text
+    )
+    assert "cannot be named" in kernel.run("del x; torch.cuda.empty_cache()").text
+    assert "no map" in kernel.run("%gpumem why", check=False).stderr
+    assert kernel.json("clean")["allocated_freed"] == 100 * MIB
+    kernel.run(
+        "%%gpuwatch --lines\nx = mib(1)\nwith torch.cuda.graph(torch.cuda.CUDAGraph()): time.sleep(0.3)"
+    )
+
+
+def test_a_capture_and_the_users_memory_history_are_undisturbed(kernel):
+    kernel.run("torch.cuda.memory._record_memory_history(); x = mib(100)")
+    kernel.run(
+        "%%gpuwatch --lines\nwith torch.cuda.graph(torch.cuda.CUDAGraph()): x.add_(1); time.sleep(0.3)"
+    )
+    assert kernel.json("why")["holders"][0]["path"] == "x"
+    sizes = kernel.value("[e['size'] for e in torch.cuda.memory._snapshot()['device_traces'][0]]")
+    kernel.run("torch.cuda.memory._record_memory_history(None)")
+    assert 100 * MIB in sizes
+
+
+def test_no_caching(machine):
+    kernel = machine.kernel(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    assert "cells' GPU memory is unknown" in kernel.run("x = mib(100)").text
+    assert kernel.run("y = mib(100); torch.cuda.empty_cache()").shown == []
+    assert kernel.json()["devices"][0]["allocated"] is None
+    assert "Cannot tell" in kernel.run("%gpumem why", check=False).stderr
+
+
+def test_a_pytorch_without_its_private_calls_costs_features_only(machine):
+    kernel = machine.kernel(load=False)
+    kernel.run("""
+        for name in ("_storage_Use_Count", "_swap_tensor_impl", "_cuda_attach_out_of_memory_observer",
+                     "_cuda_hasPrimaryContext", "_cuda_getCublasWorkspaceSize", "_broadcast_coalesced",
+                     "_cuda_resetPeakMemoryStats", "_accelerator_emptyCache"):
+            vars(torch._C).pop(name, None)
+        mib(900);
+    """)
+    kernel.run("%load_ext jupyter_gpumem")
+    assert "+100 MiB → 100 MiB in tensors · peak unknown" in kernel.run("x = mib(100)[:9]").text
+    assert "larger than the whole card" in kernel.run("mib(10**6)", check=False).text
+    kernel.run(kernel.json("why")["holders"][0]["fix"])
+    assert kernel.allocated() == 0
+
+
+def test_snapshots_do_not_use_up_the_references_to_false(kernel):
+    kernel.run("""
+        from jupyter_gpumem.pytorch import memory_map
+        x, before = mib(1), sys.getrefcount(False)
+        for _ in range(2000): memory_map.read()
+        lost = before - sys.getrefcount(False)
+    """)
+    assert kernel.value("lost") < 500
