@@ -1,12 +1,13 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
+NEWER_PYTHONS ?= python3.13 python3.14
 VENV ?= .venv
 RUN = PATH="$(abspath $(VENV))/bin:$$PATH"
 PYTEST = $(RUN) pytest -n 2
 SIDEBAR = $(shell find labextension/src labextension/style labextension/schema -type f) \
           labextension/package-lock.json
 
-.PHONY: demo test lint test-slow test-gpu test-oldest test-cpu bench
+.PHONY: demo test lint test-long test-slow test-newer test-gpu test-oldest test-cpu bench
 
 demo: $(VENV)/.demo $(VENV)/.package
 	@$(RUN) python scripts/demo.py $(if $(HEADLESS),--headless)
@@ -19,14 +20,27 @@ lint: $(VENV)/.dev $(VENV)/.package
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
-	$(RUN) lint-imports
+	$(RUN) lint-imports --no-cache
 	cd labextension && $(RUN) npm run --silent lint
 
-# All that `test` leaves out to stay short.
-test-slow: $(VENV)/.dev $(VENV)/.package
+# Real libraries, and the longer notebooks and browser tests.
+test-long: $(VENV)/.dev $(VENV)/.package
 	@scripts/needs cc chromium
+	$(PYTEST) -m long
+
+# All that `test` leaves out to stay short.
+test-slow: test-long test-newer
 	$(RUN) mypy --platform win32 --cache-dir .mypy_cache/win32
-	$(PYTEST) -m "slow or long"
+	$(PYTEST) -m slow
+
+# The heap's tests depend on the interpreter's insides.
+test-newer:
+	@scripts/needs cc $(NEWER_PYTHONS)
+	set -e; for python in $(NEWER_PYTHONS); do \
+	  venv=.venv-$$(basename $$python); \
+	  $(MAKE) VENV=$$venv PYTHON=$$python $$venv/.demo $$venv/.test $$venv/.package; \
+	  $(MAKE) VENV=$$venv run-suite ONLY="heap and not slow"; \
+	done
 
 # One at a time, since the tests share the real card.
 test-gpu: $(VENV)/.dev $(VENV)/.package
@@ -49,7 +63,7 @@ test-cpu:
 
 .PHONY: run-suite
 run-suite:
-	$(PYTEST) -m "not slow and not libraries"
+	$(PYTEST) -m "$(or $(ONLY),not slow and not libraries)"
 
 # A peer brings in the deprecated stand-in for nvidia-ml-py, which warns at every import of torch.
 bench: $(VENV)/.dev $(VENV)/.peers $(VENV)/.package

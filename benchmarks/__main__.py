@@ -13,6 +13,8 @@ BENCHMARKS = {
     "training": training.run,
     "spikes": training.spikes,
     "why": reports.run,
+    "warnings": reports.warnings,
+    "detach": reports.detach,
     "outside": outside.run,
     "leaks": leaks.run,
 }

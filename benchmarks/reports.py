@@ -1,10 +1,11 @@
 """How long it takes to learn what holds the memory."""
 
-from collections.abc import Sequence
+import time
+from statistics import median
 
 from support.machine import Machine
 
-from .tools import Rows, fill_heap, inside_ms, round_trip_ms, verdict
+from .tools import Rows, fill_heap, inside_ms, verdict
 
 WHY = "%gpumem why"
 PEERS = {
@@ -18,14 +19,23 @@ LOSSES = """
 w = torch.ones(100, device="cuda", requires_grad=True)
 losses = [(torch.empty(100, device="cuda") * w).sum() for _ in range({})]
 """
+# Each cell moves the tensors on from where the last one put them. Then comes the limit.
 HIDING_PLACES = {
-    "a library's global": f"import json; json.kept = {TENSORS}\n%gpumem clean",
-    "an old cycle": "json.kept.append(json.kept); gc.collect(); gc.disable(); del json.kept",
+    "a library's global": (f"import json; json.kept = {TENSORS}\n%gpumem clean", 3),
+    "an old cycle": ("json.kept.append(json.kept); gc.collect(); gc.disable(); del json.kept", 10),
     # Nothing short of every object in the heap can show that no Python object refers to this.
-    "C code": "import atexit, weakref; registered = []\n"
-    "def register(kept): registered.append(weakref.ref(atexit.register(lambda: kept)))\n"
-    "register(max((o for o in gc.get_objects() if type(o) is list and o and o[-1] is o), key=len))",
+    "C code": (
+        "import atexit, weakref; registered = []\n"
+        "def register(kept): registered.append(weakref.ref(atexit.register(lambda: kept)))\n"
+        "cycles = (o for o in gc.get_objects() if type(o) is list and o and o[-1] is o)\n"
+        "register(max(cycles, key=len))",
+        10,
+    ),
 }
+CHAIN = """
+chain = [torch.ones(4, device="cuda", requires_grad=True) * 2]
+for _ in range({}): chain.append(chain[-1].sin().view(4))
+"""
 
 
 def run(machine: Machine) -> Rows:
@@ -37,37 +47,66 @@ def run(machine: Machine) -> Rows:
 
 def _at(machine: Machine, scale: int) -> Rows:
     kernel = machine.kernel()
-    kernel.run(
-        "%gpumem quiet all\nimport contextlib, io, warnings; warnings.simplefilter('ignore')"
-    )
+    kernel.run("%gpumem quiet all\nimport contextlib, io, warnings; warnings.simplefilter('ignore')")
     fill_heap(kernel, 2_000_000 * scale, 10_000 * scale)
-    often, seldom = (15, 3) if scale == 1 else (3, 1)
-    collection = inside_ms(kernel, "gc.collect()", seldom)
 
-    def row(place: str, ms: float, limit: float, peers: Sequence[float] = ()) -> list[str]:
-        compared = [f"{each:.0f} ms ({each / ms:.1f}×)" for each in peers] or [""] * len(PEERS)
-        label = f"{10_000 * scale:,}, {2 * scale} million"
-        return [
-            label,
-            place,
-            f"{ms:.0f} ms",
-            f"{ms / collection:.2f}×",
-            *compared,
-            verdict(ms, limit),
+    def row(place: str, limit: float, with_peers: bool = False) -> list[str]:
+        """A collection is timed beside each search, since the machine's speed drifts."""
+        times = [
+            (inside_ms(kernel, WHY), inside_ms(kernel, "gc.collect()") if is_safe else collection)
+            for _ in range(3 if scale == 1 else 1)
         ]
+        ms, ratio = median(ms for ms, _ in times), median(ms / full for ms, full in times)
+        peers = [""] * len(PEERS)
+        if with_peers:
+            peers = [f"{inside_ms(kernel, cell) / ms:.1f}× ours" for cell in PEERS.values()]
+        label = f"{10_000 * scale:,}, {2 * scale} million"
+        return [label, place, f"{ms:.0f} ms", f"{ratio:.2f}×", *peers, verdict(ratio, limit, "×")]
 
-    ours = inside_ms(kernel, WHY, often)
-    yield row("a list", ours, 100 * scale, [inside_ms(kernel, c, seldom) for c in PEERS.values()])
+    collection, is_safe = inside_ms(kernel, "gc.collect()"), True
+    yield row("a list", 0.3, with_peers=True)
     kernel.run("tensors = [dict(item=each) for each in tensors]")
-    yield row("a dict each, in a list", inside_ms(kernel, WHY, often), 100 * scale)
+    yield row("a dict each, in a list", 0.3)
     kernel.run("tensors = [each['item'] for each in tensors]")
     kernel.run("def fail(x): 1 / 0\nfail(globals().pop('tensors'))", check=False)
-    yield row("a traceback", inside_ms(kernel, WHY, often), 100 * scale)
-    for place, cell in HIDING_PLACES.items():
+    yield row("a traceback", 0.3)
+    for place, (cell, limit) in HIDING_PLACES.items():
+        collection = inside_ms(kernel, "gc.collect()") if is_safe else collection
         kernel.run(cell)
-        yield row(place, inside_ms(kernel, WHY, seldom), 2000 * scale)
-    kernel.run("weights = mib(100)")
-    warned, idle = (round_trip_ms(kernel, cell, 5) for cell in ("torch.cuda.empty_cache()", "pass"))
-    yield row("C code, in a warning", warned - idle, 250)
+        is_safe = place != "an old cycle"  # a collection would free it
+        yield row(place, limit)
     kernel.run(f"atexit.unregister(registered[0]())\n%gpumem clean\n{LOSSES.format(5000 * scale)}")
-    yield row("a list of losses, with their graphs", inside_ms(kernel, WHY, seldom), 100 * scale)
+    yield row("a list of losses, with their graphs", 3)
+
+
+def warnings(machine: Machine) -> Rows:
+    yield ["A warning about 100 MiB in", "Time", "Against `gc.collect()`", "Names it", "Target"]
+    for objects in (0, 2_000_000):
+        kernel = machine.kernel()
+        fill_heap(kernel, objects, 10_000)
+        kernel.run("import json; gc.disable()\nclass Trainer: ...")
+        for place, cell, name in (
+            ("a variable", "kept = mib(100)", "kept"),
+            ("a cycle", "t = Trainer(); t.t, t.kept = t, mib(100); del t", "cycles"),
+            ("a library's global", "json.kept = mib(100)", "json.kept"),
+        ):
+            collection = inside_ms(kernel, "gc.collect()")
+            kernel.run(cell)
+            started = time.perf_counter()
+            text = kernel.run("torch.cuda.empty_cache()").text
+            ms = (time.perf_counter() - started) * 1000
+            named = "no" if name not in text else "at least" if "at least" in text else "yes"
+            label = f"{place}, beside 10,000 tensors and {objects:,} other objects"
+            yield [label, f"{ms:.0f} ms", f"{ms / collection:.1f}×", named, verdict(ms, 2000)]
+            kernel.run("kept = json.kept = None; gc.collect();")
+        machine.close()
+
+
+def detach(machine: Machine) -> Rows:
+    yield ["`detach` on a chain of", "Time", "For each view, against the first row"]
+    kernel, first = machine.kernel(), None
+    for views in (2000, 8000, 20_000):
+        kernel.run(CHAIN.format(views))
+        ms = inside_ms(kernel, "%gpumem detach chain")
+        first = first or ms / views
+        yield [f"{views:,} views", f"{ms:.0f} ms", f"{ms / views / first:.2f}×"]

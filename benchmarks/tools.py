@@ -46,10 +46,11 @@ def fill_heap(kernel: Kernel, objects: int, tensors: int) -> None:
     """)
 
 
-def round_trip_ms(kernel: Kernel, cell: str, times: int, seconds: float = 2) -> float:
+def round_trip_ms(kernel: Kernel, cell: str, times: int, pause: float = 0) -> float:
     """The median, as a front end sees it. Slow cells are run fewer times."""
     found: list[float] = []
-    while len(found) < times and (len(found) < 2 or sum(found) < seconds):
+    while len(found) < times and (len(found) < 2 or sum(found) < 2):
+        time.sleep(pause)
         started = time.perf_counter()
         kernel.run(cell)
         found.append(time.perf_counter() - started)

@@ -4,12 +4,12 @@ import enum
 import sys
 from typing import Any
 
-from ..interpreter.objects import has_references
+from ..interpreter.objects import has_references, is_importable, module_name
 from ..pytorch import autograd, tensors
 from .index import HeapIndex
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     """How a walk treats an object."""
 
     LEAF = enum.auto()  # refers to nothing, like a number or a string
@@ -27,14 +27,20 @@ class Kinds:
     def __init__(self, index: HeapIndex) -> None:
         self._index = index
         self._array_type: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
-        self.by_type: dict[int, Kind] = {}
+        self._by_id: dict[int, Kind] = {}
+        # Faster, and for libraries' classes only: a reference from here would upset the counts.
+        self.by_class: dict[type, Kind] = {}
 
     def of(self, value: object) -> Kind:
-        cls = type(value)
-        if id(cls) not in self.by_type:
+        return self._by_id.get(id(type(value))) or self.of_class(type(value))
+
+    def of_class(self, cls: type) -> Kind:
+        if id(cls) not in self._by_id:
             self._index.objects[id(cls)] = cls
-            self.by_type[id(cls)] = self._classify(cls)
-        return self.by_type[id(cls)]
+            self._by_id[id(cls)] = self._classify(cls)
+            if type(cls) is type and (module_name(cls) == "builtins" or is_importable(cls)):
+                self.by_class[cls] = self._by_id[id(cls)]
+        return self._by_id[id(cls)]
 
     def _classify(self, cls: type) -> Kind:
         if issubclass(cls, tensors.reader().tensor_type):

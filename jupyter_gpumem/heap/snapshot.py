@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +21,9 @@ from .reference_counts import Unseen, unseen_references
 from .roots import HiddenReference, Root, RootProvider, Roots, Source
 from .walk import Walk
 
-_MEDIUM_CONTAINER = 100_000  # items; a larger one takes longer than all the libraries together
+# Past these sizes, a container or a listing of the heap takes longer than all the libraries.
+_MEDIUM_CONTAINER = 100_000  # items
+_LARGE_HEAP = 4_000_000  # allocations
 
 
 @dataclass
@@ -163,10 +166,10 @@ class _Search(contextlib.ExitStack):
             lambda: walk.start(roots.variables()),
             lambda: walk.resume(_MEDIUM_CONTAINER),
             lambda: walk.start(roots.threads()),
+            *([walk.sweep_rare] if sys.getallocatedblocks() < _LARGE_HEAP else []),
             lambda: walk.start(roots.libraries()),
             walk.start_library_classes,
             lambda: walk.resume(math.inf),
-            walk.start_library_classes,
             walk.sweep,
             walk.start_library_classes,
         ]

@@ -2,8 +2,10 @@
 
 import gc
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from collections.abc import Set as AbstractSet
+from itertools import compress
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -17,7 +19,8 @@ from .kinds import Kind, Kinds
 from .native_edges import NativeEdges
 from .roots import Root, Source, Start
 
-CHUNK = 256  # a container with more items is taken this many at a time
+CHUNK = 1000  # a container with more items is taken this many at a time
+_FEW = 64  # instances of a class
 _LONGEST_BACKWARD = 5.0  # seconds
 
 
@@ -25,14 +28,14 @@ class _Remainder(NamedTuple):
     """The items of a large container that are still to be taken."""
 
     parent: int
-    items: list[Any]
+    children: list[Any]
 
 
 class _Skipped(NamedTuple):
     """A chunk of plain data that was left out of the index."""
 
     parent: int
-    items: tuple[Any, ...]
+    children: list[Any]
     exits: set[int]
 
 
@@ -41,26 +44,27 @@ class Walk:
 
     def __init__(self, index: HeapIndex, kinds: Kinds, native: NativeEdges, clock: Clock) -> None:
         self._index, self._kinds, self._native, self._clock = index, kinds, native, clock
-        self._unvisited: list[int] = []
         self._remainders: list[_Remainder] = []
         self._put_off: list[_Remainder] = []
         self._never_put_off: float = CHUNK  # the most items
         self._skipped: list[_Skipped] = []
         self._library_classes: list[type] = []
+        self._ours: list[object] = []  # fenced off, and kept so that no id is reused
+        self._ours += [self._ours, self._library_classes]
         self._looked_at = 0
         self.has_swept = False
 
     def start(self, starts: Iterable[Start]) -> None:
         for root, referents in starts:
             self._index.roots[id(root)] = root
-            self._add_children(id(root), referents)
+            self._follow(id(root), referents)
             self._drain()
 
     def resume(self, most_items: float) -> None:
         """From now on, finish every container of up to this size."""
         self._never_put_off = most_items
-        self._remainders += [each for each in self._put_off if len(each.items) <= most_items]
-        self._put_off = [each for each in self._put_off if len(each.items) > most_items]
+        self._remainders += [each for each in self._put_off if len(each.children) <= most_items]
+        self._put_off[:] = [each for each in self._put_off if len(each.children) > most_items]
         self._drain()
 
     def start_library_classes(self) -> None:
@@ -72,22 +76,36 @@ class Walk:
             root = Root(Source.LIBRARY, label, module=module, subject=cls)
             self.start([(root, gc.get_referents(cls))])
 
+    def sweep_rare(self) -> None:
+        """Look for garbage where it usually starts: at a trainer, a model, an optimizer or a frame.
+        Such objects are of classes with few instances, and the bulk of a heap is not."""
+        everything = self._list_the_heap()
+        classes = list(map(id, map(type, everything)))
+        rare = {cls for cls, instances in Counter(classes).items() if instances <= _FEW}
+        self._sweep(list(compress(everything, map(rare.__contains__, classes))))
+
     def sweep(self) -> None:
-        """Take in what no root has led to: garbage, and what only C code refers to."""
-        if self._clock.remaining < self._clock.elapsed / 4:  # listing it cannot be cut short
+        """Take in all that no root has led to: garbage, and what only C code refers to."""
+        self._sweep(self._list_the_heap())
+
+    def _list_the_heap(self) -> list[Any]:
+        if self._clock.remaining < self._clock.elapsed / 4:  # it cannot be cut short
             raise OutOfTime
         self.has_swept = True
-        index, storage_type = self._index, tensors.reader().storage_type
-        index.fences.update(id(each) for each in (self._skipped, *self._skipped))
-        unknown = collector.tracked_objects()
-        while unknown:
-            # PyTorch keeps a storage's Python object for as long as any tensor uses the storage.
-            chunk = [
-                value
-                for value in _pop_chunk(unknown)
-                if id(value) not in index.first_parent and not is_a(value, storage_type)
-            ]
-            self._take_chunk(NO_PARENT, chunk)
+        # The list will have our own containers too, and their references must not be indexed.
+        self._ours += [each.children for each in self._skipped]
+        self._ours += [each.children for each in self._put_off]
+        self._index.fences.update(id(each) for each in self._ours)
+        return collector.tracked_objects()
+
+    def _sweep(self, everything: list[Any]) -> None:
+        known = self._index.first_parent
+        while everything:
+            chunk = _pop_chunk(everything)
+            # Neighbours in the list are alike, and a chunk of plain data is quicker left whole.
+            if not known.keys().isdisjoint(map(id, chunk[::100])):
+                chunk = [each for each in chunk if id(each) not in known]
+            self._follow_chunk(NO_PARENT, chunk)
             self._drain()
 
     def revisit(self, relevant: AbstractSet[int]) -> bool:
@@ -95,95 +113,100 @@ class Walk:
         due = [each for each in self._skipped if not relevant.isdisjoint(each.exits)]
         self._skipped[:] = [each for each in self._skipped if relevant.isdisjoint(each.exits)]
         for each in due:
-            self._index.fences.discard(id(each))
-            self._take(each.parent, each.items)
+            self._follow(each.parent, each.children)
+            each.children.clear()
             self._drain()
         return bool(due)
 
     def close(self) -> None:
         """Let go of the user's objects, whoever may still refer to this."""
-        for held in (self._remainders, self._put_off, self._skipped, self._library_classes):
+        for held in (self._remainders, self._put_off, self._skipped, self._ours):
             held.clear()
+        self._library_classes.clear()
 
     def _drain(self) -> None:
-        self._visit_all()
         while self._remainders:
             remainder = self._remainders.pop()
             found_before = len(self._index.block_of)
-            self._take_chunk(remainder.parent, _pop_chunk(remainder.items))
-            self._visit_all()
+            self._follow_chunk(remainder.parent, _pop_chunk(remainder.children))
             is_fruitless = len(self._index.block_of) == found_before
-            if is_fruitless and len(remainder.items) > self._never_put_off:
+            if is_fruitless and len(remainder.children) > self._never_put_off:
                 self._put_off.append(remainder)
-            elif remainder.items:
+            elif remainder.children:
                 self._remainders.append(remainder)
 
-    def _visit_all(self) -> None:
-        unvisited, objects, by_type = self._unvisited, self._index.objects, self._kinds.by_type
-        container = Kind.CONTAINER
-        while unvisited:
-            self._looked_at += 1
-            if not self._looked_at % CHUNK:
-                self._check_clock()
-            node = unvisited.pop()
-            value = objects[node]
-            referents = gc.get_referents(value)  # the one way into a container that is always safe
-            kind = by_type.get(id(type(value)))
-            if kind is not container:
-                self._add_what_gc_omits(node, value, kind, referents)
-            elif type(value) is TracebackType:
-                self._index.traceback_frames.add(id(value.tb_frame))
-            self._add_children(node, referents)
+    def _follow_chunk(self, parent: int, chunk: list[Any]) -> None:
+        self._looked_at += len(chunk)
+        self._check_clock()
+        exits = plain_data.exits(chunk, self._kinds)
+        if exits is None:
+            if parent == NO_PARENT:  # PyTorch keeps a storage's object while any tensor uses it
+                chunk = [each for each in chunk if not is_a(each, tensors.reader().storage_type)]
+            self._follow(parent, chunk)
+            return
+        self._follow(NO_PARENT, exits)
+        if nodes := {id(each) for each in exits} - self._index.fences:
+            self._skipped.append(_Skipped(parent, chunk, nodes))
+
+    def _follow(self, parent: int, children: Sequence[Any]) -> None:
+        """Index these references and all that they lead to, but for large containers.
+
+        This is the hot loop, so it keeps what it needs in local variables.
+        """
+        index, known_kind, kind_of = self._index, self._kinds.by_class.get, self._kinds.of
+        fences, first_parent, objects = index.fences, index.first_parent, index.objects
+        leaf, container = Kind.LEAF, Kind.CONTAINER
+        pending = [(parent, children)]
+        while pending:
+            parent, children = pending.pop()
+            for child in children:
+                cls = type(child)
+                # Hashing a class of another metaclass could run the user's code.
+                kind = (type(cls) is type and known_kind(cls)) or kind_of(child)
+                if kind is leaf or (node := id(child)) in fences:
+                    continue
+                if node in first_parent:
+                    if parent != NO_PARENT:
+                        index.more_parents.setdefault(node, []).append(parent)
+                    continue
+                if kind is not container and self._is_library_class(child, kind):
+                    continue
+                first_parent[node], objects[node] = parent, child
+                referents = gc.get_referents(child)  # safe even if another thread is building it
+                if kind is not container:
+                    if owned := self._add_what_gc_omits(node, child, kind, referents):
+                        pending.append((NO_PARENT, owned))
+                elif cls is TracebackType:
+                    index.traceback_frames.add(id(child.tb_frame))
+                if len(referents) > CHUNK:
+                    self._remainders.append(_Remainder(node, referents))
+                else:
+                    pending.append((node, referents))
+                self._looked_at += 1
+                if not self._looked_at % CHUNK:
+                    self._check_clock()
+
+    def _is_library_class(self, value: Any, kind: Kind) -> bool:
+        if kind != Kind.CLASS or not is_importable(value):
+            return False
+        self._index.fences.add(id(value))
+        self._library_classes.append(value)
+        return True
 
     def _add_what_gc_omits(
-        self, node: int, value: Any, kind: Kind | None, referents: list[Any]
-    ) -> None:
+        self, node: int, value: Any, kind: Kind, referents: list[Any]
+    ) -> list[Any]:
+        """Python references go into `referents`. Returns the objects that its C++ side owns."""
         if kind is Kind.TENSOR:
-            if owned := self._native.of_tensor(node, value, referents):
-                self._take(NO_PARENT, owned)
-        elif kind is Kind.AUTOGRAD_NODE:
+            return self._native.of_tensor(node, value, referents)
+        if kind is Kind.AUTOGRAD_NODE:
             self._wait_for_backward()
-            self._take(NO_PARENT, self._native.of_autograd_node(node, value, referents))
-        elif kind is Kind.STORAGE:
+            return self._native.of_autograd_node(node, value, referents)
+        if kind is Kind.STORAGE:
             self._native.of_storage(node, value)
         elif kind is Kind.ARRAY:
             referents += self._kinds.held_by_array(value)
-
-    def _add_children(self, parent: int, children: list[Any]) -> None:
-        if len(children) > CHUNK:
-            self._remainders.append(_Remainder(parent, children))
-        else:
-            self._take(parent, children)
-
-    def _take_chunk(self, parent: int, chunk: list[Any]) -> None:
-        self._looked_at += len(chunk)
-        self._check_clock()
-        exits = plain_data.exits(chunk, self._index, self._kinds)
-        if exits is None:
-            self._take(parent, chunk)
-            return
-        self._take(NO_PARENT, exits)
-        if nodes := {id(each) for each in exits} - self._index.fences:
-            self._skipped.append(_Skipped(parent, tuple(chunk), nodes))
-
-    def _take(self, parent: int, children: Iterable[Any]) -> None:
-        """Index a reference from `parent` to each of `children`. This is the hot loop."""
-        index, by_type, leaf = self._index, self._kinds.by_type, Kind.LEAF
-        fences, first_parent = index.fences, index.first_parent
-        for child in children:
-            kind = by_type.get(id(type(child))) or self._kinds.of(child)
-            if kind is leaf or (node := id(child)) in fences:
-                continue
-            if node in first_parent:
-                if parent != NO_PARENT:
-                    index.more_parents.setdefault(node, []).append(parent)
-            elif kind is Kind.CLASS and is_importable(child):
-                fences.add(node)
-                self._library_classes.append(child)
-            else:
-                first_parent[node] = parent
-                index.objects[node] = child
-                self._unvisited.append(node)
+        return []
 
     def _check_clock(self) -> None:
         to_report = len(self._index.block_of) + len(self._index.autograd_nodes)

@@ -42,11 +42,12 @@ def _without_tuples(fetch: Callable[[], list[Any]]) -> list[Any]:
 
     `tuple(iterator)` raises SystemError if it finds a second reference to the tuple that it is
     filling. Threads switch only between Python instructions, so these steps are chained iterators,
-    which all run in C within the one call to `list`.
+    which all run in C within the one call to `next`.
     """
     found: list[Any] = []
     fill: Iterator[Any] = filter(None, map(found.extend, starmap(fetch, [()])))
     others = compress(found, map(is_not, map(type, found), repeat(tuple)))
     clear: Iterator[Any] = iter(found.clear, None)
     with paused():
-        return list(chain(fill, others, clear))
+        # The result is made after the fetch, or it would be in the list and so contain itself.
+        return next(map(list, chain(fill, [chain(others, clear)])))

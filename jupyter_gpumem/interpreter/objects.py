@@ -68,8 +68,14 @@ def class_attribute(cls: type, name: str) -> Any:
     return MISSING
 
 
+def is_hashed_by_identity(cls: type) -> bool:
+    return cls is type or class_attribute(cls, "__hash__") is object.__hash__
+
+
 def own_attributes(value: object) -> Any:
     """The object's `__dict__`, or an empty one."""
+    if type(value) is types.ModuleType:
+        return value.__dict__
     if is_a(value, type):
         return _TYPE["__dict__"].__get__(value)
     for cls in ancestry(type(value)):

@@ -22,9 +22,11 @@ def test_cuda_malloc_async(machine):
     assert "cannot be named" in kernel.run("del x; torch.cuda.empty_cache()").text
     assert "no map" in kernel.run("%gpumem why", check=False).stderr
     assert kernel.json("clean")["allocated_freed"] == 100 * MIB
-    kernel.run(
-        "%%gpuwatch --lines\nx = mib(1)\nwith torch.cuda.graph(torch.cuda.CUDAGraph()): time.sleep(0.3)"
-    )
+    # The first cell has the state file written during the second's capture.
+    kernel.run("x = mib(1)")
+    capture = "with torch.cuda.graph(torch.cuda.CUDAGraph()): x.add_(1); time.sleep(1); "
+    kernel.run(f"%%gpuwatch --lines\n{capture}pass")
+    assert "capture" in kernel.run(f"{capture}torch.cuda.memory_allocated()", check=False).error
 
 
 def test_a_capture_and_the_users_memory_history_are_undisturbed(kernel):

@@ -103,6 +103,17 @@ def test_quiet_hides_footers_then_warnings_and_keeps_the_record(kernel):
     assert "+10.0 MiB" in kernel.run("z = mib(10)").text
 
 
+def test_quiet_leaves_warnings_off(kernel):
+    kernel.run("%config GpuMem.warnings = False")
+    assert kernel.json("quiet") == {"footers": False, "warnings": False}
+
+
+def test_a_patched_function_can_be_copied_and_pickled(kernel):
+    kernel.run("import copy, pickle; patched = torch._C._cuda_emptyCache")
+    copies = "copy.copy(patched), copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))"
+    assert kernel.value(f"[each is patched for each in ({copies})]") == [True] * 3
+
+
 @pytest.mark.needs(pids=True)
 def test_the_account_sums_and_a_neighbour_is_never_charged(machine):
     kernel = machine.kernel()

@@ -27,6 +27,7 @@ def test_the_report(kernel):
         "import asyncio\nawait asyncio.sleep(0)\n7",
         "def fail():\n    raise ValueError('here')\n\nfail()",
         "\n\nx = (",
+        "    n = 2\n    n * 3",
         "%%capture\nprint('hidden')",
     ],
 )
@@ -44,6 +45,13 @@ def test_the_cell_behaves_as_without_it(kernel, body, flags):
     watched = kernel.run(f"%%gpuwatch{flags}\n{body}", check=False)
     assert behaviour(watched) == behaviour(plain)
     assert "took" in watched.text
+
+
+@pytest.mark.parametrize("magics", ["%%time\n%%gpuwatch --lines", "%%gpuwatch --lines\n%%time"])
+def test_with_time_in_either_order(kernel, magics):
+    output = kernel.run(f"{magics}\nx = torch.empty(2**20, device='cuda')")
+    assert "Wall time" in output.stdout and "x: float32 tensor" in output.text
+    assert re.search(r"line 1 .* x = torch.empty", output.text)
 
 
 def test_lines(kernel):

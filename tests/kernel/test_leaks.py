@@ -4,6 +4,8 @@ import pytest
 from support.leaks import CASES, play
 from support.machine import MIB
 
+pytestmark = pytest.mark.heap
+
 ONLY_ADVICE = {"background-thread", "builtins", "atexit-callback", "ipython-callback"}
 UNPROVABLE = {"checkpointed-graph"}  # PyTorch does not show a saved tensor's pack hook
 

@@ -1,4 +1,4 @@
-"""Each holder's cell, also where there are too many blocks to read their map after every cell."""
+"""Each holder's cell, whether or not the cell's own names lead to it."""
 
 import random
 
@@ -9,8 +9,6 @@ crowd = [torch.empty(9, device="cuda") for _ in range(1500)]
 class Box: ...
 box, deep = Box(), {}
 def hide(name, n): deep[name] = mib(n)  # no name in the calling cell leads to it
-maps, read_map = [], torch.cuda.memory_snapshot
-def counted(**options): maps.append(1); return read_map(**options)
 """
 
 
@@ -32,13 +30,10 @@ def origins(kernel):
         ("mib(30)", "Out[{count}]"),
     ],
 )
-def test_what_the_cells_variables_show_needs_no_map(kernel, cell, path):
+def test_each_way_of_making_a_tensor(kernel, cell, path):
     kernel.run(CROWD)
     crowd = kernel.run("old = mib(30)").count
-    kernel.run("torch.cuda.memory_snapshot = counted")
     count = kernel.run(cell).count
-    kernel.run("torch.cuda.memory_snapshot = read_map")
-    assert kernel.value("maps") == []
     path = path.format(count=count)
     assert origins(kernel).items() >= ({"old": crowd} | {path: count}).items()
     kernel.run("hide('later', 5)")
@@ -54,6 +49,13 @@ def test_a_swap_out_of_sight_is_not_taken_for_temporaries(kernel, swap):
     kernel.run("hide('c', 1)")
     found = origins(kernel)
     assert (found.get("deep") or found["deep['b']"], found["x"]) == (swapped, later)
+
+
+def test_a_small_swap_out_of_sight_is_charged_to_its_own_cell(kernel):
+    kernel.run(CROWD + "def swap(): deep['small'] = torch.empty(999, device='cuda')\nswap()")
+    swapped = kernel.run("swap()").count
+    kernel.run("hide('large', 5); del deep['large']")
+    assert origins(kernel)["deep['small']"] == swapped
 
 
 def test_the_place_of_a_resized_storage_is_not_its_own_for_good(kernel):

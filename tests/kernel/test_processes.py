@@ -9,7 +9,6 @@ import pytest
 from support.card import card
 from support.machine import HOLD_MEMORY, is_alive
 
-from jupyter_gpumem.system.processes import masked
 from jupyter_gpumem.units import size
 
 
@@ -72,28 +71,6 @@ def test_another_users_process_is_neither_shown_nor_ended(machine):
     theirs = machine.neighbour(100, then="import os; os.setuid(65534)", arguments=["private"])
     assert "private" not in machine.gpumem("processes", "--json").stdout
     assert "not to you" in machine.gpumem("kill", theirs.pid).stderr and is_alive(theirs.pid)
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "serve --token SECRET --port 80",
-        "serve --IdentityProvider.token=SECRET --port 80",
-        "env HF_TOKEN=SECRET run --port 80",
-        "get https://me:SECRET@example.org/x --port 80",
-        "get https://example.org/?a=1&access_token=SECRET --port 80",
-        "login hf_SECRETSECRET --port 80",
-        'run {"password":"SECRET"} --port 80',
-    ],
-)
-def test_tokens_are_masked(line):
-    shown = masked(line.split())
-    assert "SECRET" not in shown and "***" in shown and shown.endswith("--port 80")
-
-
-def test_ordinary_arguments_are_not():
-    line = "python train.py --tokenizer gpt2 --keyframes=3"
-    assert masked(line.split()) == line
 
 
 @pytest.mark.needs(pids=True)

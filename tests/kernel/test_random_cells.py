@@ -5,6 +5,8 @@ import random
 import pytest
 from support.machine import MIB
 
+pytestmark = pytest.mark.heap
+
 NAMES = "abcde"
 CELLS = (
     "{a} = rows({n})",

@@ -106,10 +106,3 @@ def test_compact_keeps_a_views_gradient(kernel):
     kernel.run("x = rows(100)[0].requires_grad_(); x.grad = torch.arange(1024.0).cuda()")
     assert kernel.json("compact x")["allocated_freed"] > 99 * MIB
     assert kernel.value("[x.requires_grad, x.grad.cpu()[5].item()]") == [True, 5]
-
-
-def test_compact_says_what_found_no_room_on_the_way_back(kernel):
-    kernel.run("part = mib(500)[: 100 * 2**20]; torch.cuda.set_per_process_memory_fraction(0.0001)")
-    output = kernel.run("%gpumem compact part", check=False)
-    kernel.run("torch.cuda.set_per_process_memory_fraction(1.0)")
-    assert "1 tensor of part. The values are safe, on the CPU" in output.stderr

@@ -1,9 +1,50 @@
-"""The search's shortcuts, lots and the climb, give the answers that a full walk would."""
+"""The search stops early and skips plain data. Its answers are those of a full walk."""
 
 import pytest
 from support.machine import MIB
 
+pytestmark = pytest.mark.heap
+
 MANY = "many = [torch.empty(1024, device='cuda') for _ in range(4096)]\n"  # 16 MiB
+
+
+FULL_WALK = """
+import jupyter_gpumem
+from jupyter_gpumem.heap import plain_data, snapshot
+def why_from_a_full_walk():
+    def every_stage(search):
+        for stage in search._stages(): stage()
+        graph = search._graph()
+        return graph, snapshot.unseen_references(search._index, graph)
+    shortcuts = plain_data.exits, snapshot._Search._widen
+    plain_data.exits, snapshot._Search._widen = lambda *_: None, every_stage
+    try: return jupyter_gpumem.why()
+    finally: plain_data.exits, snapshot._Search._widen = shortcuts
+"""
+UNDER_VARIABLES = """
+class Plain: shared = mib(20)
+instances = [Plain() for _ in range(2500)]; del Plain
+log = [{"step": n, "tags": [n]} for n in range(5000)]; log[3100]["sample"] = mib(30)
+settings = {"table": mib(40)}; records = [(n, settings) for n in range(3000)]
+w = torch.ones(1024, device="cuda", requires_grad=True); losses = [(rows(5) * w).sum() for _ in range(9)]
+"""
+ELSEWHERE = """
+import json; gc.disable()
+json.kept = [[n] for n in range(3000)] + [[log[3100], mib(50)]]
+class Trainer: ...
+ring = Trainer(); ring.ring, ring.held = ring, (mib(60), losses[0]); del ring
+"""
+
+
+@pytest.mark.parametrize(
+    "heap", [UNDER_VARIABLES, UNDER_VARIABLES + ELSEWHERE], ids=["near", "far"]
+)
+def test_the_answer_is_a_full_walks(kernel, heap):
+    kernel.run(FULL_WALK + heap)
+    kernel.run("quick, full = jupyter_gpumem.why(), why_from_a_full_walk()")
+    kernel.run("vars(sys.modules['json']).pop('kept', None);")
+    assert kernel.value("repr(quick)") == kernel.value("repr(full)")
+    assert kernel.value("[len(quick.holders) >= 5, quick.unexplained]") == [True, 0]
 
 
 def check_fix(kernel, holder):
@@ -12,7 +53,7 @@ def check_fix(kernel, holder):
     assert holder["frees"] == before - kernel.allocated() > 0
 
 
-def test_a_tensor_with_another_reference_is_not_lost_in_its_lot(kernel):
+def test_a_tensor_with_another_reference_is_not_lost_among_many(kernel):
     kernel.run(MANY + "named, view = many[1500], many[2500][1:]")
     kernel.run("storage = many[3500].untyped_storage(); twin = many[3600].detach()")
     (holder,) = kernel.json("why many")["holders"]
@@ -44,7 +85,7 @@ def test_tensors_in_small_containers(kernel, extra, shared):
     check_fix(kernel, holder)
 
 
-def test_a_lot_has_one_cell(kernel):
+def test_a_cells_part_of_a_long_list(kernel):
     kernel.run("many = [torch.empty(1024, device='cuda') for _ in range(4096)]")
     watched = kernel.run(
         "%%gpuwatch\nfor i in range(0, 4096, 4): many[i] = torch.empty(2048, device='cuda')"
@@ -58,7 +99,7 @@ def test_a_large_tensor_among_many_small_ones_is_named(kernel):
 
 
 @pytest.mark.parametrize("first", ["", "borrowed = []\n"])
-def test_tensors_that_borrow_their_memory_make_no_lot(kernel, first):
+def test_tensors_that_borrow_their_memory_count_once(kernel, first):
     kernel.run(first + MANY + "borrowed = list(map(torch.from_dlpack, many))")
     (holder,) = kernel.json("why")["holders"]
     assert (holder["bytes"], holder["description"]) == (16 * MIB, "4,096 tensors")
@@ -101,7 +142,7 @@ def test_small_views_in_a_long_list_are_still_views(kernel):
 
 
 @pytest.mark.needs(cards=2)
-def test_a_lot_has_one_card(machine):
+def test_a_long_list_on_two_cards(machine):
     kernel = machine.kernel(SIMGPU_MIB="4096,4096")
     kernel.run("many = [torch.empty(1024, device=f'cuda:{i % 4 // 3}') for i in range(4096)]")
     found = [(h["device"], h["bytes"] // MIB) for h in kernel.json("why")["holders"]]
@@ -140,8 +181,24 @@ def test_a_librarys_reference_to_a_variables_storage(kernel):
     assert holder["shared_with"] == ["json"]
 
 
-def test_a_warning_does_not_start_on_a_map_too_large_for_its_time(kernel):
-    kernel.run("many = [torch.empty(256, device='cuda') for _ in range(80_000)]")
+def test_a_warning_that_runs_out_of_time_says_at_least(kernel):
+    kernel.run("""
+        from jupyter_gpumem.heap import clock
+        def after_the_first_chunk(self, looked_at, to_report):
+            if to_report > 1500: raise clock.OutOfTime
+        check, clock.Clock.check = clock.Clock.check, after_the_first_chunk
+        many = [torch.empty(2**14, device="cuda") for _ in range(4000)]
+    """)
     warning = kernel.run("torch.cuda.empty_cache()").text
-    assert "freed nothing" in warning and "`%gpumem why` lists" in warning and "many" not in warning
-    assert kernel.json("why")["holders"][0]["description"] == "80,000 tensors"
+    kernel.run("clock.Clock.check = check")
+    assert "at least 1" in warning and "many" in warning and "`%gpumem why` lists" in warning
+    assert "250 MiB  `many`" in kernel.run("%gpumem why").text
+
+
+def test_a_long_search_shows_progress_and_takes_it_away(kernel):
+    kernel.run("from jupyter_gpumem.heap import clock; clock._PROGRESS_EVERY = 0\n" + MANY)
+    output, as_json = kernel.run("%gpumem why"), kernel.run("%gpumem why --json")
+    kernel.run("clock._PROGRESS_EVERY = 1")
+    updates = [m["content"] for m in output.messages if m["msg_type"] == "update_display_data"]
+    assert output.shown[0].startswith("Searching the heap") and as_json.shown == []
+    assert updates[-1]["data"]["text/plain"] == ""

@@ -6,12 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support.lab import Lab
 from support.machine import MIB, eventually, is_alive
-
-from jupyter_gpumem.frontends import state_file
 
 ROUTES = [
     ("gpumem/state", None),
@@ -34,6 +30,10 @@ def test_every_route_needs_a_login_and_every_action_xsrf(machine):
     assert [lab.request(path, body)[0] for path, body in ROUTES] == [200, 404, 409]
     for body in ({}, [], {"pid": "1", "started": 1}, {"pid": True, "started": 1}):
         assert lab.request("gpumem/kill", body)[0] == 400
+    assert lab.request("gpumem/kill", {"pid": 0, "started": float("nan")})[0] == 400
+    assert (
+        "missing required field `started`" in lab.request("gpumem/kill", {"pid": 0})[1]["message"]
+    )
 
 
 def test_every_route_asks_the_authorizer(machine):
@@ -100,23 +100,3 @@ def test_kill_checks_the_start_time_that_the_user_was_shown(machine):
     lab, holder = Lab(machine), machine.neighbour(10)
     status, reply = lab.request("gpumem/kill", {"pid": holder.pid, "started": 1.0})
     assert status == 409 and "replaced" in reply["message"] and is_alive(holder.pid)
-
-
-ANY_JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(max_size=3),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from(["holders", "devices", "number"]), inner)
-    ),
-    max_leaves=6,
-)
-
-
-@given(
-    st.dictionaries(st.sampled_from(["uses", "cells", "warning", "holders", "version"]), ANY_JSON)
-)
-def test_any_shape_of_state_is_read_in_part(tmp_path_factory, contents):
-    path = tmp_path_factory.getbasetemp() / "any.gpumem"
-    path.write_text(json.dumps({"pid": 7, "started": 1.5, **contents}))
-    found = state_file.read(path)
-    assert (found["pid"], found["uses"], found["cells"], found["warning"]) == (7, [], [], None)

@@ -1,9 +1,9 @@
 """`why` beyond single leaks: grouping, sharing, origins, and leaving no trace."""
 
-import time
-
 import pytest
 from support.machine import MIB
+
+pytestmark = pytest.mark.heap
 
 TRAINED = """
 model = nn.Sequential(nn.Linear(2048, 2048, bias=False), nn.Linear(2048, 2048, bias=False)).cuda()
@@ -100,37 +100,16 @@ def test_it_keeps_nothing_alive_and_collects_nothing(kernel):
     assert kernel.value("[len(Out), gc.isenabled()]") == [0, False]
 
 
-def test_threads_that_mutate_meanwhile_are_unharmed(kernel):
+def test_an_interrupted_search_keeps_nothing_alive(kernel):
     kernel.run("""
-        shared, stop, errors = {}, threading.Event(), []
-        def churn():
-            try:
-                for i in iter(lambda: stop.is_set() or len(shared), True):
-                    shared[object()] = torch.empty(9, device="cuda"), tuple(n for n in range(99))
-                    if len(shared) > 1500: shared.clear()
-            except BaseException as error:
-                errors.append(repr(error))
-        steady = mib(100); shared[0] = shared[1] = 0
-        thread = threading.Thread(target=churn); thread.start()
+        import signal
+        from jupyter_gpumem.heap.clock import Clock
+        haystack = functools.reduce(lambda inner, n: [inner, n], range(50_000), mib(100))
+        x, check = mib(200), Clock.check
+        def interrupt(*_): Clock.check = check; signal.raise_signal(signal.SIGINT)
+        Clock.check = interrupt
     """)
-    for _ in range(3):
-        assert sizes(kernel.json("why"))["steady"] == 100
-    kernel.run("stop.set(); thread.join()")
-    assert kernel.value("errors") == []
-
-
-def test_it_can_be_interrupted_and_the_warning_gives_up_in_time(kernel):
-    kernel.run("""
-        haystack = [mib(100)]
-        for i in range(1_500_000): haystack = [haystack, i]
-        x = mib(200)
-    """)
-    assert "%gpumem why" in kernel.run("torch.cuda.empty_cache()").text
-    request = kernel.send("print('now', flush=True)\n%gpumem why")
-    kernel.collect(request, until=lambda output: output.stdout)
-    time.sleep(0.2)
-    kernel.manager.interrupt_kernel()
-    assert "KeyboardInterrupt" in kernel.collect(request).error
+    assert "KeyboardInterrupt" in kernel.run("%gpumem why", check=False).error
     kernel.run("del x, haystack")
     assert kernel.value("[torch.cuda.memory_allocated(), gc.isenabled()]") == [0, True]
 

@@ -83,8 +83,24 @@ class Kernel:
         self.prepare()
         return self.allocated() == 0
 
-    def send(self, code, **options):
-        return self.client.execute(textwrap.dedent(code).strip("\n"), **options)
+    def send(self, code, subshell=None, silent=False, stop_on_error=True):
+        content = {"code": textwrap.dedent(code).strip("\n"), "silent": silent}
+        message = self.client.session.msg(
+            "execute_request", content | {"stop_on_error": stop_on_error}
+        )
+        if subshell:
+            message["header"]["subshell_id"] = subshell
+        self.client.shell_channel.send(message)
+        return message["msg_id"]
+
+    def create_subshell(self):
+        """None if this ipykernel has none."""
+        if "kernel subshells" not in self.reply(self.client.kernel_info()).get(
+            "supported_features", ()
+        ):
+            return None
+        self.client.control_channel.send(self.client.session.msg("create_subshell_request", {}))
+        return self.client.get_control_msg(timeout=60)["content"]["subshell_id"]
 
     def run(self, code, check=True, **options):
         output = self.collect(self.send(code, **options))

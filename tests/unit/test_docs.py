@@ -1,20 +1,19 @@
 """The reference pages say what the code does."""
 
 import dataclasses
-import importlib
 import inspect
 import json
-import pkgutil
 import re
 
 import pytest
-from jupyter_gpumem.diagnosis.families import FAMILIES
-from jupyter_gpumem.kernel.magics import GpuMemMagics
-from jupyter_gpumem.kernel.settings import GpuMem
 from support.machine import ROOT
+from support.released import result_classes
 
 import jupyter_gpumem
-from jupyter_gpumem import api, commands
+from jupyter_gpumem.diagnosis.errors.families import FAMILIES
+from jupyter_gpumem.frontends import commands
+from jupyter_gpumem.frontends.ipython.magics import GpuMemMagics
+from jupyter_gpumem.frontends.ipython.settings import GpuMem
 
 COMMANDS = (ROOT / "docs/commands.md").read_text("utf-8").replace("\\|", "|")
 API = (ROOT / "docs/api.md").read_text("utf-8")
@@ -27,7 +26,7 @@ def test_commands_and_flags(program):
 
 
 def test_the_help_page_has_every_command():
-    for command in commands.available("%gpumem"):
+    for command in (each for each in commands.SUBCOMMANDS if "%gpumem" in each.programs):
         assert re.search(
             rf"%gpumem {command.name}.* {re.escape(command.summary)}", GpuMemMagics.gpumem.__doc__
         )
@@ -46,13 +45,7 @@ def test_settings_and_sidebar_commands():
 
 
 def test_json_keys():
-    classes = {
-        name: value
-        for module in pkgutil.walk_packages(jupyter_gpumem.__path__, "jupyter_gpumem.")
-        if module.name.split(".")[1] in ("ledger", "holders", "diagnosis", "actions")
-        for name, value in vars(importlib.import_module(module.name)).items()
-        if dataclasses.is_dataclass(value)
-    }
+    classes = result_classes()
     rows = re.findall(r"^\| ([A-Z]\w+) \| .* \| (`.*) \|$", API, re.MULTILINE)
     assert len(rows) > 20
     for name, keys in rows:
@@ -68,6 +61,6 @@ def test_families():
     "name", sorted(set(jupyter_gpumem.__all__) - {"BalancedDataParallel", "GpumemError"})
 )
 def test_signatures(name):
-    signature = inspect.signature(getattr(api, name, None) or getattr(jupyter_gpumem, name))
+    signature = inspect.signature(getattr(jupyter_gpumem, name))
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     assert f"{name}{inspect.Signature(bare)}" in API

@@ -8,12 +8,11 @@ import tracemalloc
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jupyter_gpumem.diagnosis.explain import explain_pieces
-from jupyter_gpumem.diagnosis.families import FAMILIES
-from jupyter_gpumem.diagnosis.pasted import decoded
 from support.machine import GIB
 
 from jupyter_gpumem import GpumemError, explain
+from jupyter_gpumem.diagnosis.errors import log_text
+from jupyter_gpumem.diagnosis.errors.families import FAMILIES
 
 
 def oldest(asked, total, allocated, free, reserved):
@@ -164,7 +163,7 @@ def test_however_it_is_pasted_it_reads_the_same(
     )
     lines = ["训练开始 epoch 1", *(text[at : at + width] for at in range(0, len(text), width))]
     data = newline.join(prefix + line for line in lines).encode(encoding)
-    assert explain_pieces(decoded(io.BytesIO(data))) == explain(clean)
+    assert explain(log_text.read(io.BytesIO(data))) == explain(clean)
 
 
 def test_ranks_that_interleave_keep_their_own_numbers():
@@ -191,22 +190,30 @@ def test_fuzz(junk):
         junk if isinstance(junk, bytes) else f"CUDA out of memory. {junk}".encode(errors="replace")
     )
     try:
-        found = explain_pieces(decoded(io.BytesIO(data)))
+        found = explain(log_text.read(io.BytesIO(data)))
     except GpumemError as error:
-        assert "no text" in str(error)
+        assert "no text" in str(error) or "not text" in str(error)
     else:
         assert found.summary and all(n >= 0 for n in found.facts.values())
 
 
 @pytest.mark.parametrize("filler", ["step 1 loss 0.25 lr 3e-4\n", "9"])
-def test_a_long_log_takes_bounded_memory(filler):
+def test_a_long_log_is_not_copied_again(filler):
     half = filler * (2_000_000 // len(filler))
-    stream = io.BytesIO(f"{half}{half}\n{MESSAGE}\n{half}{half}".encode())
+    log = f"{half}{half}\n{MESSAGE}\n{half}{half}"
     tracemalloc.start()
-    found = explain_pieces(decoded(stream))
+    found = explain(log)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert found.facts == explain(MESSAGE).facts and peak < 6_000_000
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with open(tmp_path / "log", "wb+") as stream:
+        stream.truncate(2**40)
+        stream.read = None
+        with pytest.raises(GpumemError, match="over 512 MiB"):
+            log_text.read(stream)
 
 
 def test_from_a_file_and_from_standard_input(machine):

@@ -1,0 +1,195 @@
+"""After a refusal, a failure or an interrupt the user's objects are as before, or all is said."""
+
+import pytest
+from support.machine import MIB
+
+VIEWS = """
+parts = [torch.full([2**16], float(n)).cuda()[:64] for n in range(40)]
+def whole(): return [each.cpu().tolist() == [n] * 64 for n, each in enumerate(parts)] == [True] * 40
+def state(): return sorted({(each.device.type, each.untyped_storage().nbytes()) for each in parts})
+"""
+# A real signal, at the n-th call of one of our methods.
+INTERRUPT_AT = """
+import signal
+from jupyter_gpumem.pytorch.host_copies import HostCopy
+def interrupt_at(name, n):
+    method, calls = getattr(HostCopy, name), []
+    def counted(*args):
+        calls.append(1)
+        if len(calls) == n: setattr(HostCopy, name, method); signal.raise_signal(signal.SIGINT)
+        return method(*args)
+    setattr(HostCopy, name, counted)
+"""
+
+
+@pytest.mark.parametrize(
+    ("verb", "step", "after"),
+    [
+        ("compact", "__init__", ["cuda", 2**18]),
+        ("offload", "__init__", ["cuda", 2**18]),
+        ("compact", "vacate", ["cuda", 256]),
+        ("compact", "move_to_card", ["cuda", 256]),
+        ("offload", "move_to_host", ["cpu", 256]),
+    ],
+)
+def test_an_interrupt(kernel, verb, step, after):
+    kernel.run(VIEWS + INTERRUPT_AT + f"interrupt_at({step!r}, 20)")
+    output = kernel.run(f"%gpumem {verb} parts", check=False)
+    assert "KeyboardInterrupt" in output.error or "too far to stop" in output.error
+    assert kernel.value("[state(), whole()]") == [[after], True]
+    assert ("parts." in output.text) == (step != "__init__")
+
+
+@pytest.mark.simulated
+def test_a_limit_on_the_address_space_is_respected(machine):
+    kernel = machine.kernel()
+    kernel.run("""
+        import psutil, resource
+        model = nn.Sequential(*(nn.Linear(4096, 4096, device="cuda") for _ in range(8)))
+        room = psutil.Process().memory_info().vms + 300 * 2**20
+        resource.setrlimit(resource.RLIMIT_AS, (room, resource.RLIM_INFINITY))
+    """)
+    assert kernel.json("why")["holders"][0]["fix"] == "%gpumem free model"
+    assert (
+        "RLIMIT_AS. Nothing was changed" in kernel.run("%gpumem offload model", check=False).stderr
+    )
+    # Something else may take the RAM after the check.
+    kernel.run("from jupyter_gpumem.actions import room; room.check_host = lambda needed: None")
+    assert "nothing changed" in kernel.run("%gpumem offload model", check=False).stderr
+    assert kernel.value("all(p.is_cuda for p in model.parameters())")
+
+
+def test_compact_refuses_where_the_copies_could_not_return(kernel):
+    kernel.run("part = mib(500)[: 100 * 2**20]; torch.cuda.set_per_process_memory_fraction(0.0001)")
+    output = kernel.run("%gpumem compact part", check=False)
+    kernel.run("torch.cuda.set_per_process_memory_fraction(1.0)")
+    assert "The copies need 100 MiB on GPU 0" in output.stderr
+    assert kernel.value("[part.is_cuda, part.untyped_storage().nbytes()]") == [True, 500 * MIB]
+
+
+def test_compact_says_so_if_the_room_is_taken_meanwhile(kernel):
+    kernel.run("""
+        part = mib(500)[: 100 * 2**20]; part[:16] = torch.arange(16, dtype=torch.uint8)
+        from jupyter_gpumem.pytorch import allocator
+        empty_cache = allocator.empty_cache
+        def and_lose_the_room():
+            allocator.empty_cache = empty_cache; empty_cache()
+            torch.cuda.set_per_process_memory_fraction(0.0001)
+        allocator.empty_cache = and_lose_the_room
+    """)
+    output = kernel.run("%gpumem compact part", check=False)
+    kernel.run("torch.cuda.set_per_process_memory_fraction(1.0)")
+    assert "1 tensor of part could not return" in output.stderr
+    assert kernel.value("part[:16].tolist()") == list(range(16))
+
+
+@pytest.mark.parametrize("view", ["[2**20 : 2**20 + 16]", ".view(4, -1)[:, 5:21]"])
+def test_only_what_a_view_shows_is_copied(kernel, view):
+    kernel.run(f"small = mib(600){view}")
+    kernel.run(
+        "for row in small.view(-1, 16): row.copy_(torch.arange(16, dtype=torch.uint8))\ndel row"
+    )
+    assert kernel.json("offload small")["allocated_freed"] == 600 * MIB
+    assert kernel.value("small.untyped_storage().nbytes() == small.numel() and not small.is_cuda")
+    assert kernel.value("small.view(-1, 16)[-1].tolist()") == list(range(16))
+
+
+def test_columns_are_copied_apart_and_overlapping_views_together(kernel):
+    kernel.run("""
+        grid = torch.arange(2.0**22).view(1024, 4096).cuda()
+        first, last = grid[:, 0], grid[:, -1]
+        row = torch.arange(2.0**22).cuda()[:1024]; tail = row[512:]; del grid
+    """)
+    assert kernel.json("compact first last row tail")["left"] == []
+    assert kernel.allocated() == 3 * 4096
+    assert kernel.value("[first.cpu()[2].item(), last.cpu()[2].item()]") == [8192, 12287]
+    assert kernel.value("tail.data_ptr() - row.data_ptr()") == 2048
+
+
+def test_a_model_with_a_weight_tied_elsewhere_stays_whole(kernel):
+    kernel.run("""
+        encoder, head = nn.Linear(2048, 2048).cuda(), nn.Linear(2048, 2048, bias=False)
+        head.weight = nn.Parameter(encoder.weight.data)
+    """)
+    done = kernel.json("offload encoder")
+    assert done["dropped"] == [] and kernel.value("encoder.bias.is_cuda")
+    assert {each["path"]: each["reason"][:22] for each in done["left"]} == {
+        "encoder.weight": "it shares its elements",
+        "encoder.bias": "it belongs with a tens",
+    }
+    assert kernel.json("offload encoder head")["dropped"] == ["encoder", "head"]
+    assert kernel.value("head.weight.data_ptr() == encoder.weight.data_ptr()")
+
+
+def test_the_report_has_what_changed_and_no_more(kernel):
+    kernel.run("""
+        x, on_host, w = mib(10), torch.ones(3), torch.ones(1024, device="cuda", requires_grad=True)
+        alias, loss = [x], (rows(1) * w).sum()
+        sparse = torch.sparse_coo_tensor(torch.zeros(1, 9).long(), torch.ones(9), [9]).cuda()
+    """)
+    output = kernel.run("%gpumem offload x on_host w sparse")
+    assert "Moved to the CPU: x, w and alias." in output.text
+    assert "of `sparse` as it is: sparse, quantised" in output.text
+    assert kernel.json("detach x on_host")["dropped"] == []
+
+
+def test_a_gradient_does_not_leave_its_tensor(kernel):
+    kernel.run("w = rows(4).requires_grad_(); w.grad = g = rows(4)")
+    assert "gradient of a tensor that stays" in kernel.json("offload g")["left"][0]["reason"]
+
+
+def test_hooks_on_a_gradient_accumulator_survive_compact(kernel):
+    kernel.run("""
+        mib(500); weight, calls = nn.Parameter(rows(2)), []
+        accumulator = torch.autograd.graph.get_gradient_edge(weight).node
+        accumulator.register_hook(lambda *_: calls.append(1));
+    """)
+    assert kernel.json("compact weight")["freed"] == 480 * MIB
+    kernel.run("weight.sum().backward()")
+    assert kernel.value("calls") == [1]
+
+
+def test_a_long_chain_of_views_is_detached_in_one_pass(kernel):
+    kernel.run("""
+        from jupyter_gpumem.pytorch import detaching
+        chain = [torch.ones(4, device="cuda", requires_grad=True) * 2]
+        for _ in range(500): chain.append(chain[-1].sin().view(4))
+        swaps, swap = [], detaching._swap_for_detached
+        detaching._swap_for_detached = lambda view: swaps.append(1) or swap(view)
+    """)
+    kernel.run("%gpumem detach chain\ndetaching._swap_for_detached = swap")
+    assert kernel.value("[len(swaps), any(each.requires_grad for each in chain)]") == [500, False]
+
+
+GRAPH = """
+mib(2048); source = torch.ones(1024, 1024, device="cuda")
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph): source.add_(1)
+later = rows(600)
+"""
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_loaded_first", [True, False])
+def test_what_a_cuda_graph_may_read_stays_until_the_graph_goes(machine, is_loaded_first):
+    kernel = machine.kernel(load=is_loaded_first)
+    kernel.run(GRAPH + "%load_ext jupyter_gpumem")
+    assert "compact" not in kernel.run("torch.cuda.empty_cache()").text
+    holders = {each["path"]: each for each in kernel.json("why")["holders"]}
+    assert holders["source"]["fix"] is None and "CUDA graph" in holders["source"]["advice"]
+    assert (holders["later"]["fix"] == "%gpumem offload later") == is_loaded_first
+    kernel.run("del later")
+    for verb in ("compact", "offload"):
+        (left,) = kernel.json(f"{verb} source")["left"]
+        assert "CUDA graph" in left["reason"]
+    kernel.run("graph.replay(); torch.cuda.synchronize(); del graph")
+    assert kernel.json("offload source")["dropped"] == ["source"]
+
+
+@pytest.mark.cuda
+@pytest.mark.simulated
+def test_the_simulator_fails_a_replay_of_freed_memory(machine):
+    kernel = machine.kernel()
+    kernel.run(GRAPH + "del later; torch.cuda.empty_cache(); graph.replay()")
+    kernel.run("del source; torch.cuda.empty_cache()")
+    assert "illegal memory access" in kernel.run("graph.replay()", check=False).error
