@@ -6,7 +6,7 @@ from statistics import median
 from support.kernel import Kernel
 from support.machine import Machine
 
-from .tools import OURS, TOOLS, Rows, fill_heap, inside_ms, round_trip_ms, using, verdict
+from .tools import OURS, TOOLS, Rows, fill_heap, round_trip_ms, using, verdict
 
 IDLE = "n = 1"
 CHANGING = "flip = None if flip is not None else torch.empty(2**20, device='cuda')"

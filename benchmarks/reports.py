@@ -47,7 +47,9 @@ def run(machine: Machine) -> Rows:
 
 def _at(machine: Machine, scale: int) -> Rows:
     kernel = machine.kernel()
-    kernel.run("%gpumem quiet all\nimport contextlib, io, warnings; warnings.simplefilter('ignore')")
+    kernel.run(
+        "%gpumem quiet all\nimport contextlib, io, warnings; warnings.simplefilter('ignore')"
+    )
     fill_heap(kernel, 2_000_000 * scale, 10_000 * scale)
 
     def row(place: str, limit: float, with_peers: bool = False) -> list[str]:
@@ -82,7 +84,7 @@ def _at(machine: Machine, scale: int) -> Rows:
 def warnings(machine: Machine) -> Rows:
     yield ["A warning about 100 MiB in", "Time", "Against `gc.collect()`", "Names it", "Target"]
     for objects in (0, 2_000_000):
-        kernel = machine.kernel()
+        kernel = machine.kernel(hurried=True)
         fill_heap(kernel, objects, 10_000)
         kernel.run("import json; gc.disable()\nclass Trainer: ...")
         for place, cell, name in (

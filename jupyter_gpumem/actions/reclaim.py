@@ -10,7 +10,7 @@ from ..heap.holders import require_variables
 from ..heap.plans import Planner
 from ..heap.roots import RootProvider, Source
 from ..interpreter import interrupts
-from ..pytorch import allocator, cuda_graphs, memory_map, runtime
+from ..pytorch import allocator, memory_map, runtime
 from ..results.actions import Reclaimed, Verb
 from ..units import listed
 from . import forecast, room
@@ -38,7 +38,7 @@ def reclaim(
     if verb != "clean" and not names:
         raise GpumemError(f"{verb} needs the name of at least one variable.")
     require_variables(roots, names)
-    if cuda_graphs.captures.is_underway:
+    if allocator.capturing:
         raise GpumemError("A CUDA graph is being captured. Try again when that has ended.")
     before = allocator.counters()
     changes, result = _plan(roots, verb, names, progress)

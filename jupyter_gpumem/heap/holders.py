@@ -157,7 +157,10 @@ class _Report:
         labels = dict.fromkeys(each.label for each in sharers if each.label not in ("", root.label))
         offer = self._fixer.offer(summary, sharers)
         origin = self._metadata.origin(blocks)
-        is_compactable = root.is_nameable and self._snapshot.cuda_graph_blocks.isdisjoint(blocks)
+        stragglers = self._blocks.stragglers
+        is_compactable = root.is_nameable and self._snapshot.cuda_graph_blocks.isdisjoint(
+            stragglers
+        )
         return Holder(
             path=summary.path,
             device=device,

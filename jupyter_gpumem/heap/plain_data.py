@@ -12,6 +12,7 @@ from typing import Any
 from ..interpreter.objects import is_hashed_by_identity
 from .kinds import Kind, Kinds
 
+_SAMPLE = 16  # items that show at little cost when the rest is not worth a try
 _DEEPEST = 8
 _MOST_PER_ITEM = 64
 _WIDELY_SHARED = 12  # references
@@ -22,6 +23,8 @@ def exits(items: list[Any], kinds: Kinds) -> list[Any] | None:
 
     None if there is a tensor or the like in them, or if they are too large or deep to tell quickly.
     """
+    if len(items) > _SAMPLE and exits(items[:_SAMPLE], kinds) is None:
+        return None
     found: list[Any] = []
     allowance = _MOST_PER_ITEM * len(items)
     for _ in range(_DEEPEST):

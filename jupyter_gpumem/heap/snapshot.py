@@ -165,6 +165,7 @@ class _Search(contextlib.ExitStack):
         return [
             lambda: walk.start(roots.variables()),
             lambda: walk.resume(_MEDIUM_CONTAINER),
+            walk.sweep_young,
             lambda: walk.start(roots.threads()),
             *([walk.sweep_rare] if sys.getallocatedblocks() < _LARGE_HEAP else []),
             lambda: walk.start(roots.libraries()),

@@ -20,6 +20,7 @@ from .native_edges import NativeEdges
 from .roots import Root, Source, Start
 
 CHUNK = 1000  # a container with more items is taken this many at a time
+_MOST_YOUNG = 30_000  # objects; there are more only while the collector is off
 _FEW = 64  # instances of a class
 _LONGEST_BACKWARD = 5.0  # seconds
 
@@ -57,6 +58,7 @@ class Walk:
     def start(self, starts: Iterable[Start]) -> None:
         for root, referents in starts:
             self._index.roots[id(root)] = root
+            self._index.fences.add(id(root))  # a sweep must not take it for an ordinary object
             self._follow(id(root), referents)
             self._drain()
 
@@ -76,6 +78,12 @@ class Walk:
             root = Root(Source.LIBRARY, label, module=module, subject=cls)
             self.start([(root, gc.get_referents(cls))])
 
+    def sweep_young(self) -> None:
+        """Printing a traceback leaves garbage that refers to the failed function's locals."""
+        young = self._list_the_heap(0) + self._list_the_heap(1)
+        if len(young) < _MOST_YOUNG:
+            self._sweep(young)
+
     def sweep_rare(self) -> None:
         """Look for garbage where it usually starts: at a trainer, a model, an optimizer or a frame.
         Such objects are of classes with few instances, and the bulk of a heap is not."""
@@ -88,7 +96,7 @@ class Walk:
         """Take in all that no root has led to: garbage, and what only C code refers to."""
         self._sweep(self._list_the_heap())
 
-    def _list_the_heap(self) -> list[Any]:
+    def _list_the_heap(self, generation: int | None = None) -> list[Any]:
         if self._clock.remaining < self._clock.elapsed / 4:  # it cannot be cut short
             raise OutOfTime
         self.has_swept = True
@@ -96,7 +104,7 @@ class Walk:
         self._ours += [each.children for each in self._skipped]
         self._ours += [each.children for each in self._put_off]
         self._index.fences.update(id(each) for each in self._ours)
-        return collector.tracked_objects()
+        return collector.tracked_objects(generation)
 
     def _sweep(self, everything: list[Any]) -> None:
         known = self._index.first_parent
@@ -138,7 +146,7 @@ class Walk:
     def _follow_chunk(self, parent: int, chunk: list[Any]) -> None:
         self._looked_at += len(chunk)
         self._check_clock()
-        exits = plain_data.exits(chunk, self._kinds)
+        exits = plain_data.exits(chunk, self._kinds) if len(chunk) == CHUNK else None
         if exits is None:
             if parent == NO_PARENT:  # PyTorch keeps a storage's object while any tensor uses it
                 chunk = [each for each in chunk if not is_a(each, tensors.reader().storage_type)]

@@ -23,9 +23,9 @@ def paused() -> Iterator[None]:
             gc.enable()
 
 
-def tracked_objects() -> list[Any]:
-    """All that the collector tracks, except tuples."""
-    return _without_tuples(gc.get_objects)
+def tracked_objects(generation: int | None = None) -> list[Any]:
+    """All that the collector tracks, or one generation of it, except tuples."""
+    return _without_tuples(partial(gc.get_objects, generation))
 
 
 def instances(cls: type) -> list[Any]:

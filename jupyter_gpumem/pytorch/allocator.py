@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from . import runtime
 from .patches import original
 
 Stats = dict[str, Any]
+
+capturing: weakref.WeakSet[Any] = weakref.WeakSet()  # the CUDA graphs being captured now
 
 
 class Counters(NamedTuple):
@@ -70,9 +73,9 @@ def counters_in(stats: Stats) -> Counters:
 
 
 def counters() -> list[Counters]:
-    """One entry for each of `devices()`; none where the allocator keeps no counts."""
+    """One entry for each of `devices()`; none where there are no counts, or none can be read."""
     torch = runtime.started()
-    if not torch or _why_no_counters(torch):
+    if not torch or _why_no_counters(torch) or must_not_read():
         return []
     return [counters_in(raw_stats(index)) for index in range(len(_devices(torch)))]
 
@@ -89,6 +92,10 @@ def backend() -> str:
 def can_sample() -> bool:
     """Whether counters may be read at any time: under cudaMallocAsync that breaks a capture."""
     return bool(runtime.started()) and backend() == "native"
+
+
+def must_not_read() -> bool:
+    return len(capturing) > 0 and not can_sample()
 
 
 def caching_is_off() -> bool:

@@ -16,7 +16,6 @@ class _Captures:
 
     def __init__(self) -> None:
         self._patches = Patches({"capture_begin": self._begin, "capture_end": self._end})
-        self._underway: weakref.WeakSet[Any] = weakref.WeakSet()
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._blocks: dict[int, int] = {}  # those that were live at the end of some capture
         self._has_seen_all = False
@@ -29,10 +28,6 @@ class _Captures:
         self._patches.remove()
         self._has_seen_all = False
 
-    @property
-    def is_underway(self) -> bool:
-        return len(self._underway) > 0
-
     def blocks_in_use(self, blocks: MemoryMap) -> set[int]:
         """The blocks that a live graph may read or write."""
         if not self._has_seen_all:
@@ -40,7 +35,7 @@ class _Captures:
                 if graph not in self._graphs and _is_captured(graph):
                     self._note(graph, blocks)
             self._has_seen_all = self._patches.are_installed
-        if self.is_underway:
+        if allocator.capturing:
             return set(blocks.sizes)
         if not self._any_is_live():
             return set()
@@ -51,18 +46,18 @@ class _Captures:
         return found
 
     def _begin(self, begin: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
-        self._underway.add(graph)
+        allocator.capturing.add(graph)
         try:
             begin(graph, *args, **kwargs)
         except BaseException:
-            self._underway.discard(graph)
+            allocator.capturing.discard(graph)
             raise
 
     def _end(self, end: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
         try:
             end(graph, *args, **kwargs)
         finally:
-            self._underway.discard(graph)
+            allocator.capturing.discard(graph)
         with logging_our_faults():
             if not memory_map.why_no_map():
                 self._note(graph, memory_map.read())
@@ -86,8 +81,3 @@ def _is_captured(graph: Any) -> bool:
 
 
 captures = _Captures()
-
-
-def may_read_counters() -> bool:
-    """Whether a cell's own thread may: another thread's capture would break."""
-    return not captures.is_underway or allocator.can_sample()

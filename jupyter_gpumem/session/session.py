@@ -106,7 +106,7 @@ class Session:
         self.abandon(span)
         devices: tuple[CellDevice, ...] = ()
         try:
-            if cuda_graphs.may_read_counters():
+            if not allocator.must_not_read():
                 levels = allocator.counters()
                 devices = span.devices(levels)
                 self._note_levels(levels, span.count, span.source)
@@ -126,7 +126,7 @@ class Session:
 
     def refresh(self) -> None:
         """Take note of what has changed outside any span."""
-        if not self._open and cuda_graphs.may_read_counters():
+        if not self._open and not allocator.must_not_read():
             self._note_levels(allocator.counters(), None)
             self.origins.catch_up()
 

@@ -5,7 +5,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from ..pytorch import cuda_graphs
+from ..pytorch import allocator
 from ..pytorch.allocator import Counters
 from ..pytorch.cache_calls import CacheCalls
 from ..pytorch.parallel import Replication
@@ -35,7 +35,7 @@ class Span:
         # ipykernel finds the cell that an output belongs to in a context variable.
         self.context = contextvars.copy_context()
         self.prints_json = False  # then nothing else may be shown
-        self.peaks = PeakRecorder() if cuda_graphs.may_read_counters() else None
+        self.peaks = None if allocator.must_not_read() else PeakRecorder()
         self.cache_calls, self.replication = CacheCalls(), Replication()
         self.failure: Failure | None = None
         self.warnings: list[CellWarning] = []

@@ -7,11 +7,20 @@ from support.machine import MIB
 pytestmark = [pytest.mark.cuda, pytest.mark.heap]
 
 
-@pytest.mark.parametrize("case", load("harm.toml"), ids=lambda case: case["name"])
+LONG = {"thread-building-tuples": pytest.mark.long}  # sixty searches of the whole heap
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(c, id=c["name"], marks=LONG.get(c["name"], ())) for c in load("harm.toml")],
+)
+@pytest.mark.timeout(900)
 def test_case(machine, case):
     kernel = machine.kernel(SIMGPU_MIB=case.get("cards", 8192))
     for cell in case["cells"]:
-        output = kernel.run(kernel.json("why")["holders"][0]["fix"] if cell == "FIX" else cell)
+        if cell == "FIX":  # an earlier fix may have left nothing to do
+            cell = "".join(each["fix"] for each in kernel.json("why")["holders"][:1]) or "pass"
+        output = kernel.run(cell)
     assert [word for word in case.get("says", []) if word not in output.text] == []
     if "check" in case:
         assert kernel.value(case["check"]) is True

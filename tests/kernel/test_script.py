@@ -24,7 +24,7 @@ def test_from_a_leak_to_its_fix(machine):
     found, _ = run(machine, """
 w = torch.ones(1024, device="cuda", requires_grad=True)
 losses = [(torch.empty(25600, 1024, device="cuda") * w).sum() for _ in range(3)]
-cycle = [mib(50)]; cycle.append(cycle); del cycle
+import gc; gc.disable(); cycle = [mib(50)]; cycle.append(cycle); del cycle
 top = jupyter_gpumem.why().holders[0]
 cleaned = jupyter_gpumem.clean().allocated_freed
 exec(top.fix)

@@ -11,6 +11,7 @@ MANY = "many = [torch.empty(1024, device='cuda') for _ in range(4096)]\n"  # 16 
 FULL_WALK = """
 import jupyter_gpumem
 from jupyter_gpumem.heap import plain_data, snapshot
+from jupyter_gpumem.results import as_json
 def why_from_a_full_walk():
     def every_stage(search):
         for stage in search._stages(): stage()
@@ -43,8 +44,14 @@ def test_the_answer_is_a_full_walks(kernel, heap):
     kernel.run(FULL_WALK + heap)
     kernel.run("quick, full = jupyter_gpumem.why(), why_from_a_full_walk()")
     kernel.run("vars(sys.modules['json']).pop('kept', None);")
-    assert kernel.value("repr(quick)") == kernel.value("repr(full)")
+    assert kernel.value("as_json(quick)") == kernel.value("as_json(full)")
     assert kernel.value("[len(quick.holders) >= 5, quick.unexplained]") == [True, 0]
+
+
+def test_garbage_is_promised_without_the_variables(kernel):
+    kernel.run("gc.disable(); x = mib(100); ring = [mib(50)]; ring.append(ring); del ring")
+    for _ in range(2):
+        assert kernel.json("clean --dry-run")["allocated_freed"] == 50 * MIB
 
 
 def check_fix(kernel, holder):

@@ -59,6 +59,8 @@ for thread in threads: thread.join()
 """
 
 
+@pytest.mark.long
+@pytest.mark.timeout(900)
 def test_hundreds_of_looks_harm_no_thread(machine):
     kernel = machine.kernel()
     kernel.run("%gpumem quiet all\n" + STRESS)

@@ -17,6 +17,7 @@ import functools, gc, os, sys, threading, time, torch, torch.nn as nn
 def mib(n, card=0): return torch.empty(n * 2**20, dtype=torch.uint8, device=f"cuda:{card}")
 def rows(n): return torch.empty(n * 256, 1024, device="cuda")  # n MiB of float32
 """
+UNHURRIED = "__import__('jupyter_gpumem').heap.holders.AUTOMATIC_SECONDS = 60"
 RESET = """
 get_ipython().run_line_magic("unload_ext", "jupyter_gpumem")
 get_ipython().run_line_magic("reset", "-f")
@@ -71,9 +72,11 @@ class Kernel:
         self.client.wait_for_ready(timeout=60)
         self.pid = self.manager.provisioner.pid
 
-    def prepare(self, load=True, torch=True):
+    def prepare(self, load=True, torch=True, hurried=False):
         if load:
             self.loaded = self.run("%load_ext jupyter_gpumem")
+        if load and not hurried:  # so that no test depends on how fast the machine is
+            self.run(UNHURRIED, silent=True)
         if torch:
             self.run(PREAMBLE + SCALED_IN_CELLS.format(room=card().room))
 

@@ -75,10 +75,10 @@ class Machine:
             merged = os.environ | {k: v for k, v in merged.items() if not k.startswith("SIMGPU")}
         return merged
 
-    def kernel(self, load=True, torch=True, **settings):
+    def kernel(self, load=True, torch=True, hurried=False, **settings):
         kernel = Kernel(self.prefix, self.environment(settings), self.folder)
         self._kernels.append(kernel)
-        kernel.prepare(load, torch)
+        kernel.prepare(load, torch, hurried)
         return kernel
 
     def run(self, *command, input=None, **settings):

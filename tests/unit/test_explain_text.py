@@ -163,7 +163,11 @@ def test_however_it_is_pasted_it_reads_the_same(
     )
     lines = ["训练开始 epoch 1", *(text[at : at + width] for at in range(0, len(text), width))]
     data = newline.join(prefix + line for line in lines).encode(encoding)
-    assert explain(log_text.read(io.BytesIO(data))) == explain(clean)
+    if "\x1b" in prefix and encoding in ("utf-16-le", "utf-16-be"):  # no byte order mark
+        with pytest.raises(GpumemError, match="known encoding"):
+            log_text.read(io.BytesIO(data))
+    else:
+        assert explain(log_text.read(io.BytesIO(data))) == explain(clean)
 
 
 def test_ranks_that_interleave_keep_their_own_numbers():

@@ -20,7 +20,7 @@ def cube():
 def test_copies_keep_every_value_and_every_overlap(indices, transposed):
     base = cube().transpose(0, 2) if transposed else cube()
     views = [base[index].detach() for index in indices]
-    values = [view.clone() for view in views]
+    values = [view.clone().contiguous() for view in views]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(host_copies, "PIECE", 64)
         for group in overlapping({n: layout_of(view) for n, view in enumerate(views)}):

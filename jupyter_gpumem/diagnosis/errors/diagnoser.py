@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...heap.holders import HolderFinder
 from ...heap.roots import RootProvider
 from ...interpreter.objects import class_name, is_a
-from ...pytorch import allocator, cuda_graphs, memory_map, runtime
+from ...pytorch import allocator, memory_map, runtime
 from ...results.diagnoses import Explanation
 from ...results.fixes import Wording
 from ...system import nvml_thread
@@ -101,7 +101,7 @@ def _present_state(family: str) -> list[str]:
     if family == "invalid_device" and allocator.devices():
         mask = f"{MASK} is {os.environ[MASK]!r}" if MASK in os.environ else f"{MASK} is not set"
         return [f"This process sees {counted(len(allocator.devices()), 'card')}, and {mask}."]
-    if family in _HIDES_A_FULL_CARD and cuda_graphs.may_read_counters():
+    if family in _HIDES_A_FULL_CARD:
         cards = own_account.devices(nvml_thread.read(nvml_thread.BRIEF))
         free = [f"{size(card.free)} on {card.label}" for card in cards if card.free is not None]
         return [f"Free now: {listed(free, 4)}."] if free else []

@@ -18,6 +18,7 @@ from ...units import MIB, size
 _LARGEST_FILE = 512 * MIB
 _PIECE = 1 << 18
 _OVERLAP = 1 << 14  # more than any message with the end of its traceback
+_COLOURS = re.compile(rb"\x1b\[[0-9;]*m")  # many of these make a log look like no text at all
 _NOISE = re.compile(
     r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|[\u241b\ufffd])\[[0-9;?]{0,30}[A-Za-z]|\[[0-9;]{1,12}m"
     r"|[\u200b-\u200f\u00ad\u2060\ufeff\x00\u2500-\u257f`*]"
@@ -49,7 +50,7 @@ def read(stream: BinaryIO) -> str:
     data = stream.read(_LARGEST_FILE + 1)
     if len(data) > _LARGEST_FILE:
         raise GpumemError(too_large)
-    text = charset_normalizer.from_bytes(data).best()
+    text = charset_normalizer.from_bytes(_COLOURS.sub(b"", data)).best()
     if text is None:
         raise GpumemError("That is not text in any known encoding. Is it compressed, or a picture?")
     return str(text)
