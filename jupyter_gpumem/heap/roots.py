@@ -133,13 +133,13 @@ class Roots:
     def threads(self) -> Iterator[Start]:
         """The local variables of every function that is running."""
         names = {thread.ident: thread.name for thread in threading.enumerate()}
-        stacks = {self._provider.calling_thread: frames.outside_the_package()}
+        stacks = {self._provider.calling_thread: sys._getframe(1)}
         for ident, innermost in frames.of_other_threads().items():
             label = f"thread {names.get(ident, ident)!r}"
             stacks[f"{label} ({ident})" if label in stacks else label] = innermost
         for thread, top in stacks.items():
             for frame in frames.outwards(top):
-                if frames.is_ours(frame):
+                if frames.works_for_us(frame):
                     continue
                 for name, value in local_variables(frame).items():
                     label = f"{thread} → {name} in {frame.f_code.co_name}()"

@@ -51,7 +51,7 @@ class Walk:
         self._skipped: list[_Skipped] = []
         self._library_classes: list[type] = []
         self._ours: list[object] = []  # fenced off, and kept so that no id is reused
-        self._ours += [self._ours, self._library_classes]
+        self._ours += [self._ours, self._remainders, self._put_off, self._skipped]
         self._looked_at = 0
         self.has_swept = False
 

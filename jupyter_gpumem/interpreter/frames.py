@@ -22,6 +22,12 @@ def is_ours(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
+def works_for_us(frame: FrameType) -> bool:
+    """Ours, or a library's that we have called, such as contextlib's."""
+    caller = frame.f_back
+    return is_ours(frame) or (caller is not None and is_ours(caller) and not is_users(frame))
+
+
 def is_users(frame: FrameType) -> bool:
     """True for cells, and for the user's own modules, which are not installed packages."""
     return not is_library_file(frame.f_code.co_filename)
@@ -31,11 +37,6 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-def outside_the_package() -> FrameType | None:
-    """This thread's innermost frame that is not ours."""
-    return next((frame for frame in outwards(sys._getframe(1)) if not is_ours(frame)), None)
 
 
 def of_other_threads() -> dict[int, FrameType]:

@@ -1,5 +1,8 @@
 """The search stops early and skips plain data. Its answers are those of a full walk."""
 
+import json
+import re
+
 import pytest
 from support.machine import MIB
 
@@ -44,7 +47,12 @@ def test_the_answer_is_a_full_walks(kernel, heap):
     kernel.run(FULL_WALK + heap)
     kernel.run("quick, full = jupyter_gpumem.why(), why_from_a_full_walk()")
     kernel.run("vars(sys.modules['json']).pop('kept', None);")
-    assert kernel.value("as_json(quick)") == kernel.value("as_json(full)")
+    # Any of the instances is as good a way to their class as another.
+    quick, full = (
+        re.sub(r"instances\[\d+\]", "instances[n]", json.dumps(kernel.value(f"as_json({name})"), indent=1))
+        for name in ("quick", "full")
+    )
+    assert quick == full
     assert kernel.value("[len(quick.holders) >= 5, quick.unexplained]") == [True, 0]
 
 
