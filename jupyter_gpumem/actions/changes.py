@@ -8,7 +8,9 @@ from ..heap import obstacles
 from ..heap.plans import Plan
 from ..heap.roots import HiddenReference, RootProvider
 from ..heap.snapshot import HeapSnapshot
+from ..interpreter.objects import is_a
 from ..pytorch import allocator, detaching, layouts, runtime, tensors
+from ..pytorch.allocator import Counters
 from ..pytorch.detaching import Detachment
 from ..pytorch.host_copies import HostCopy
 from ..results.actions import Left, Verb
@@ -26,7 +28,7 @@ class Changes:
         self.hidden: list[HiddenReference] = []
         self.host_bytes = 0
         self._detachments: list[Detachment] = []
-        self._groups: list[list[Any]] = []  # tensors that overlap, and so move as one
+        self._groups: list[list[Any]] = []  # tensors that will share one storage
         self._copies: list[HostCopy] = []
 
     def add_hidden(self, references: list[HiddenReference]) -> None:
@@ -37,14 +39,12 @@ class Changes:
 
     def add_plan(self, snapshot: HeapSnapshot, plan: Plan) -> None:
         self.add_hidden([root.hidden for root in plan.hidden if root.hidden])
-        for node in plan.detached:
-            owner = snapshot.object(snapshot.index.gradient_of.get(node, 0))
-            self._detachments.append(Detachment(snapshot.object(node), owner))
+        self._detachments = [snapshot.detachment(node) for node in plan.detached]
         for address in snapshot.graph.blocks_of(plan.moved):
-            users = plan.moved.intersection(snapshot.graph.users[address])
-            self.host_bytes += sum(layouts.extents([snapshot.object(node) for node in users]))
-            for group in obstacles.overlapping(snapshot, users):
+            users = snapshot.layouts(plan.moved.intersection(snapshot.graph.users[address]))
+            for group, size in layouts.copy_groups(users, snapshot.blocks.sizes[address]):
                 self._groups.append([snapshot.object(node) for node in group])
+                self.host_bytes += size
 
     def copy_to_host(self) -> None:
         if not self._groups:
@@ -59,6 +59,17 @@ class Changes:
             raise GpumemError(f"Copying to the host failed, and nothing changed: {cause}") from None
         self._groups = []
 
+    def refuse_if_in_use(self, before: list[Counters]) -> None:
+        """We allocate nothing on the card up to here. If something has, a step may be under way."""
+        moving = [tensor for copy in self._copies for tensor in copy.members]
+        has_weights = any(is_a(tensor, tensors.reader().parameter_type) for tensor in moving)
+        allocations = allocator.total(allocator.counters()).allocations
+        if has_weights and allocations != allocator.total(before).allocations:
+            raise GpumemError(
+                "Another thread is at work on the GPU, and may be using these weights. Stop it "
+                "first. Nothing was changed."
+            )
+
     def commit(self) -> list[Left]:
         """Returns what had to be left against the plan."""
         for reference in self.hidden:
@@ -67,9 +78,11 @@ class Changes:
             for name in self.names:
                 self._roots.namespace.pop(name, None)
         left = self._detach()
+        _collect()  # now, since finalizers must not find a tensor half way
         try:
-            self._leave_the_card()
-            _collect()
+            for copy in self._copies:
+                with tensors.undisturbed():
+                    copy.move_to_host()
             allocator.empty_cache()
         finally:
             if self.verb == "compact":
@@ -79,27 +92,18 @@ class Changes:
     def _detach(self) -> list[Left]:
         if not self._detachments:
             return []
-        waiting, self._detachments = self._detachments, []
         with tensors.undisturbed():
-            waiting = detaching.detach_all(waiting)
-        if waiting:  # the graph that has saved them may be garbage
+            self._detachments = detaching.detach_all(self._detachments)
+        if self._detachments:  # the graph that has saved these may be garbage
             _collect()
         with tensors.undisturbed():
-            stuck = [each.tensor for each in detaching.detach_all(waiting)]
+            stuck = [each.tensor for each in detaching.detach_all(self._detachments)]
             if not stuck:
                 return []
             ids = {id(tensor) for tensor in stuck}
             self._copies = [c for c in self._copies if not any(id(t) in ids for t in c.members)]
             shown = sum(tensors.reader().visible_bytes(tensor) for tensor in stuck)
         return [Left(listed(self.names), shown, obstacles.BOUND_VIEW)]
-
-    def _leave_the_card(self) -> None:
-        for copy in self._copies:
-            with tensors.undisturbed():
-                if self.verb == "compact":
-                    copy.vacate()
-                else:
-                    copy.move_to_host()
 
     def _return_to_the_card(self) -> None:
         """Largest first, so that small blocks fill the gaps."""
@@ -109,7 +113,6 @@ class Changes:
                 try:
                     copy.move_to_card()
                 except RuntimeError:
-                    copy.move_to_host()
                     stranded += len(copy.members)
         if stranded:
             raise GpumemError(

@@ -1,12 +1,14 @@
 """What an action will do, as the result of its dry run."""
 
+from collections.abc import Iterator
+
 from ..heap.attribution import Attribution
 from ..heap.paths import retention_paths, without_internals
 from ..heap.plans import Plan, Planner
 from ..heap.roots import Root, Source
 from ..heap.snapshot import HeapSnapshot
 from ..results.actions import Left, Reclaimed, StillHeld
-from ..units import MIB
+from ..units import MIB, size
 from . import room
 from .changes import Changes
 
@@ -29,8 +31,12 @@ def without_a_map(changes: Changes, freed: int | None) -> Reclaimed:
 def of_plan(
     snapshot: HeapSnapshot, planner: Planner, plan: Plan, named: list[Root], changes: Changes
 ) -> Reclaimed:
-    variables = _changed_variables(snapshot, plan, changes)
-    dropped = [*variables, *_hidden_labels(changes)]
+    variables, aliases = changes.names, []
+    if changes.verb != "free":
+        changed = _changed_variables(snapshot, plan)
+        variables = [name for name in changes.names if name in changed]
+        aliases = sorted(changed - set(variables))
+    dropped = [*variables, *aliases, *_hidden_labels(changes)]
     if snapshot.graph.garbage:
         dropped.append(snapshot.graph.garbage.label)
     freed = allocated_freed = None
@@ -48,6 +54,8 @@ def of_plan(
         ends_debug=_ends_debug(changes),
         left=_left(snapshot, plan, named),
         _variables=tuple(variables),
+        _aliases=tuple(aliases),
+        _notes=tuple(_after_an_offload(snapshot, plan)) if changes.verb == "offload" else (),
     )
 
 
@@ -59,13 +67,28 @@ def _ends_debug(changes: Changes) -> bool:
     return any(reference.kind == "traceback" for reference in changes.hidden)
 
 
-def _changed_variables(snapshot: HeapSnapshot, plan: Plan, changes: Changes) -> list[str]:
-    """Those that were asked for, and then all others through which a changed tensor is seen."""
-    if changes.verb == "free":
-        return changes.names
+def _changed_variables(snapshot: HeapSnapshot, plan: Plan) -> set[str]:
     above = snapshot.above_in_python(plan.detached | plan.moved)
-    labels = {r.label for r in snapshot.graph.roots_from(Source.VARIABLE) if id(r) in above}
-    return [name for name in changes.names if name in labels] + sorted(labels - set(changes.names))
+    return {root.label for root in snapshot.graph.roots_from(Source.VARIABLE) if id(root) in above}
+
+
+def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
+    """What will not work as it did."""
+    graph, above = snapshot.graph, snapshot.above_in_python(plan.moved)
+    optimizers = [node for node in above if snapshot.is_optimizer(node)]
+    if state := graph.blocks_of(snapshot.below_in_python(optimizers) - plan.moved):
+        yield (
+            f"{size(snapshot.blocks.bytes_of(state))} of an optimizer's tensors stays on the card: "
+            "it cannot step until the weights are back, or it is offloaded too."
+        )
+    if any(snapshot.is_module(node) for node in above):
+        yield (
+            "`.cuda()` brings back a model's parameters and buffers, but no tensors in its other "
+            "attributes. A `.device` that a library keeps is stale until then."
+        )
+    bases = {base for view, base in snapshot.index.base_of.items() if view in plan.moved}
+    if bases - plan.dying - plan.moved:
+        yield "On the CPU, a view is a copy that no longer follows its base."
 
 
 def _left(snapshot: HeapSnapshot, plan: Plan, named: list[Root]) -> tuple[Left, ...]:
@@ -96,9 +119,10 @@ def _still_held(
     graph, blocks = snapshot.graph, snapshot.blocks
     under_names = graph.blocks_under(named)
     kept = under_names - plan.freed
-    if not is_free:  # a graph leads to weights too, which nobody expects to go with it
-        outside_graphs = graph.blocks_of(graph.below(graph.roots, avoid=graph.autograd_nodes))
-        kept -= outside_graphs - graph.blocks_of(plan.moved | plan.left.keys())
+    # A graph leads to weights too, which nobody expects to go with it.
+    outside_graphs = graph.blocks_of(graph.below(graph.roots, avoid=graph.autograd_nodes))
+    let_go = snapshot.tensors_under(named) if is_free else plan.moved | plan.left.keys()
+    kept -= outside_graphs - graph.blocks_of(let_go)
     # A variable that sees only tensors which have moved no longer holds their old blocks.
     gone = {*named, *plan.hidden, graph.garbage}
     held: dict[str, int] = {}

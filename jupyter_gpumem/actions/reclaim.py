@@ -41,10 +41,14 @@ def reclaim(
     if allocator.capturing:
         raise GpumemError("A CUDA graph is being captured. Try again when that has ended.")
     before = allocator.counters()
-    changes, result = _plan(roots, verb, names, progress)
-    if dry_run:
-        return result
-    changes.copy_to_host()
+    try:
+        changes, result = _plan(roots, verb, names, progress)
+        if dry_run:
+            return result
+        changes.copy_to_host()
+        changes.refuse_if_in_use(before)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"{verb} has changed nothing.") from None
     with interrupts.deferred() as interrupted:
         left = changes.commit()
         result = replace(result, dry_run=False, left=(*result.left, *left))

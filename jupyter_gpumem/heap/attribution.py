@@ -28,8 +28,9 @@ class Attribution:
         self.role = dict.fromkeys(self._graph.roots, TENSORS)
         self._taken_blocks: set[int] = set()
         self._shares = {root: Share(root, [node]) for node, root in self._graph.roots.items()}
-        self._take_turns(first)
-        self._take_turns(self._variables_in_order())
+        for root in first:
+            self._spread(self._shares[root], avoid=self._graph.autograd_nodes)
+        self._take_turns([*first, *self._variables_in_order()])
         for source in Source:
             if source is not Source.VARIABLE:
                 self._take_turns(sorted(self._graph.roots_from(source), key=_plainest_first))

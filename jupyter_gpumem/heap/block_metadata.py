@@ -14,19 +14,19 @@ class BlockMetadata:
     def __init__(self, blocks: MemoryMap, origins: Origins, namespace: dict[str, Any]) -> None:
         self._blocks = blocks
         self.cell_of = origins.of(blocks.sizes)
+        self._name_of = origins.former_names()
         self.deleted_name_of = {
-            address: name
-            for address, name in origins.former_names().items()
-            if namespace.get(name) is None
+            address: name for address, name in self._name_of.items() if namespace.get(name) is None
         }
 
-    def deleted_name(self, blocks: Collection[int]) -> str | None:
-        """The variable, now gone, that most of these bytes were under."""
+    def deleted_name(self, blocks: Collection[int], holder: str) -> str | None:
+        """The variable, now gone, that these bytes were under, unless more were the holder's own."""
         by_name: Counter[str] = Counter()
-        for address in blocks:
-            if address in self.deleted_name_of:
-                by_name[self.deleted_name_of[address]] += self._blocks.sizes[address]
-        return by_name.most_common(1)[0][0] if by_name else None
+        for address in self._name_of.keys() & blocks:
+            if address in self.deleted_name_of or self._name_of[address] == holder:
+                by_name[self._name_of[address]] += self._blocks.sizes[address]
+        name = max(sorted(by_name), key=by_name.__getitem__, default=holder)
+        return None if name == holder else name
 
     def unreleasable(self, blocks: Collection[int]) -> int:
         stragglers = self._blocks.stragglers

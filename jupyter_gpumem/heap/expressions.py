@@ -65,6 +65,9 @@ class CodeWriter:
             return None
         return f"{code}.{method}()"
 
+    def item_removal(self, code_of_item: str | None, owner: object) -> str | None:
+        return f"del {code_of_item}" if code_of_item and _inherits(owner, "__delitem__") else None
+
     def attribute_removal(self, code: str | None, owner: object, name: str) -> str | None:
         """For a module's or a class's attribute. It stays defined, since code may read it."""
         if code is None or not is_a(owner, types.ModuleType, type):

@@ -10,6 +10,7 @@ from ..results.fixes import Command, Fix, Wording
 from ..results.holders import GRAPH, MODEL_ROLES
 from ..system import host_memory
 from ..units import MIB, listed
+from .obstacles import TIED
 from .plans import Plan, Planner
 from .removals import MEMOIZED, removals_for
 from .roots import Root, Source
@@ -20,6 +21,8 @@ _CLEAN = Command("clean")
 _CODE = (types.FunctionType, type, MEMOIZED)
 _PAUSED = (types.FrameType, types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
 _MOST_NAMES_TO_TRIM = 8
+_NEGLIGIBLE = 0.02  # the share of a holder that a fix may leave
+_MOSTLY_A_MODEL = 0.75
 
 
 class Offer(NamedTuple):
@@ -64,7 +67,7 @@ class Fixer:
         if not left:
             return True
         whole = self._snapshot.blocks.bytes_of(target)
-        return left <= whole / 50 or left <= min(MIB, whole / 4)
+        return left <= whole * _NEGLIGIBLE or left <= min(MIB, whole / 4)
 
     def _options(
         self, holder: HolderSummary, sharers: list[Root], target: set[int]
@@ -122,15 +125,16 @@ class Fixer:
 
     def _command(self, verb: str, holding: list[Root], target: set[int]) -> _Option:
         """The command on the first of these variables, and on as few of the others as will do."""
-        roots = self._with_partners(holding) if verb == "offload" else holding
-        plan = self._planner.plan(verb, roots)
+        roots, plan = holding, self._planner.plan(verb, holding)
+        while verb == "offload" and (partners := self._partners(roots, plan)):
+            roots = roots + partners
+            plan = self._planner.plan(verb, roots)
         if 1 < len(holding) <= _MOST_NAMES_TO_TRIM + 1 and self._covers(plan.freed, target):
             for other in holding[1:]:
-                if verb == "offload" and self._is_trained(other):
-                    continue
                 fewer = [each for each in roots if each is not other]
                 smaller = self._planner.plan(verb, fewer)
-                if self._covers(smaller.freed, target) and len(smaller.left) <= len(plan.left):
+                is_whole = verb != "offload" or not self._partners(fewer, smaller)
+                if is_whole and self._covers(smaller.freed, target):
                     roots, plan = fewer, smaller
         names = tuple(root.label for root in roots)
         return _Option(Fix((Command(verb, names),)), plan, self._advice(verb, names, holding))
@@ -152,30 +156,22 @@ class Fixer:
             )
         return f"Deletes {listed(names, len(names))}."
 
-    def _with_partners(self, roots: list[Root]) -> list[Root]:
-        """A model and its optimizer move together, or the next step would fail."""
-        partners = {root: tensors for root, tensors in self._trained.items() if root not in roots}
-        while partners:
-            moving = self._snapshot.tensors_under(roots)
-            joining = [root for root, tensors in partners.items() if not moving.isdisjoint(tensors)]
-            if not joining:
-                break
-            roots = roots + sorted(joining, key=lambda root: root.label)
-            for root in joining:
-                del partners[root]
-        return roots
-
-    @cached_property
-    def _trained(self) -> dict[Root, set[int]]:
-        """The tensors of each variable that is a model or an optimizer."""
-        roots = [root for root in self._graph.roots.values() if self._is_trained(root)]
-        return {root: self._snapshot.tensors_under([root]) for root in roots}
-
-    def _is_trained(self, root: Root) -> bool:
-        if not root.is_nameable:
-            return False
-        node = self._snapshot.node_of(root)
-        return self._snapshot.is_module(node) or self._snapshot.is_optimizer(node)
+    def _partners(self, roots: list[Root], plan: Plan) -> list[Root]:
+        """Other variables that an offload must name: one for each model or optimizer of the weights
+        that move, or the next step would fail, and those that are tied to a tensor."""
+        snapshot = self._snapshot
+        named = snapshot.below_in_python(id(root) for root in roots)
+        tied = [node for node, reason in plan.left.items() if reason == TIED]
+        partners = set(self._graph.roots_holding(self._graph.blocks_of(tied)))
+        for node in snapshot.above_in_python(plan.moved) - plan.moved:
+            if snapshot.is_module(node) or snapshot.is_optimizer(node):
+                parents = self._graph.parents[node]
+                partners.update(self._graph.roots[n] for n in parents if n in self._graph.roots)
+            if snapshot.is_optimizer(node) and node not in named:
+                owners = [root for root in self._graph.roots_above([node]) if root.is_nameable]
+                partners.update(sorted(owners, key=lambda root: root.label)[:1])
+        found = [root for root in partners if root.is_nameable and root not in roots]
+        return sorted(found, key=lambda root: root.label)
 
     def _removals(self, holder: HolderSummary, sharers: list[Root]) -> Iterator[_Option]:
         found = removals_for(self._snapshot, holder)
@@ -214,7 +210,7 @@ class Fixer:
 def _target(holder: HolderSummary) -> set[int]:
     """The blocks that a fix must free. What is lying about in a model can go without the model."""
     of_model = sum(holder.roles.get(role, 0) for role in MODEL_ROLES)
-    if 0 < of_model <= holder.bytes * 3 / 4:
+    if 0 < of_model <= holder.bytes * _MOSTLY_A_MODEL:
         return {address for address, role in holder.role_of.items() if role not in MODEL_ROLES}
     return set(holder.role_of)
 

@@ -173,7 +173,7 @@ class _Report:
             advice=offer.advice,
             description=summary.description,
             before_tracking=origin == BEFORE_TRACKING,
-            deleted=self._metadata.deleted_name(blocks),
+            deleted=self._metadata.deleted_name(blocks, root.label),
             parts=summary.roles,
             pins=self._metadata.unreleasable(blocks),
             _fix=offer.fix,

@@ -27,6 +27,8 @@ class NativeEdges:
         if (base := reader.base(tensor)) is not None:
             index.base_of[node] = id(base)
             owned.append(base)
+            if reader.grad_fn(base) is not None:  # a view made under no_grad has none of its own
+                index.tensors_with_graphs.add(node)
         if (grad_fn := reader.grad_fn(tensor)) is not None:
             index.tensors_with_graphs.add(node)
             # The collector does see a custom function's node when the tensor is its only owner.

@@ -1,6 +1,5 @@
 """Why a tensor must stay where it is. Each function gives the reason for each such tensor."""
 
-from collections.abc import Collection
 from collections.abc import Set as AbstractSet
 
 from ..pytorch import detaching, layouts, tensors
@@ -16,13 +15,14 @@ SAVED_VIEW = "it is a view that another autograd graph has saved"
 TIED = "it shares its elements with a tensor that is not under these names"
 GRADIENT = "it is the gradient of a tensor that stays"
 WITH_THE_REST = "it belongs with a tensor that stays"
+IN_A_GRAPH = "an autograd graph or a hook on its gradient would lose track of it"
 BLOCK_STAYS = "something else keeps its block, so a copy would only add to the memory in use"
 
 
 def to_any_move(snapshot: HeapSnapshot, moving: AbstractSet[int]) -> Reasons:
     index, reasons = snapshot.index, {}
     for node in moving & index.base_of.keys():
-        if not detaching.can_detach(index.objects[node]):
+        if not detaching.can_detach(snapshot.detachment(node)):
             reasons[node] = BOUND_VIEW
     for node in moving & snapshot.unseen.from_cpp:
         # DLPack refuses a tensor that requires grad, so that one's user is a graph, which follows.
@@ -49,6 +49,23 @@ def saved_views(
     return reasons
 
 
+def to_a_round_trip(
+    snapshot: HeapSnapshot,
+    moving: AbstractSet[int],
+    dying: AbstractSet[int],
+    freed: AbstractSet[int],
+) -> Reasons:
+    index, reasons = snapshot.index, {}
+    for node in moving:
+        users = set(index.native_parents.get(node, ())) & index.autograd_nodes
+        is_used = node in snapshot.unseen.from_cpp or not users <= dying
+        if index.block_of[node] not in freed:
+            reasons[node] = BLOCK_STAYS
+        elif is_used and tensors.reader().requires_grad(index.objects[node]):
+            reasons[node] = IN_A_GRAPH  # leaving its device resets its gradient accumulator
+    return reasons
+
+
 def to_another_device(
     snapshot: HeapSnapshot, moving: AbstractSet[int], dying: AbstractSet[int]
 ) -> Reasons:
@@ -66,7 +83,9 @@ def to_another_device(
         }
         if not staying:
             continue
-        for group in overlapping(snapshot, [n for n in users if n in staying or n in moving]):
+        here = [node for node in users if node in staying or node in moving]
+        is_readable = staying.isdisjoint(index.special_tensors)
+        for group in layouts.overlapping(snapshot.layouts(here)) if is_readable else [here]:
             if not staying.isdisjoint(group):
                 # To ask for a view on another device is to ask for a copy, as `.cpu()` gives.
                 tied = [n for n in group if n not in staying and n not in index.base_of]
@@ -76,8 +95,8 @@ def to_another_device(
 
 def with_their_models(snapshot: HeapSnapshot, moving: AbstractSet[int], left: Reasons) -> Reasons:
     """A model on two devices cannot run. So if one of its tensors stays, all do. The same goes for
-    an optimizer, and for a tensor with its gradient or its inner tensors."""
-    index, graph = snapshot.index, snapshot.graph
+    an optimizer, and for a tensor with its gradient, its views or its inner tensors."""
+    index = snapshot.index
     # A saved view is some step's activation, and a model runs without it.
     staying = [n for n, reason in left.items() if reason != SAVED_VIEW or n in index.gradient_of]
     wholes = [
@@ -85,19 +104,15 @@ def with_their_models(snapshot: HeapSnapshot, moving: AbstractSet[int], left: Re
         for node in snapshot.above_in_python(staying)
         if node in index.tensors or snapshot.is_module(node) or snapshot.is_optimizer(node)
     ]
-    parts = graph.below(wholes, snapshot.without_bases, avoid=graph.autograd_nodes)
+    parts = snapshot.below_in_python(wholes)
+    parts.update(view for view, base in index.base_of.items() if base in left)
     return dict.fromkeys(parts & moving, WITH_THE_REST)
 
 
-def overlapping(snapshot: HeapSnapshot, nodes: Collection[int]) -> list[list[int]]:
-    """These dense tensors, in groups that share elements."""
-    return layouts.overlapping({node: layouts.layout_of(snapshot.object(node)) for node in nodes})
-
-
 def _is_named(snapshot: HeapSnapshot, node: int) -> bool:
-    """Whether the user can get at this ordinary tensor, unlike a graph's own or a view's base."""
+    """Whether the user can get at this tensor, unlike a graph's own or a view's base."""
     index = snapshot.index
-    if node not in index.tensors or node in index.special_tensors:
+    if node not in index.tensors:
         return False
     native_parents = len(index.native_parents.get(node, ()))
     return node in index.gradient_of or len(index.parents_of(node)) > native_parents

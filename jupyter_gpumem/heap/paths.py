@@ -12,7 +12,8 @@ from .kinds import Kind
 from .roots import Root, Source
 from .snapshot import HeapSnapshot
 
-_MODULE_REGISTRIES = ("._modules", "._parameters", "._buffers")
+_MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
+_INTERNALS = (*_MODULE_REGISTRIES, "__dict__", "__globals__", "__closure__")
 _FRAME_OF = {
     id(types.GeneratorType): "gi_frame",
     id(types.CoroutineType): "cr_frame",
@@ -29,7 +30,13 @@ class RetentionPath(NamedTuple):
     node: int
     parent: int  # the node before it
     code: str | None = None  # an expression that gives its object
-    removal: str | None = None  # a statement that takes it out of a module or a class
+    removal: str | None = None  # a statement that takes it out of a dict, a module or a class
+    attribute: str | None = None  # the name of the last step, if that is an attribute
+
+    @property
+    def is_internal(self) -> bool:
+        """Whether it ends at a container that the interpreter or `nn.Module` keeps for itself."""
+        return self.attribute in _INTERNALS
 
     @property
     def text(self) -> str:
@@ -47,11 +54,10 @@ def retention_paths(
 
 def without_internals(snapshot: HeapSnapshot, paths: list[RetentionPath]) -> list[RetentionPath]:
     """Drop the longest paths while they end inside the interpreter or `nn.Module`."""
-    internals = (*_MODULE_REGISTRIES, ".__dict__", ".__closure__")
     end = len(paths)
     while end > 1:
         last = paths[end - 1]
-        if last.words[-1] not in internals and not _is_frame(snapshot.object(last.node)):
+        if not last.is_internal and not _is_frame(snapshot.object(last.node)):
             break
         end -= 1
     return paths[:end]
@@ -81,7 +87,7 @@ class _PathBuilder:
 
     def _extend(self, owner: Any, child: Any, parent: int) -> RetentionPath:
         last, writer = self._paths[-1], self._writer
-        words, code, removal = last.words, None, None
+        words, code, removal, name = last.words, None, None, None
         if local := _local_name(owner, child):
             # The way through tracebacks and frames says nothing to a reader.
             words = (*without_internals(self._snapshot, self._paths)[-1].words, f" → {local}")
@@ -90,6 +96,7 @@ class _PathBuilder:
         elif is_a(owner, dict) and (keys := _keys_of(owner, child)):
             words = self._words_for_key(owner, keys[0])
             code = writer.item(last.code, owner, keys[0], child)
+            removal = None if last.is_internal else writer.item_removal(code, owner)
         elif (position := self._position_in(owner, child)) is not None:
             words = self._words_for_position(owner, position)
             code = writer.item(last.code, owner, position, child)
@@ -99,14 +106,14 @@ class _PathBuilder:
             removal = code and writer.attribute_removal(last.code, owner, name)
         if len(words) > 3 * _MOST_WORDS_SHOWN:  # the middle is not shown anyway
             words = words[:_MOST_WORDS_SHOWN] + words[-_MOST_WORDS_SHOWN:]
-        return RetentionPath(words, id(child), parent, code, removal)
+        return RetentionPath(words, id(child), parent, code, removal, name)
 
     def _words_for_key(self, owner: Any, key: object) -> tuple[str, ...]:
-        words = self._paths[-1].words
+        words, attribute = self._paths[-1].words, self._paths[-1].attribute
         if type(key) is str:
-            if words[-1] == ".__globals__":
+            if attribute == "__globals__":
                 return (*words[:-1], f" → the global {key}")
-            if words[-1] in _MODULE_REGISTRIES:
+            if attribute in _MODULE_REGISTRIES:
                 return (*words[:-1], f"[{key}]" if key.isdigit() else f".{key}")
             if owner is self._root.subject or dict.__contains__(owner, "__builtins__"):
                 return self._words_for_attribute(owner, key)
@@ -116,7 +123,7 @@ class _PathBuilder:
 
     def _words_for_position(self, owner: Any, position: int) -> tuple[str, ...]:
         words = self._paths[-1].words
-        if words[-1] == ".__closure__":
+        if self._paths[-1].attribute == "__closure__":
             function = self._snapshot.object(self._paths[-2].node)
             if type(function) is types.FunctionType:
                 return (*words[:-1], f" → {function.__code__.co_freevars[position]}")

@@ -3,11 +3,13 @@
 Fixes and actions share these plans, so a promise, a dry run and the real thing cannot disagree.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from ..interpreter.objects import is_a
 from ..pytorch import autograd, detaching, layouts, memory_map
+from ..pytorch.tensors import reader
 from ..units import MIB
 from . import obstacles
 from .graph import Cuts
@@ -18,14 +20,14 @@ from .summary import VIEWED_BLOCK
 
 @dataclass(frozen=True)
 class Plan:
-    """The first five fields are the changes, and the rest their outcome."""
+    """What a command would change and, from `dying` on, what would come of it."""
 
     cuts: Cuts = field(default_factory=dict)
     hidden: Sequence[Root] = ()  # the hidden references to drop
     detached: set[int] = field(default_factory=set)  # tensors that lose their graphs and bases
     moved: set[int] = field(default_factory=set)  # tensors that get new storage
     added: dict[int, list[int]] = field(default_factory=dict)  # new blocks' sizes, by old block
-    left: obstacles.Reasons = field(default_factory=dict)
+    left: obstacles.Reasons = field(default_factory=dict)  # tensors that are left as they are
     dying: set[int] = field(default_factory=set)
     freed: set[int] = field(default_factory=set)
     is_certain: bool = True
@@ -74,64 +76,81 @@ class Planner:
 
     def _detach(self, roots: Sequence[Root]) -> Plan:
         tensors = self._snapshot.tensors_under(roots) & self._index.tensors_with_graphs
-        left = {
-            node: obstacles.BOUND_VIEW
-            for node in tensors
-            if not detaching.can_detach(self._snapshot.object(node))
-        }
-        while True:
-            plan = self._changing(tensors, set(), left)
-            if not (more := obstacles.saved_views(self._snapshot, plan.detached, plan.dying)):
-                return plan
-            left = left | more
+        bound = [n for n in tensors if not detaching.can_detach(self._snapshot.detachment(n))]
+        left = dict.fromkeys(bound, obstacles.BOUND_VIEW)
+        return self._around_obstacles(tensors, set(), left, lambda _: {})
 
     def _offload(self, roots: Sequence[Root]) -> Plan:
-        snapshot, tensors = self._snapshot, self._snapshot.tensors_under(roots)
+        snapshot, tensors = self._snapshot, self._with_whole_models(roots)
         on_gpu = tensors & (self._index.block_of.keys() | self._index.special_tensors)
+
+        def further(plan: Plan) -> obstacles.Reasons:
+            reasons = obstacles.with_their_models(snapshot, plan.moved, plan.left)
+            return reasons | obstacles.to_another_device(snapshot, plan.moved, plan.dying)
+
         left = obstacles.to_any_move(snapshot, on_gpu)
-        while True:  # each tensor that stays can make others stay
-            plan = self._changing(tensors, on_gpu, left)
-            more = obstacles.with_their_models(snapshot, plan.moved, left)
-            more |= obstacles.to_another_device(snapshot, plan.moved, plan.dying)
-            more |= obstacles.saved_views(snapshot, plan.detached, plan.dying)
-            if not more:
-                return plan
-            left = left | more
+        return self._around_obstacles(tensors, on_gpu, left, further)
+
+    def _with_whole_models(self, roots: Sequence[Root]) -> set[int]:
+        """The tensors under these roots. A weight that is there without its module, as under an
+        optimizer, brings the rest of its model."""
+        snapshot, parameter = self._snapshot, reader().parameter_type
+        below = snapshot.below_in_python(id(root) for root in roots)
+        tensors = below & self._index.tensors
+        in_modules = snapshot.below_in_python(n for n in below - tensors if snapshot.is_module(n))
+        loose = [n for n in tensors - in_modules if is_a(self._index.objects[n], parameter)]
+        models = [node for node in snapshot.above_in_python(loose) if snapshot.is_module(node)]
+        return tensors | (snapshot.below_in_python(models) & self._index.tensors)
 
     def _compact(self, roots: Sequence[Root]) -> Plan:
         snapshot, block_of = self._snapshot, self._index.block_of
         tensors = snapshot.tensors_under(roots)
-        copies = self._worth_copying(tensors & block_of.keys() - self._index.special_tensors)
+        copies = self._worth_copying((tensors & block_of.keys()) - self._index.special_tensors)
         chosen = {node for node in tensors if block_of.get(node) in copies}
+
+        def further(plan: Plan) -> obstacles.Reasons:
+            return obstacles.to_a_round_trip(snapshot, plan.moved, plan.dying, plan.freed)
+
         left = obstacles.to_any_move(snapshot, chosen)
-        while True:
-            plan = self._changing(tensors, chosen, left)
-            more = {n: obstacles.BLOCK_STAYS for n in plan.moved if block_of[n] not in plan.freed}
-            more |= obstacles.saved_views(snapshot, plan.detached, plan.dying)
-            if not more:
-                added = {address: copies[address] for address in self._graph.blocks_of(plan.moved)}
-                return replace(plan, added=added)
-            left = left | more
+        plan = self._around_obstacles(tensors, chosen, left, further)
+        return replace(plan, added={at: copies[at] for at in self._graph.blocks_of(plan.moved)})
 
     def _worth_copying(self, tensors: set[int]) -> dict[int, list[int]]:
         """The blocks that are mostly unused or are stragglers, with the sizes of their copies."""
         blocks, found = self._snapshot.blocks, {}
         for address in self._graph.blocks_of(tensors):
-            is_straggler = address in blocks.stragglers
-            if not is_straggler and blocks.sizes[address] < VIEWED_BLOCK:
+            size, is_straggler = blocks.sizes[address], address in blocks.stragglers
+            if not is_straggler and size < VIEWED_BLOCK:
                 continue
-            users = tensors.intersection(self._graph.users[address])
-            extents = layouts.extents([self._snapshot.object(node) for node in users])
-            if is_straggler or sum(extents) < blocks.sizes[address] / 2:
-                found[address] = [memory_map.block_size(n) for n in extents]
+            users = self._snapshot.layouts(tensors.intersection(self._graph.users[address]))
+            copies = [memory_map.block_size(n) for _, n in layouts.copy_groups(users, size)]
+            if is_straggler or sum(copies) < size / 2:
+                found[address] = copies
         return found
+
+    def _around_obstacles(
+        self,
+        tensors: set[int],
+        moving: set[int],
+        left: obstacles.Reasons,
+        further: Callable[[Plan], obstacles.Reasons],
+    ) -> Plan:
+        """Each tensor that is left can make others stay too, so plan again until none does."""
+        while True:
+            plan = self._changing(tensors, moving, left)
+            more = further(plan) | obstacles.saved_views(self._snapshot, plan.detached, plan.dying)
+            if not more:
+                return plan
+            left = left | more
 
     def _changing(self, tensors: set[int], moving: set[int], left: obstacles.Reasons) -> Plan:
         """Detach these tensors and move some of them, except for those that are `left`."""
         index, graph = self._index, self._graph
         moved = moving - left.keys()
         wanted = (tensors & index.tensors_with_graphs) | (moved & index.base_of.keys())
-        detached = {n for n in wanted - left.keys() if detaching.can_detach(index.objects[n])}
+        detached = {
+            n for n in wanted - left.keys() if detaching.can_detach(self._snapshot.detachment(n))
+        }
         cuts = {}
         for node in detached & graph.children.keys():
             base = index.base_of.get(node)

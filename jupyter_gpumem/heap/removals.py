@@ -61,29 +61,14 @@ def _narrowest(
         return None
     for depth, path in reversed(list(enumerate(paths))):
         value = snapshot.object(path.node)
-        is_container = is_a(value, list, dict, set, deque) and _holds_as_item(
-            snapshot, paths[depth:]
-        )
+        onward = paths[depth + 1 : depth + 2]
+        is_in_an_item = not any(each.attribute for each in onward) and not path.is_internal
+        is_container = is_in_an_item and is_a(value, list, dict, set, deque)
         if is_container and (call := writer.call(path.code, value, "clear")):
             return depth, call, path
         if path.removal:
             return depth, path.removal, path
     return None
-
-
-def _holds_as_item(snapshot: HeapSnapshot, paths: list[RetentionPath]) -> bool:
-    """Whether the first of these is a container that the user filled, with the next one in it.
-    An object's attribute dict and an `nn.Module`'s own registries are not."""
-    container = paths[0]
-    if container.words[-1] in (
-        ".__dict__",
-        ".__globals__",
-        "._modules",
-        "._parameters",
-        "._buffers",
-    ):
-        return False
-    return len(paths) == 1 or paths[1].node not in _kept_by_clear(snapshot, container.node)
 
 
 def _kept_by_clear(snapshot: HeapSnapshot, node: int) -> list[int]:

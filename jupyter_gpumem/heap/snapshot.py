@@ -11,6 +11,8 @@ from typing import Any
 from ..interpreter import collector
 from ..interpreter.objects import is_a
 from ..pytorch import cuda_graphs, memory_map, tensors
+from ..pytorch.detaching import Detachment
+from ..pytorch.layouts import Layout, layout_of
 from ..pytorch.memory_map import MemoryMap
 from .clock import Clock, OutOfTime
 from .graph import Cuts, ReferenceGraph
@@ -58,14 +60,15 @@ class HeapSnapshot:
         views = base_of.keys() & children.keys()
         return {view: [n for n in children[view] if n != base_of[view]] for view in views}
 
+    def below_in_python(self, nodes: Iterable[int]) -> set[int]:
+        """These nodes, and all that the user can get at from them: not a graph, nor a base."""
+        return self.graph.below(nodes, self.without_bases, avoid=self.graph.autograd_nodes)
+
     def tensors_under(self, roots: Iterable[Root]) -> set[int]:
-        """The tensors that the user can get at from these roots: not a graph's, nor a base."""
-        start = [id(root) for root in roots]
-        below = self.graph.below(start, self.without_bases, avoid=self.graph.autograd_nodes)
-        return below & self.index.tensors
+        return self.below_in_python(id(root) for root in roots) & self.index.tensors
 
     def above_in_python(self, nodes: Iterable[int]) -> set[int]:
-        """The reverse of `tensors_under`: these nodes, and all from which the user gets at them."""
+        """These nodes, and all from which the user can get at them."""
         seen = set(nodes)
         pending = list(seen)
         while pending:
@@ -88,6 +91,13 @@ class HeapSnapshot:
 
     def node_of(self, variable: Root) -> int:
         return self.graph.children[id(variable)][0]
+
+    def detachment(self, node: int) -> Detachment:
+        owner = self.index.gradient_of.get(node)
+        return Detachment(self.object(node), None if owner is None else self.object(owner))
+
+    def layouts(self, nodes: Iterable[int]) -> dict[int, Layout]:
+        return {node: layout_of(self.object(node)) for node in nodes}
 
     def is_module(self, node: int) -> bool:
         return is_a(self.object(node), tensors.reader().module_type)
@@ -141,12 +151,11 @@ class _Search(contextlib.ExitStack):
         return ReferenceGraph(self._index)
 
     def snapshot(self) -> HeapSnapshot:
-        complete = False
-        with contextlib.suppress(OutOfTime):
-            graph, unseen = self._widen()
-            complete = True
-        if not complete:
-            graph = ReferenceGraph(self._index)
+        try:
+            (graph, unseen), complete = self._widen(), True
+        except OutOfTime as error:
+            error.__traceback__ = None  # its frames would add to the reference counts
+            graph, complete = ReferenceGraph(self._index), False
             unseen = unseen_references(self._index, graph)
         for node in unseen.from_python | unseen.from_cpp:
             graph.add_root(Root(Source.NATIVE, ""), [node])
@@ -172,7 +181,7 @@ class _Search(contextlib.ExitStack):
             walk.start_library_classes,
             lambda: walk.resume(math.inf),
             walk.sweep,
-            walk.start_library_classes,
+            walk.start_library_classes,  # those that only the last two stages have met
         ]
 
     def _widen(self) -> tuple[ReferenceGraph, Unseen]:

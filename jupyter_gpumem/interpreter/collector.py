@@ -14,13 +14,14 @@ from .objects import is_a
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Our many short-lived objects would otherwise set off a collection of the user's heap."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def tracked_objects(generation: int | None = None) -> list[Any]:
@@ -38,7 +39,7 @@ def instances(cls: type) -> list[Any]:
 
 
 def _without_tuples(fetch: Callable[[], list[Any]]) -> list[Any]:
-    """Call `fetch`, and drop the tuples from its list before any other thread can run.
+    """`[each for each in fetch() if type(each) is not tuple]`, with no thread running meanwhile.
 
     `tuple(iterator)` raises SystemError if it finds a second reference to the tuple that it is
     filling. Threads switch only between Python instructions, so these steps are chained iterators,

@@ -17,16 +17,23 @@ class Detachment(NamedTuple):
     gradient_of: Any = None  # the tensor whose `grad` it is
 
 
-def can_detach(tensor: Any) -> bool:
-    reader = tensors.reader()
+def can_detach(detachment: Detachment) -> bool:
+    reader, (tensor, owner) = tensors.reader(), detachment
     if reader.base(tensor) is None:
         return True
+    # PyTorch would not take back a gradient that no longer matches its tensor.
+    if owner is not None and not (reader.is_ordinary(owner) and _are_alike(tensor, owner)):
+        return False
     # The hook of `retain_grad()` refers to the TensorImpl that would be swapped out.
     return (
         hasattr(runtime.loaded()._C, "_swap_tensor_impl")
         and reader.is_ordinary(tensor)
         and not reader.retains_grad(tensor)
     )
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    return (first.dtype, first.shape, first.device) == (second.dtype, second.shape, second.device)
 
 
 def detach_all(detachments: list[Detachment]) -> list[Detachment]:

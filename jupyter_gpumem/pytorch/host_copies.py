@@ -13,7 +13,7 @@ PIECE = 16 * MIB  # the most that a strided copy needs besides its result
 
 
 class HostCopy:
-    """The elements of tensors that overlap, copied to the host. Making it changes nothing."""
+    """The elements of tensors that share a storage, copied to the host. Making it changes nothing."""
 
     def __init__(self, members: list[Any]) -> None:
         self.members = members
@@ -21,7 +21,9 @@ class HostCopy:
         layouts = [layout_of(tensor) for tensor in members]
         extent = extent_of(layouts)
         self.bytes = extent.bytes
-        self._data = runtime.loaded().empty(extent.bytes, dtype=_byte(), device="cpu")
+        self._data = runtime.loaded().empty(
+            extent.bytes, dtype=runtime.loaded().uint8, device="cpu"
+        )
         widest = max(members, key=lambda tensor: tensor.untyped_storage().nbytes())
         if extent.is_gathered:
             self._layouts = [_gather(widest, layouts[0], self._data)] * len(members)
@@ -32,13 +34,6 @@ class HostCopy:
     def move_to_host(self) -> None:
         self._assign(self._data)
 
-    def vacate(self) -> None:
-        """Let go of the card's memory. The tensors keep their device, and with it the hooks on
-        their gradient accumulators, but are empty until one of the moves."""
-        for tensor in self.members:
-            with _mode_of(tensor):
-                _set_data(tensor, runtime.loaded().empty(0, dtype=tensor.dtype, device=self.device))
-
     def move_to_card(self) -> None:
         self._assign(self._data.to(self.device))
 
@@ -46,10 +41,14 @@ class HostCopy:
         storage = data.untyped_storage()
         for tensor, layout in zip(self.members, self._layouts, strict=True):
             strides = [stride // layout.item_size for stride in layout.strides]
-            with _mode_of(tensor):
+            with runtime.loaded().inference_mode(tensor.is_inference()):
                 twin = runtime.loaded().empty(0, dtype=tensor.dtype, device=data.device)
                 twin.set_(storage, layout.start // layout.item_size, layout.shape, strides)
-                _set_data(tensor, twin)
+                if tensor.is_conj():
+                    twin = twin.conj()
+                if tensor.is_neg():
+                    twin = twin._neg_view()
+                tensor.data = twin
 
 
 def _gather(tensor: Any, layout: Layout, into: Any) -> Layout:
@@ -78,21 +77,5 @@ def _copy_in_pieces(source: Any, target: Any) -> None:
 
 def _bytes_at(tensor: Any, address: int, length: int) -> Any:
     storage = tensor.untyped_storage()
-    window = runtime.loaded().empty(0, dtype=_byte(), device=tensor.device)
+    window = runtime.loaded().empty(0, dtype=runtime.loaded().uint8, device=tensor.device)
     return window.set_(storage, address - storage.data_ptr(), [length], [1])
-
-
-def _set_data(tensor: Any, data: Any) -> None:
-    if tensor.is_conj():
-        data = data.conj()
-    if tensor.is_neg():
-        data = data._neg_view()
-    tensor.data = data
-
-
-def _byte() -> Any:
-    return runtime.loaded().uint8
-
-
-def _mode_of(tensor: Any) -> Any:
-    return runtime.loaded().inference_mode(tensor.is_inference())

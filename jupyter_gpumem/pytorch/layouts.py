@@ -1,5 +1,6 @@
 """Which bytes of a block each tensor shows, and which tensors show the same ones."""
 
+import math
 from typing import Any, NamedTuple
 
 
@@ -13,10 +14,7 @@ class Layout(NamedTuple):
 
     @property
     def visible(self) -> int:
-        total = self.item_size
-        for length in self.shape:
-            total *= length
-        return total
+        return math.prod(self.shape) * self.item_size
 
     @property
     def end(self) -> int:
@@ -77,10 +75,15 @@ class Extent(NamedTuple):
     is_gathered: bool  # they all have one strided layout, and only its elements are copied
 
 
-def extents(tensors: list[Any]) -> list[int]:
-    """The bytes that a copy of each group of these tensors would take."""
-    found = {id(tensor): layout_of(tensor) for tensor in tensors}
-    return [extent_of([found[key] for key in group]).bytes for group in overlapping(found)]
+def copy_groups(layouts: dict[int, Layout], block_size: int) -> list[tuple[list[int], int]]:
+    """The groups in which to copy one block's tensors, each with the bytes that it takes.
+
+    They keep sharing one storage, as cuDNN's flat weights must, unless most of it is unused.
+    """
+    apart = [(keys, extent_of([layouts[k] for k in keys]).bytes) for keys in overlapping(layouts)]
+    if sum(size for _, size in apart) < block_size / 2:
+        return apart
+    return [(list(layouts), extent_of(list(layouts.values())).bytes)]
 
 
 def extent_of(group: list[Layout]) -> Extent:

@@ -55,6 +55,9 @@ class TensorReader:
         self._storage_address = storage.data_ptr
         self._storage_handle = storage._cdata.__get__
         self._storage_uses = getattr(native, "_storage_Use_Count", None)
+        # For storages. A Python weak reference would make `swap_tensors` refuse the tensor.
+        reductions = sys.modules.get("torch.multiprocessing.reductions")
+        self.weak_reference: Any = getattr(reductions, "StorageWeakRef", None)
         self.native_reference = self._measure_native_reference()
 
     def _measure_native_reference(self) -> int:

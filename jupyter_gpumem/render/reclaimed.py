@@ -23,7 +23,9 @@ def _changes(result: Reclaimed) -> Iterator[Text]:
     if variables := result._variables:
         done, planned = _VERBS[result.command]
         yield Text(f"{planned if result.dry_run else done} {listed(variables, len(variables))}.")
-    if hidden := result.dropped[len(variables) :]:
+    if aliases := result._aliases:
+        yield Text(f"That changes tensors under {listed(aliases, len(aliases))} too.")
+    if hidden := result.dropped[len(variables) + len(aliases) :]:
         yield Text(f"{'Would drop' if result.dry_run else 'Dropped'} {listed(hidden, 8)}.")
     for each in result.left:
         verb = "Would leave" if result.dry_run else "Left"
@@ -44,8 +46,7 @@ def _rest(result: Reclaimed, wording: Wording) -> Iterator[Text]:
     if result.still_held_by:
         names = listed([f"`{each.path}` ({size(each.bytes)})" for each in result.still_held_by])
         yield Text(f"Still held by {names}: {wording.mention('why')} has the fix.")
-        if result.command == "offload" and result._variables:
-            yield Text("On the CPU, a view is a copy that no longer follows its base.", "muted")
+    yield from (Text(note, "muted") for note in result._notes)
     if (result.allocated_freed or 0) - (result.freed or 0) > 32 * MIB:
         yield Text("The rest stays as cache, in segments that live tensors pin.", "muted")
     if result.ends_debug:

@@ -35,7 +35,9 @@ class Reclaimed:
     still_held_by: tuple[StillHeld, ...] = ()
     ends_debug: bool = False
     left: tuple[Left, ...] = ()
-    _variables: tuple[str, ...] = field(default=(), repr=False)
+    _variables: tuple[str, ...] = field(default=(), repr=False)  # those named, and then
+    _aliases: tuple[str, ...] = field(default=(), repr=False)  # others that have the same tensors
+    _notes: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

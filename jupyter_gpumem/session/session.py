@@ -79,11 +79,10 @@ class Session:
         return next(iter(own or spans), None)
 
     def begin(self, source: str, count: int | None = None, cell_id: str | None = None) -> Span:
-        self.origins.catch_up()
         span = Span(source, count, cell_id)
-        if span.peaks:
+        if span.peaks:  # what is new since the last span is no cell's, or that of one still running
             self._note_levels(span.peaks.before, self._running_count())
-            self.origins.catch_up()
+        self.origins.catch_up()
         self.origins.before_cell(source)
         self._open[span] = Reporter(span, self.frontend, self.warner)
         self._sampler.reschedule()
@@ -102,8 +101,8 @@ class Session:
     def end(self, span: Span, ok: bool, error: BaseException | None = None) -> Cell:
         """Record the span, and show its diagnosis, footer and warnings."""
         seconds, host_delta = time.monotonic() - span.started, span.host_delta()
-        reporter = self._open[span]
-        self.abandon(span)
+        reporter = self._open.pop(span)
+        reporter.close()
         devices: tuple[CellDevice, ...] = ()
         try:
             if not allocator.must_not_read():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ..pytorch import allocator, memory_map, storage_refs, tensors
+from ..pytorch import allocator, memory_map, tensors
 from ..pytorch.allocator import Counters
 from .nearby_tensors import nearby_tensors
 
@@ -59,19 +59,18 @@ class Origins:
     def catch_up(self) -> None:
         """Read the map for the last charge, if that is still to do. Any thread may call this."""
         with self._lock:
-            if self._pending is None:
+            pending, self._pending = self._pending, None
+            if pending is None:
                 return
             levels, sizes = _without_peaks(allocator.counters()), memory_map.read().sizes
-            cells = self._cells_of(sizes, self._pending.cell)
+            cells = self._cells_of(sizes, pending.cell)
             watched = {
                 address: storage
                 for address, storage in self._watched.items()
                 if sizes.get(address) == self._sizes[address] and not storage.reference.expired()
             }
-            source = self._pending.source
             self._levels, self._sizes, self._cells, self._watched = levels, sizes, cells, watched
-            self._pending = None
-            self._watch(source)
+            self._watch(pending.source)
 
     def before_cell(self, source: str) -> None:
         """Remember what a cell is about to delete, to recognise it if it lives on."""
@@ -115,7 +114,7 @@ class Origins:
 
     def _watch(self, source: str) -> None:
         """Watch a few storages under each name in the source, and under the cell's result."""
-        if not source or not storage_refs.are_available():
+        if not source or not tensors.reader().weak_reference:
             return
         reader, namespace = tensors.reader(), self._namespace()
         names = [name for name in dict.fromkeys(_NAME.findall(source)) if name in namespace]
@@ -126,7 +125,7 @@ class Origins:
                 if storage is None or (address := reader.address(storage)) not in self._sizes:
                     continue
                 if address not in self._watched:
-                    self._watched[address] = _WatchedStorage(storage_refs.weak_reference(storage))
+                    self._watched[address] = _WatchedStorage(reader.weak_reference(storage))
                 if name != "_" and not self._watched[address].name:
                     self._watched[address].name = name
         for address in list(self._watched)[:-_STORAGES_IN_ALL]:

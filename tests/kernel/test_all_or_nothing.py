@@ -27,7 +27,7 @@ def interrupt_at(name, n):
     [
         ("compact", "__init__", ["cuda", 2**18]),
         ("offload", "__init__", ["cuda", 2**18]),
-        ("compact", "vacate", ["cuda", 256]),
+        ("compact", "move_to_host", ["cuda", 256]),
         ("compact", "move_to_card", ["cuda", 256]),
         ("offload", "move_to_host", ["cpu", 256]),
     ],
@@ -37,7 +37,9 @@ def test_an_interrupt(kernel, verb, step, after):
     output = kernel.run(f"%gpumem {verb} parts", check=False)
     assert "KeyboardInterrupt" in output.error or "too far to stop" in output.error
     assert kernel.value("[state(), whole()]") == [[after], True]
-    assert ("parts." in output.text) == (step != "__init__")
+    assert (
+        ("parts." in output.text) == ("changed nothing" not in output.error) == (step != "__init__")
+    )
 
 
 @pytest.mark.simulated
@@ -128,7 +130,7 @@ def test_the_report_has_what_changed_and_no_more(kernel):
         sparse = torch.sparse_coo_tensor(torch.zeros(1, 9).long(), torch.ones(9), [9]).cuda()
     """)
     output = kernel.run("%gpumem offload x on_host w sparse")
-    assert "Moved to the CPU: x, w and alias." in output.text
+    assert "Moved to the CPU: x and w.\nThat changes tensors under alias too." in output.text
     assert "of `sparse` as it is: sparse, quantised" in output.text
     assert kernel.json("detach x on_host")["dropped"] == []
 
@@ -144,9 +146,78 @@ def test_hooks_on_a_gradient_accumulator_survive_compact(kernel):
         accumulator = torch.autograd.graph.get_gradient_edge(weight).node
         accumulator.register_hook(lambda *_: calls.append(1));
     """)
-    assert kernel.json("compact weight")["freed"] == 480 * MIB
+    assert "would lose track" in kernel.json("compact weight")["left"][0]["reason"]
     kernel.run("weight.sum().backward()")
     assert kernel.value("calls") == [1]
+
+
+def test_an_optimizer_takes_its_whole_model_along(kernel):
+    kernel.run("""
+        models = {"a": nn.Sequential(nn.Linear(1024, 1024), nn.BatchNorm1d(1024)).cuda()}
+        optimizer = torch.optim.SGD(models["a"][0].parameters(), lr=1)
+    """)
+    assert kernel.json("offload optimizer")["dropped"] == ["optimizer", "models"]
+    assert kernel.allocated() == 0
+
+
+def test_detach_parts_a_view_made_without_gradients_from_its_bases_graph(kernel):
+    kernel.run("""
+        out = (rows(50) * torch.ones(1024, device="cuda", requires_grad=True)).sum(0)
+        with torch.no_grad(): kept = [out[:10]]
+        del out
+    """)
+    assert kernel.json("detach kept")["allocated_freed"] >= 50 * MIB
+
+
+def test_a_gradient_that_could_not_be_given_back_is_not_taken(kernel):
+    kernel.run("p = nn.Parameter(rows(2)); p.grad = rows(4)[:512]; p.data = p.data.half()")
+    assert kernel.json("offload p")["dropped"] == []
+    assert kernel.value("p.is_cuda and p.grad.is_cuda")
+
+
+def test_weights_cut_from_one_buffer_keep_it(kernel):
+    kernel.run("mib(500); flat = [nn.Parameter(part) for part in rows(4).chunk(4)]")
+    assert kernel.json("compact flat")["freed"] == 480 * MIB
+    assert kernel.value("len({p.untyped_storage().data_ptr() for p in flat})") == 1
+
+
+@pytest.mark.parametrize(
+    "outside",
+    ["s['flat'].detach()[:5]", "s['flat'].detach().as_subclass(type('T', (torch.Tensor,), {}))"],
+)
+def test_views_stay_with_a_base_that_stays(kernel, outside):
+    kernel.run(f"s = dict(flat=rows(4)); s['part'] = s['flat'][:100]; other = {outside}")
+    assert kernel.json("offload s")["dropped"] == []
+
+
+TRAINER = """
+class Trainer: ...
+trainer, model = Trainer(), nn.Linear(2048, 2048).cuda()
+trainer.model, trainer.optimizer = model, torch.optim.Adam(model.parameters())
+model.weight.sum().backward(); trainer.optimizer.step(); saved = model.state_dict()
+"""
+
+
+def test_an_offload_is_offered_with_the_optimizer_and_what_is_tied(kernel):
+    kernel.run(TRAINER)
+    for holder in kernel.json("why")["holders"]:
+        assert sorted(holder["fix"].split()) == ["%gpumem", "model", "offload", "saved", "trainer"]
+    assert (
+        "32.0 MiB of an optimizer's tensors stays" in kernel.run("%gpumem offload model saved").text
+    )
+
+
+def test_weights_are_not_moved_while_another_thread_is_at_work(kernel):
+    kernel.run("""
+        from jupyter_gpumem.pytorch.host_copies import HostCopy
+        model, copy = nn.Linear(1024, 1024).cuda(), HostCopy.__init__
+        def during_a_step(*args):
+            HostCopy.__init__ = copy; copy(*args)
+            step = threading.Thread(target=lambda: model(rows(1))); step.start(); step.join()
+        HostCopy.__init__ = during_a_step
+    """)
+    assert "Another thread is at work" in kernel.run("%gpumem offload model", check=False).stderr
+    assert kernel.value("model.weight.is_cuda")
 
 
 def test_a_long_chain_of_views_is_detached_in_one_pass(kernel):
@@ -174,7 +245,7 @@ later = rows(600)
 def test_what_a_cuda_graph_may_read_stays_until_the_graph_goes(machine, is_loaded_first):
     kernel = machine.kernel(load=is_loaded_first)
     kernel.run(GRAPH + "%load_ext jupyter_gpumem")
-    assert "compact" not in kernel.run("torch.cuda.empty_cache()").text
+    assert "%gpumem compact" not in kernel.run("torch.cuda.empty_cache()").text
     holders = {each["path"]: each for each in kernel.json("why")["holders"]}
     assert holders["source"]["fix"] is None and "CUDA graph" in holders["source"]["advice"]
     assert (holders["later"]["fix"] == "%gpumem offload later") == is_loaded_first

@@ -65,6 +65,12 @@ def test_a_fix_reaches_only_what_was_found(kernel, cell):
     kernel.run("sys.modules.pop('made', None);")
 
 
+def test_a_fix_takes_one_entry_and_leaves_the_rest(kernel):
+    kernel.run("class Store: state = {'rate': 1, 'table': mib(50)}")
+    kernel.run(kernel.json("why")["holders"][0]["fix"])
+    assert kernel.value("Store.state") == {"rate": 1}
+
+
 def test_where_no_code_is_sure_it_gives_words(kernel):
     kernel.run("""
         import types; made = sys.modules["made"] = types.ModuleType("made"); made.__file__ = "made.py"

@@ -49,7 +49,11 @@ def test_the_answer_is_a_full_walks(kernel, heap):
     kernel.run("vars(sys.modules['json']).pop('kept', None);")
     # Any of the instances is as good a way to their class as another.
     quick, full = (
-        re.sub(r"instances\[\d+\]", "instances[n]", json.dumps(kernel.value(f"as_json({name})"), indent=1))
+        re.sub(
+            r"instances\[\d+\]",
+            "instances[n]",
+            json.dumps(kernel.value(f"as_json({name})"), indent=1),
+        )
         for name in ("quick", "full")
     )
     assert quick == full

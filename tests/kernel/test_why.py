@@ -54,6 +54,15 @@ def test_what_is_made_again_in_the_same_place_is_new(kernel, make):
     assert kernel.json("why")["holders"][0]["origin"] == again.count
 
 
+def test_weights_that_a_graph_leads_to_stay_their_models(kernel):
+    kernel.run("model = nn.Linear(1024, 4096).cuda()")
+    kernel.run("out, bias = model(rows(8)).tanh(), model.bias")
+    kernel.run("del bias")
+    assert sizes(kernel.json("why out")) == {"out": 40}
+    assert [each["deleted"] for each in kernel.json("why model")["holders"]] == [None]
+    assert kernel.json("free out")["still_held_by"] == []
+
+
 def test_none_of_the_users_code_runs(kernel):
     kernel.run("""
         calls = []

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jupyter_gpumem.pytorch import host_copies
-from jupyter_gpumem.pytorch.layouts import extents, layout_of, overlapping
+from jupyter_gpumem.pytorch.layouts import copy_groups, layout_of, overlapping
 
 SLICES = st.builds(slice, st.integers(0, 5), st.integers(0, 8), st.integers(1, 3))
 INDICES = st.tuples(*[SLICES | st.integers(0, 5)] * 3)
@@ -32,10 +32,15 @@ def test_copies_keep_every_value_and_every_overlap(indices, transposed):
         assert view.eq(-2).equal(torch.isin(value, values[0]))
 
 
+def extents(views):
+    return [size for _, size in copy_groups(dict(enumerate(map(layout_of, views))), 6 * 7 * 8 * 8)]
+
+
 def test_no_more_is_copied_than_is_needed():
     base = cube()
     assert extents([base[:, 0], base[:, -1]]) == [6 * 8 * 8] * 2
     assert extents([base[0, 0].expand(1000, 8)]) == [8 * 8]
+    assert extents(list(base[:4])) == [4 * 7 * 8 * 8]
     assert extents([base[1], base[1, 2:]]) == [7 * 8 * 8]
 
 

@@ -105,6 +105,7 @@ def _is_inside_cell() -> bool:
 def _running_result() -> Any:
     """The ExecutionResult of this thread's cell. The shell keeps one only, for all its threads."""
     for frame in frames.outwards(sys._getframe(1)):
+        # A kernel may wrap this method in one of the same name, which has no such variable.
         if frame.f_code.co_name == "run_cell_async" and "result" in frame.f_code.co_cellvars:
             return local_variables(frame).get("result")
     return None
