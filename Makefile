@@ -13,7 +13,7 @@ demo: $(VENV)/.demo $(VENV)/.package
 	@$(RUN) python scripts/demo.py $(if $(HEADLESS),--headless)
 
 test: lint
-	@scripts/needs cc chromium
+	@scripts/needs cc
 	$(PYTEST) -m "not slow and not long"
 
 lint: $(VENV)/.dev $(VENV)/.package
@@ -23,7 +23,7 @@ lint: $(VENV)/.dev $(VENV)/.package
 	$(RUN) lint-imports --no-cache
 	cd labextension && $(RUN) npm run --silent lint
 
-# Real libraries, and the longer notebooks and browser tests.
+# Real libraries, the notebooks, the browser, and the tests that search hundreds of times.
 test-long: $(VENV)/.dev $(VENV)/.package
 	@scripts/needs cc chromium
 	$(PYTEST) -m long

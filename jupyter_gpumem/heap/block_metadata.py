@@ -20,7 +20,7 @@ class BlockMetadata:
         }
 
     def deleted_name(self, blocks: Collection[int], holder: str) -> str | None:
-        """The variable, now gone, that these bytes were under, unless more were the holder's own."""
+        """The deleted variable that these bytes were under, unless more were the holder's own."""
         by_name: Counter[str] = Counter()
         for address in self._name_of.keys() & blocks:
             if address in self.deleted_name_of or self._name_of[address] == holder:

@@ -19,6 +19,7 @@ _FRAME_OF = {
     id(types.CoroutineType): "cr_frame",
     id(types.AsyncGeneratorType): "ag_frame",
 }
+_CALLBACKS = (types.FunctionType, types.MethodType)
 _MOST_WORDS_SHOWN = 8
 _LONGEST_KEY_SHOWN = 40
 
@@ -71,6 +72,9 @@ class _PathBuilder:
 
     def build(self, chain: Sequence[int]) -> list[RetentionPath]:
         root, code = self._root, self._writer.root(self._root)
+        if root.source is Source.NATIVE:  # start at a callback, past C code's own containers
+            is_callback = [is_a(self._snapshot.object(node), *_CALLBACKS) for node in chain]
+            chain = chain[is_callback.index(True) :] if any(is_callback) else chain
         if root.source is Source.LIBRARY:  # the root itself is the module or class
             owner, parent = root.subject, id(root)
         else:

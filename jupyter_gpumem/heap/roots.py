@@ -38,6 +38,7 @@ class HiddenReference(NamedTuple):
     key: Any
     blank: object = None  # what takes its place when it is dropped
     kind: Literal["output", "traceback", "script", "debugger"] = "output"
+    owner: object = None  # the object whose `__dict__` the mapping is
 
     @property
     def is_set(self) -> bool:
@@ -120,6 +121,8 @@ class Roots:
         self._namespaces = {id(each.mapping): each.mapping for each in self._hidden}
         self._namespaces[id(provider.namespace)] = provider.namespace
         self.fences = {id(value) for value in self._machinery.values()} | self._namespaces.keys()
+        # Python 3.13.0 shows an instance's attributes as its own referents, past its `__dict__`.
+        self.fences.update(id(each.owner) for each in self._hidden)
         for module in self._modules.values():
             self.fences.update((id(module), id(own_attributes(module))))
 

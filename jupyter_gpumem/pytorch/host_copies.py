@@ -13,7 +13,7 @@ PIECE = 16 * MIB  # the most that a strided copy needs besides its result
 
 
 class HostCopy:
-    """The elements of tensors that share a storage, copied to the host. Making it changes nothing."""
+    """Tensors that share a storage, copied to the host. Making the copy changes nothing."""
 
     def __init__(self, members: list[Any]) -> None:
         self.members = members

@@ -12,6 +12,8 @@ from support.page import Page, launch
 
 from jupyter_gpumem.units import size
 
+pytestmark = pytest.mark.long
+
 LEAK = [
     "%load_ext jupyter_gpumem\nimport torch\nfrom torch import nn",
     "model = nn.Linear(8192, 16384, bias=False, device='cuda')\nmodel",
@@ -119,7 +121,6 @@ ctypes.PyDLL(None).sleep(200)  # holds the GIL
 
 
 @pytest.mark.cuda
-@pytest.mark.long
 def test_it_polls_only_while_visible_and_leaves_an_idle_kernel_alone(machine, browser):
     lab = Lab(machine)
     page = Page(browser, lab, LEAK[:2])
@@ -170,7 +171,6 @@ def test_the_widget(machine, browser):
 
 
 @pytest.mark.simulated
-@pytest.mark.long
 def test_no_driver_and_another_environment_each_get_a_next_step(machine, browser):
     spec = machine.folder / "data" / "kernels" / "bare"
     spec.mkdir(parents=True)
@@ -192,7 +192,6 @@ def test_no_driver_and_another_environment_each_get_a_next_step(machine, browser
     expect(page.panel).to_contain_text("runs in another environment. Install jupyter-gpumem there")
 
 
-@pytest.mark.long
 def test_no_server_extension_gets_a_next_step(machine, browser):
     lab = Lab(machine, "--ServerApp.jpserver_extensions=jupyter_gpumem=False")
     page = Page(browser, lab)
@@ -201,7 +200,6 @@ def test_no_server_extension_gets_a_next_step(machine, browser):
 
 
 @pytest.mark.cuda
-@pytest.mark.long
 def test_notebook_7(machine, browser):
     pytest.importorskip("notebook")
     page = Page(browser, Lab(machine, app="notebook"), LEAK[:2], app="notebooks")

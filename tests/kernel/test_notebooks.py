@@ -6,6 +6,8 @@ import pytest
 from support.card import REAL
 from support.machine import ROOT
 
+pytestmark = pytest.mark.long
+
 STORIES = {
     "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "Freed 1.56 GiB of tensors",
              "from the deleted big", "Would end process"],
@@ -15,8 +17,8 @@ STORIES = {
 }  # fmt: skip
 MARKS = {
     "tour": [pytest.mark.needs(mib=2600)],
-    "out-of-memory": [pytest.mark.cuda, pytest.mark.long],
-    "several-cards": [pytest.mark.needs(mib=3000, cards=2), pytest.mark.long],
+    "out-of-memory": [pytest.mark.cuda],
+    "several-cards": [pytest.mark.needs(mib=3000, cards=2)],
 }
 
 

@@ -38,6 +38,7 @@ gc.disable()  # or a collection could come between a promise and its test
 PARTS = ("allocated", "cached", "overhead", "other_processes", "driver", "unattributed", "free")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(3))
 def test_random_notebook(kernel, seed):
     rng = random.Random(seed)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...heap.roots import DELETE, RENEW, HiddenReference, RootProvider
+from ...interpreter.objects import own_attributes
 
 _NUMBERED_OUTPUT = re.compile(r"_\d+")
 _NUMBERED_INPUT = re.compile(r"_i\d+")
@@ -45,9 +46,10 @@ class ShellRoots(RootProvider):
         for path in list(scripts):
             name = re.split(r"[/\\]", path)[-1]
             yield HiddenReference(f"%run {name}", scripts, path, DELETE, "script")
-        debugger = self._attributes_of("kernel", "debugger")
-        label = "the debugger's variable list"
-        yield HiddenReference(label, debugger, "variable_explorer", RENEW, "debugger")
+        debugger = self._attribute(
+            "the debugger's variable list", "kernel.debugger.variable_explorer"
+        )
+        yield debugger._replace(blank=RENEW, kind="debugger")
 
     def machinery(self) -> dict[str, object]:
         return {
@@ -66,12 +68,10 @@ class ShellRoots(RootProvider):
             yield HiddenReference(f"Out[{count}]", history, count, DELETE)
         others = [
             HiddenReference("_", vars(builtins), "_", DELETE),
-            HiddenReference(
-                "the last result", self._attributes_of("last_execution_result"), "result"
-            ),
+            self._attribute("the last result", "last_execution_result.result"),
         ]
         for key in _UNDERSCORES:
-            others.append(HiddenReference(key, self._attributes_of("displayhook"), key, ""))
+            others.append(self._attribute(key, f"displayhook.{key}")._replace(blank=""))
         for key, value in list(hidden.items()):
             if _NUMBERED_OUTPUT.fullmatch(key):
                 reference = HiddenReference(f"Out[{key[1:]}]", hidden, key, DELETE)
@@ -89,21 +89,19 @@ class ShellRoots(RootProvider):
         # With these names gone, `%debug` says that there is no traceback.
         for key in ("last_value", "last_traceback", "last_exc"):
             yield HiddenReference("last traceback", vars(sys), key, DELETE, "traceback")
-        for owner, key in (
-            ("last_execution_result", "error_in_exec"),
-            ("last_execution_result", "error_before_exec"),
-            ("InteractiveTB", "tb"),
-            ("InteractiveTB", "pdb"),
-            ("SyntaxTB", "last_syntax_error"),
+        for path in (
+            "last_execution_result.error_in_exec",
+            "last_execution_result.error_before_exec",
+            "InteractiveTB.tb",
+            "InteractiveTB.pdb",
+            "SyntaxTB.last_syntax_error",
         ):
-            yield HiddenReference(
-                "last traceback", self._attributes_of(owner), key, None, "traceback"
-            )
+            yield self._attribute("last traceback", path)._replace(kind="traceback")
 
-    def _attributes_of(self, *path: str) -> dict[str, Any]:
-        """The attribute dict of `shell.a.b`, or an empty one."""
+    def _attribute(self, label: str, path: str) -> HiddenReference:
+        """The reference at `shell.a.b`."""
+        *owners, key = path.split(".")
         owner = self._shell
-        for name in path:
+        for name in owners:
             owner = getattr(owner, name, None)
-        found = getattr(owner, "__dict__", None)
-        return found if type(found) is dict else {}
+        return HiddenReference(label, own_attributes(owner), key, owner=owner)
