@@ -19,7 +19,7 @@ from .roots import Root, RootProvider, Source
 from .snapshot import HeapSnapshot
 from .summary import HolderSummary
 
-AUTOMATIC_SECONDS = 1.6  # with a first look and the rest of its work, a warning takes up to 2 s
+AUTOMATIC_SECONDS = 1.4  # with a first look and the rest of its work, a warning takes up to 2 s
 _MOST_SHARERS = 20
 _REASONS: dict[Reason, str] = {
     "cublas": "cuBLAS workspaces, which PyTorch keeps for each thread that multiplies matrices",

@@ -191,6 +191,8 @@ class _Search(contextlib.ExitStack):
             stage()
             if not self._has_found_every_block():
                 continue
+            if checked:
+                self._walk.revisit(checked[0].parents.keys())
             # Building a large graph is slow, and pointless unless some node has a new parent.
             if checked is None or self._has_grown(checked[0]):
                 graph = self._graph()

@@ -47,7 +47,7 @@ class Walk:
         self._index, self._kinds, self._native, self._clock = index, kinds, native, clock
         self._remainders: list[_Remainder] = []
         self._put_off: list[_Remainder] = []
-        self._never_put_off: float = CHUNK  # the most items
+        self._never_put_off: float = CHUNK  # containers with up to this many items left
         self._skipped: list[_Skipped] = []
         self._library_classes: list[type] = []
         self._ours: list[object] = []  # fenced off, and kept so that no id is reused

@@ -141,15 +141,16 @@ def _parse(snapshot: list[dict[str, Any]]) -> MemoryMap:
     segments, workspace_sized = [], []
     workspace_sizes = _workspace_sizes()
     for raw in snapshot:
-        segment = Segment(raw["device"], raw["address"], raw["total_size"], {})
+        live = [block for block in raw["blocks"] if block["state"] == "active_allocated"]
+        sizes = {block["address"]: block["size"] for block in live}
+        segment = Segment(raw["device"], raw["address"], raw["total_size"], sizes)
         segment.in_private_pool = any(raw.get("segment_pool_id", ()))
         if raw.get("is_expandable"):
             segment.page = _SMALL_SEGMENT if raw["segment_type"] == "small" else _MEDIUM_SEGMENT
-        for block in raw["blocks"]:
-            if block["state"] == "active_allocated":
-                segment.blocks[block["address"]] = block["size"]
-                if block["requested_size"] in workspace_sizes:
-                    workspace_sized.append(block["address"])
+        if sizes and max(sizes.values()) >= min(workspace_sizes):
+            workspace_sized += [
+                b["address"] for b in live if b["requested_size"] in workspace_sizes
+            ]
         segments.append(segment)
     return MemoryMap(segments, workspace_sized)
 

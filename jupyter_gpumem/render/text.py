@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from wcwidth import wcswidth
-
 from ..units import size
 from .document import Bar, Block, Document, Plot, Table, Text, thinned
 
@@ -45,6 +43,8 @@ def _lines(block: Block) -> Iterator[str]:
 
 
 def _table(table: Table) -> Iterator[str]:
+    from wcwidth import wcswidth  # its tables are slow to import
+
     rows = [[printable(cell) for cell in row] for row in (table.titles, *table.rows) if row]
     widths = [max(wcswidth(cell) for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:

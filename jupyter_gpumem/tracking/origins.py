@@ -101,10 +101,12 @@ class Origins:
             }
 
     def _cells_of(self, sizes: dict[int, int], new: int | None) -> dict[int, int | None]:
-        cells: dict[int, int | None] = dict.fromkeys(sizes, new)
-        for address, size in self._sizes.items():
-            if sizes.get(address) == size:
-                cells[address] = self._cells[address]
+        cells = self._cells.copy()
+        for address, _ in self._sizes.items() ^ sizes.items():  # those that came, went or changed
+            if address in sizes:
+                cells[address] = new
+            else:
+                del cells[address]
         for address in self._remade() & sizes.keys():
             cells[address] = new
         return cells

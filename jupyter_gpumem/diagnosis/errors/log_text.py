@@ -10,8 +10,6 @@ import unicodedata
 from collections.abc import Iterator
 from typing import BinaryIO
 
-import charset_normalizer
-
 from ...errors import GpumemError
 from ...units import MIB, size
 
@@ -44,6 +42,8 @@ _LOOKALIKES = str.maketrans("‘’“”。", "''\"\".")
 
 def read(stream: BinaryIO) -> str:
     """The text of a file in any common encoding."""
+    import charset_normalizer  # a kernel never needs it
+
     too_large = f"That is over {size(_LARGEST_FILE)}. Give the end of it: `tail -c 100M FILE`."
     if stream.seekable() and stream.seek(0, os.SEEK_END) - stream.seek(0) > _LARGEST_FILE:
         raise GpumemError(too_large)
