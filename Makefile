@@ -23,7 +23,7 @@ lint: $(VENV)/.dev $(VENV)/.package
 	$(RUN) lint-imports --no-cache
 	cd labextension && $(RUN) npm run --silent lint
 
-# Real libraries, the notebooks, the browser, and the tests that search hundreds of times.
+# Real libraries, notebooks, the server, the browser, faulty machines and repeated searches.
 test-long: $(VENV)/.dev $(VENV)/.package
 	@scripts/needs cc chromium
 	$(PYTEST) -m long

@@ -3,7 +3,7 @@
 import pytest
 from support.machine import MIB
 
-pytestmark = [pytest.mark.cuda, pytest.mark.simulated]
+pytestmark = [pytest.mark.cuda, pytest.mark.simulated, pytest.mark.long]
 
 PARTS = ("allocated", "cached", "overhead", "other_processes", "driver", "unattributed", "free")
 COMMANDS = (

@@ -9,6 +9,8 @@ import pytest
 from support.lab import Lab
 from support.machine import MIB, eventually, is_alive
 
+pytestmark = pytest.mark.long
+
 ROUTES = [
     ("gpumem/state", None),
     ("gpumem/release", {"kernel": "x"}),
