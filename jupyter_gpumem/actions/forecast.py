@@ -123,12 +123,12 @@ def _still_held(
     outside_graphs = graph.blocks_of(graph.below(graph.roots, avoid=graph.autograd_nodes))
     let_go = snapshot.tensors_under(named) if is_free else plan.moved | plan.left.keys()
     kept -= outside_graphs - graph.blocks_of(let_go)
-    # A variable that sees only tensors which have moved no longer holds their old blocks.
     gone = {*named, *plan.hidden, graph.garbage}
     held: dict[str, int] = {}
     for root in graph.roots_holding(kept)[:_MOST_OTHER_HOLDERS]:
         if root not in gone:
             label = root.label or "something that Python cannot see"
+            # A tensor that has moved no longer holds its old block.
             staying = graph.below([id(root)], plan.cuts) - plan.moved
             held[label] = max(held.get(label, 0), blocks.bytes_of(graph.blocks_of(staying) & kept))
     least = min(MIB, blocks.bytes_of(under_names) // 10)

@@ -8,7 +8,7 @@ from ..heap import snapshot as snapshots
 from ..heap.clock import Clock, Progress
 from ..heap.holders import require_variables
 from ..heap.plans import Planner
-from ..heap.roots import RootProvider, Source
+from ..heap.roots import RootProvider
 from ..interpreter import interrupts
 from ..pytorch import allocator, memory_map, runtime
 from ..results.actions import Reclaimed, Verb
@@ -73,7 +73,7 @@ def _plan(
     with snapshots.take(roots, Clock(progress=progress)) as snapshot:
         if not snapshot.complete:
             raise GpumemError("Another thread is in a long backward pass. Try again after it.")
-        named = [r for r in snapshot.graph.roots_from(Source.VARIABLE) if r.label in names]
+        named = snapshot.graph.variables_named(names)
         planner = Planner(snapshot)
         plan = planner.plan(verb, named)
         changes.add_plan(snapshot, plan)

@@ -70,6 +70,9 @@ class ReferenceGraph:
     def roots_from(self, source: Source) -> list[Root]:
         return [root for root in self.roots.values() if root.source is source]
 
+    def variables_named(self, names: Container[str | None]) -> list[Root]:
+        return [root for root in self.roots_from(Source.VARIABLE) if root.label in names]
+
     def roots_above(self, nodes: Iterable[int]) -> list[Root]:
         above = _reach(nodes, self.parents, NO_CUTS, ())
         return [self.roots[node] for node in above if node in self.roots]

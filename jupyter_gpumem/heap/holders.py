@@ -83,7 +83,7 @@ class _Report:
     ) -> None:
         self._snapshot, self._graph, self._blocks = snapshot, snapshot.graph, snapshot.blocks
         self._metadata, self._wording, self._name, self._clock = metadata, wording, name, clock
-        self._named = [r for r in self._graph.roots_from(Source.VARIABLE) if r.label == name]
+        self._named = self._graph.variables_named([name])
         self._attribution = Attribution(snapshot, first=self._named)
         self._fixer = Fixer(snapshot, wording)
 

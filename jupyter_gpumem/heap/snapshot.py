@@ -122,8 +122,7 @@ def hidden_references_without_a_map(
         graph = search.graph_of_variables()
         holding = list(graph.roots.values())
         if names:
-            named = [root for root in graph.roots_from(Source.VARIABLE) if root.label in names]
-            holding = graph.roots_holding(graph.blocks_under(named))
+            holding = graph.roots_holding(graph.blocks_under(graph.variables_named(names)))
         return [root.hidden for root in holding if root.hidden]
 
 
