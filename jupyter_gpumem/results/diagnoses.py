@@ -27,6 +27,7 @@ class Explanation:
     missing: tuple[str, ...] = ()
     while_loading: bool = False
     other_families: tuple[str, ...] = ()
+    also: tuple[str, ...] = ()  # the other causes that contributed
     # Known only in the process where it happened:
     split: dict[str, int] | None = None
     remedies: tuple[Remedy, ...] = ()
