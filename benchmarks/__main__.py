@@ -6,7 +6,7 @@ import warnings
 
 from support.machine import Machine
 
-from . import cells, leaks, outside, reports, training
+from . import cells, leaks, outside, remedies, reports, training
 
 BENCHMARKS = {
     "cells": cells.run,
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "detach": reports.detach,
     "outside": outside.run,
     "leaks": leaks.run,
+    "remedies": remedies.run,
 }
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():

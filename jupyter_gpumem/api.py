@@ -150,12 +150,12 @@ def explain(text: str | None = None) -> Explanation:
     """The cause of the error in `text`, or else of this process's last GPU error."""
     if text is not None:
         return explain_text(str(text), _wording())
-    diagnoser = current_session().diagnoser
+    session = current_session()
+    diagnoser = session.diagnoser
     # No span has seen an error that is being handled now, or one from before the session.
-    error = sys.exc_info()[1]
-    if error is None and diagnoser.last is None:
-        error = getattr(sys, "last_value", None)
-    if error is not None:
+    if (error := sys.exc_info()[1]) is not None:
+        diagnoser.diagnose(error, session.span_here())
+    elif diagnoser.last is None and (error := getattr(sys, "last_value", None)):
         diagnoser.diagnose(error)
     return diagnoser.last or Explanation(None, summary="Nothing has failed with a GPU error.")
 

@@ -23,6 +23,9 @@ class Script:
     def __init__(self) -> None:
         self.roots, self.wording, self.settings = RootProvider(), PYTHON, _Settings()
 
+    def cells(self) -> list[str]:
+        return []
+
     def show(self, result: object, as_json: bool = False) -> None:
         print(to_json(result) if as_json else self.as_text(result), file=sys.stderr, flush=True)
 

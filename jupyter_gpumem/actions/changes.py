@@ -5,11 +5,13 @@ from typing import Any
 
 from ..errors import GpumemError
 from ..heap import obstacles
+from ..heap.members import Slot
 from ..heap.plans import Plan
 from ..heap.roots import HiddenReference, RootProvider
 from ..heap.snapshot import HeapSnapshot
+from ..heap.targets import Target
 from ..interpreter.objects import is_a
-from ..pytorch import allocator, detaching, layouts, runtime, tensors
+from ..pytorch import allocator, caches, detaching, layouts, runtime, tensors
 from ..pytorch.allocator import Counters
 from ..pytorch.detaching import Detachment
 from ..pytorch.host_copies import HostCopy
@@ -26,10 +28,24 @@ class Changes:
         self._roots = roots
         self.verb, self.names = verb, names
         self.hidden: list[HiddenReference] = []
-        self.host_bytes = 0
+        self.host_bytes = self.pinned_freed = 0
+        self._variables: list[str] = []  # these two are what `free` drops
+        self._slots: list[Slot] = []
+        self._clears_autocast = self._clears_workspaces = False
         self._detachments: list[Detachment] = []
         self._groups: list[list[Any]] = []  # tensors that will share one storage
         self._copies: list[HostCopy] = []
+
+    def add_targets(self, targets: list[Target]) -> None:
+        for target in targets if self.verb == "free" else ():
+            if not target.can_be_freed:
+                raise GpumemError(
+                    f"{target.label} cannot be taken out of the tuple or other object that has it. "
+                    "Free that instead, or offload this. Nothing was changed."
+                )
+            self._slots += target.slots
+            if target.is_variable:
+                self._variables.append(target.label)
 
     def add_hidden(self, references: list[HiddenReference]) -> None:
         self.hidden = [each for each in references if each.kind != "traceback"]
@@ -39,6 +55,8 @@ class Changes:
 
     def add_plan(self, snapshot: HeapSnapshot, plan: Plan) -> None:
         self.add_hidden([root.hidden for root in plan.hidden if root.hidden])
+        self._clears_autocast = snapshot.autocast_may_cache
+        self._clears_workspaces = self.verb == "clean" and not snapshot.why_workspaces_stay
         self._detachments = [snapshot.detachment(node) for node in plan.detached]
         for address in snapshot.graph.blocks_of(plan.moved):
             users = snapshot.layouts(plan.moved.intersection(snapshot.graph.users[address]))
@@ -74,9 +92,8 @@ class Changes:
         """Returns what had to be left against the plan."""
         for reference in self.hidden:
             reference.drop()
-        if self.verb == "free":
-            for name in self.names:
-                self._roots.namespace.pop(name, None)
+        self._free()
+        self._clear_caches()
         left = self._detach()
         _collect()  # now, since finalizers must not find a tensor half way
         try:
@@ -84,10 +101,24 @@ class Changes:
                 with tensors.undisturbed():
                     copy.move_to_host()
             allocator.empty_cache()
+            if self.verb == "clean" and runtime.started():
+                self.pinned_freed = caches.empty_host_cache()
         finally:
             if self.verb == "compact":
                 self._return_to_the_card()
         return left
+
+    def _free(self) -> None:
+        for name in self._variables:
+            self._roots.namespace.pop(name, None)
+        while self._slots:
+            self._slots.pop().empty()
+
+    def _clear_caches(self) -> None:
+        if self._clears_autocast:  # its copies would keep the weights, and be on the wrong device
+            caches.clear_autocast()
+        if self._clears_workspaces and not caches.another_thread_may_compute():
+            caches.clear_workspaces()
 
     def _detach(self) -> list[Left]:
         if not self._detachments:

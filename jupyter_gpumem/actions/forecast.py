@@ -7,6 +7,7 @@ from ..heap.paths import retention_paths, without_internals
 from ..heap.plans import Plan, Planner
 from ..heap.roots import Root, Source
 from ..heap.snapshot import HeapSnapshot
+from ..heap.targets import Target, nodes_of
 from ..results.actions import Left, Reclaimed, StillHeld
 from ..units import MIB, size
 from . import room
@@ -29,21 +30,23 @@ def without_a_map(changes: Changes, freed: int | None) -> Reclaimed:
 
 
 def of_plan(
-    snapshot: HeapSnapshot, planner: Planner, plan: Plan, named: list[Root], changes: Changes
+    snapshot: HeapSnapshot, planner: Planner, plan: Plan, named: list[Target], changes: Changes
 ) -> Reclaimed:
     variables, aliases = changes.names, []
     if changes.verb != "free":
-        changed = _changed_variables(snapshot, plan)
-        variables = [name for name in changes.names if name in changed]
-        aliases = sorted(changed - set(variables))
-    dropped = [*variables, *aliases, *_hidden_labels(changes)]
+        above = snapshot.above_in_python(plan.detached | plan.moved)
+        variables = [each.label for each in named if not above.isdisjoint(each.nodes)]
+        changed = {r.label for r in snapshot.graph.roots_from(Source.VARIABLE) if id(r) in above}
+        aliases = sorted(changed - {each.root.label for each in named if each.root})
+    dropped = [*variables, *aliases, *(x for x in _hidden_labels(changes) if x not in variables)]
     if snapshot.graph.garbage:
         dropped.append(snapshot.graph.garbage.label)
     freed = allocated_freed = None
     if plan.is_certain:
+        allocated_freed = planner.net_bytes(plan)
+    if plan.is_certain and not _may_release_a_pool(snapshot, changes.verb):
         released = snapshot.blocks.cache(plan.freed).releasable
         freed = released - sum(room.new_segments(snapshot.blocks, plan).values())
-        allocated_freed = planner.net_bytes(plan)
     return Reclaimed(
         changes.verb,
         dry_run=True,
@@ -67,9 +70,14 @@ def _ends_debug(changes: Changes) -> bool:
     return any(reference.kind == "traceback" for reference in changes.hidden)
 
 
-def _changed_variables(snapshot: HeapSnapshot, plan: Plan) -> set[str]:
-    above = snapshot.above_in_python(plan.detached | plan.moved)
-    return {root.label for root in snapshot.graph.roots_from(Source.VARIABLE) if id(root) in above}
+def _may_release_a_pool(snapshot: HeapSnapshot, verb: str) -> bool:
+    """What goes with a pool's owner is not worked out."""
+    for segment in snapshot.blocks.segments:
+        if segment.pool and segment.unused:
+            owners = snapshot.pool_owners.get(segment.pool)
+            if owners is None or (verb == "free" and owners.objects):
+                return True
+    return False
 
 
 def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
@@ -81,7 +89,7 @@ def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
             f"{size(snapshot.blocks.bytes_of(state))} of an optimizer's tensors stays on the card: "
             "it cannot step until the weights are back, or it is offloaded too."
         )
-    if any(snapshot.is_module(node) for node in above):
+    if any(map(snapshot.is_weight, plan.moved)) and any(map(snapshot.is_module, above)):
         yield (
             "`.cuda()` brings back a model's parameters and buffers, but no tensors in its other "
             "attributes. A `.device` that a library keeps is stale until then."
@@ -91,11 +99,15 @@ def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
         yield "On the CPU, a view is a copy that no longer follows its base."
 
 
-def _left(snapshot: HeapSnapshot, plan: Plan, named: list[Root]) -> tuple[Left, ...]:
+def _roots_of(named: list[Target]) -> list[Root]:
+    return list(dict.fromkeys(each.root for each in named if each.root))
+
+
+def _left(snapshot: HeapSnapshot, plan: Plan, named: list[Target]) -> tuple[Left, ...]:
     """One entry for each name and reason."""
     if not plan.left:
         return ()
-    attribution, graph = Attribution(snapshot, first=named), snapshot.graph
+    attribution, graph = Attribution(snapshot, first=_roots_of(named)), snapshot.graph
     groups: dict[tuple[Root, str], list[int]] = {}
     for share in attribution.shares:
         for node in share.nodes:
@@ -112,18 +124,29 @@ def _left(snapshot: HeapSnapshot, plan: Plan, named: list[Root]) -> tuple[Left, 
     return tuple(found)
 
 
+def _let_go_by_free(snapshot: HeapSnapshot, plan: Plan, named: list[Target]) -> set[int]:
+    """The tensors that the user expects to go. Those of a model that has a variable of its own
+    are not among them, unless a model is named or nothing else goes."""
+    graph, nodes = snapshot.graph, nodes_of(named)
+    variables = [snapshot.node_of(root) for root in graph.roots_from(Source.VARIABLE)]
+    live = [node for node in variables if snapshot.is_module(node) and node not in nodes]
+    if not plan.freed or any(map(snapshot.is_module, nodes)):
+        live = []
+    return snapshot.tensors_under(nodes) - snapshot.tensors_under(live)
+
+
 def _still_held(
-    snapshot: HeapSnapshot, plan: Plan, named: list[Root], is_free: bool
+    snapshot: HeapSnapshot, plan: Plan, named: list[Target], is_free: bool
 ) -> tuple[StillHeld, ...]:
     """Who else keeps the memory that the names were to let go of."""
     graph, blocks = snapshot.graph, snapshot.blocks
-    under_names = graph.blocks_under(named)
+    under_names = graph.blocks_under(nodes_of(named))
     kept = under_names - plan.freed
     # A graph leads to weights too, which nobody expects to go with it.
     outside_graphs = graph.blocks_of(graph.below(graph.roots, avoid=graph.autograd_nodes))
-    let_go = snapshot.tensors_under(named) if is_free else plan.moved | plan.left.keys()
+    let_go = _let_go_by_free(snapshot, plan, named) if is_free else plan.moved | plan.left.keys()
     kept -= outside_graphs - graph.blocks_of(let_go)
-    gone = {*named, *plan.hidden, graph.garbage}
+    gone = {*(each.root for each in named if each.is_variable), *plan.hidden, graph.garbage}
     held: dict[str, int] = {}
     for root in graph.roots_holding(kept)[:_MOST_OTHER_HOLDERS]:
         if root not in gone:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ..errors import GpumemError
 from ..heap import snapshot as snapshots
+from ..heap import targets
 from ..heap.clock import Clock, Progress
-from ..heap.holders import require_variables
 from ..heap.plans import Planner
 from ..heap.roots import RootProvider
 from ..interpreter import interrupts
@@ -37,7 +37,8 @@ def reclaim(
     names = list(dict.fromkeys(names))
     if verb != "clean" and not names:
         raise GpumemError(f"{verb} needs the name of at least one variable.")
-    require_variables(roots, names)
+    for name in names:
+        targets.check_early(roots, name)
     if allocator.capturing:
         raise GpumemError("A CUDA graph is being captured. Try again when that has ended.")
     before = allocator.counters()
@@ -51,7 +52,9 @@ def reclaim(
         raise KeyboardInterrupt(f"{verb} has changed nothing.") from None
     with interrupts.deferred() as interrupted:
         left = changes.commit()
-        result = replace(result, dry_run=False, left=(*result.left, *left))
+        result = replace(
+            result, dry_run=False, left=(*result.left, *left), _pinned_freed=changes.pinned_freed
+        )
         if not allocator.why_no_counters():
             old, new = allocator.total(before), allocator.total(allocator.counters())
             freed, allocated_freed = old.reserved - new.reserved, old.allocated - new.allocated
@@ -65,15 +68,18 @@ def _plan(
     roots: RootProvider, verb: Verb, names: list[str], progress: Progress | None
 ) -> tuple[Changes, Reclaimed]:
     changes = Changes(roots, verb, names)
-    if not runtime.started():
-        return changes, forecast.without_a_map(changes, freed=0)
-    if memory_map.why_no_map() and verb in ("clean", "free"):
-        changes.add_hidden(snapshots.hidden_references_without_a_map(roots, names))
+    if not runtime.started() or (memory_map.why_no_map() and verb in ("clean", "free")):
+        changes.add_targets([targets.without_a_map(roots, name) for name in names])
+        if not runtime.started():
+            return changes, forecast.without_a_map(changes, freed=0)
+        starts = [targets.start_of(name) for name in names]
+        changes.add_hidden(snapshots.hidden_references_without_a_map(roots, starts))
         return changes, forecast.without_a_map(changes, freed=None)
     with snapshots.take(roots, Clock(progress=progress)) as snapshot:
         if not snapshot.complete:
             raise GpumemError("Another thread is in a long backward pass. Try again after it.")
-        named = snapshot.graph.variables_named(names)
+        named = [targets.resolve(snapshot, roots.variable_names(), name) for name in names]
+        changes.add_targets(named)
         planner = Planner(snapshot)
         plan = planner.plan(verb, named)
         changes.add_plan(snapshot, plan)

@@ -3,7 +3,6 @@
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
-from ..interpreter.objects import is_a
 from ..pytorch import tensors
 from ..results.holders import GRADIENTS, GRAPH, OPTIMIZER_STATE, PARAMETERS, TENSORS
 from .roots import Root, Source
@@ -100,8 +99,7 @@ class Attribution:
         if node in index.gradient_of:
             return GRADIENTS
         if node in index.tensors:
-            is_parameter = is_a(index.objects[node], tensors.reader().parameter_type)
-            return PARAMETERS if is_parameter else inherited
+            return PARAMETERS if self._snapshot.is_weight(node) else inherited
         return OPTIMIZER_STATE if self._snapshot.is_optimizer(node) else inherited
 
 

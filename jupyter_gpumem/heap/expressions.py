@@ -20,6 +20,7 @@ from ..interpreter.objects import (
     read_field,
     sequence_items,
 )
+from ..pytorch import tensors
 from .roots import Root, Source
 
 _BUILT_IN_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
@@ -58,21 +59,31 @@ class CodeWriter:
             return None
         return f"{code}[{written}]" if _get_item(owner, key) is child else None
 
+    def layer(self, code: str | None, module: object, name: object) -> str | None:
+        """`net.head` for `net._modules['head']`, where `nn.Module`'s own lookup would give that."""
+        if code is None or type(name) is not str or not _is_plain_name(name):
+            return None
+        cls, look_up = type(module), class_attribute(tensors.reader().module_type, "__getattr__")
+        is_hidden = name in own_attributes(module) or class_attribute(cls, name) is not MISSING
+        if is_hidden or class_attribute(cls, "__getattr__") is not look_up:
+            return None
+        return f"{code}.{name}"
+
     def call(self, code: str | None, owner: object, method: str) -> str | None:
         """A call to a built-in method that the object has not replaced."""
-        is_replaced = method in own_attributes(owner) or not _inherits(owner, "__getattribute__")
-        if code is None or is_replaced or not _inherits(owner, method):
+        is_replaced = method in own_attributes(owner) or not inherits(owner, "__getattribute__")
+        if code is None or is_replaced or not inherits(owner, method):
             return None
         return f"{code}.{method}()"
 
     def item_removal(self, code_of_item: str | None, owner: object) -> str | None:
-        return f"del {code_of_item}" if code_of_item and _inherits(owner, "__delitem__") else None
+        return f"del {code_of_item}" if code_of_item and inherits(owner, "__delitem__") else None
 
     def attribute_removal(self, code: str | None, owner: object, name: str) -> str | None:
         """For a module's or a class's attribute. It stays defined, since code may read it."""
         if code is None or not is_a(owner, types.ModuleType, type):
             return None
-        if not _inherits(owner, "__setattr__") or _is_field(class_attribute(type(owner), name)):
+        if not inherits(owner, "__setattr__") or _is_field(class_attribute(type(owner), name)):
             return None
         if _is_plain_name(name):
             return f"{code}.{name} = None"
@@ -99,7 +110,8 @@ def _is_plain_name(name: str) -> bool:
     return name.isidentifier() and is_stable and not keyword.iskeyword(name)
 
 
-def _inherits(owner: object, method: str) -> bool:
+def inherits(owner: object, method: str) -> bool:
+    """Whether the object has this method from a built-in type."""
     return is_a(class_attribute(type(owner), method), *_BUILT_IN_METHODS)
 
 
@@ -110,7 +122,7 @@ def _is_field(descriptor: object) -> bool:
 
 def _get_attribute(owner: Any, name: str) -> object:
     """What `getattr` would give, or MISSING if that would run any Python code."""
-    if not _inherits(owner, "__getattribute__"):
+    if not inherits(owner, "__getattribute__"):
         return MISSING
     descriptor = class_attribute(type(owner), name)
     if _is_field(descriptor):
@@ -122,13 +134,13 @@ def _get_attribute(owner: Any, name: str) -> object:
         return found.__func__
     binds = class_attribute(type(found), "__get__") is not MISSING
     # Read from the class, a function is itself; a classmethod or the user's descriptor is not.
-    if binds and (not _inherits(found, "__get__") or is_a(found, classmethod)):
+    if binds and (not inherits(found, "__get__") or is_a(found, classmethod)):
         return MISSING
     return found
 
 
 def _get_item(owner: Any, key: Any) -> object:
-    if not _inherits(owner, "__getitem__"):
+    if not inherits(owner, "__getitem__"):
         return MISSING
     if is_a(owner, dict):
         return dict.get(owner, key, MISSING)

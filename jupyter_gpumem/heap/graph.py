@@ -83,8 +83,23 @@ class ReferenceGraph:
     def blocks_of(self, nodes: Iterable[int]) -> set[int]:
         return {self.block_of[node] for node in nodes if node in self.block_of}
 
-    def blocks_under(self, roots: Iterable[Root], cuts: Cuts = NO_CUTS) -> set[int]:
-        return self.blocks_of(self.below([id(root) for root in roots], cuts))
+    def blocks_under(self, nodes: Iterable[int]) -> set[int]:
+        return self.blocks_of(self.below(nodes))
+
+    def on_cycles(self, nodes: set[int]) -> set[int]:
+        """Those of these unreachable nodes that are on a cycle, or between two."""
+        left = self._after_reference_counting(nodes, NO_CUTS)
+        children = {node: sum(n in left for n in self.children.get(node, ())) for node in left}
+        leaves = [node for node, count in children.items() if not count]
+        while leaves:
+            node = leaves.pop()
+            left.remove(node)
+            for parent in self.parents[node]:
+                if parent in children:
+                    children[parent] -= 1
+                    if not children[parent]:
+                        leaves.append(parent)
+        return left
 
     def dying_nodes(self, cuts: Cuts) -> set[int]:
         """What would be gone after these cuts and a collection."""

@@ -1,15 +1,17 @@
 """The answer to `why`: every allocated byte under its holder, or marked as unexplained."""
 
-import difflib
+import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from functools import cached_property
 
-from ..errors import GpumemError
-from ..pytorch import autograd, runtime
-from ..results.fixes import Command, Fix, Wording
-from ..results.holders import Holder, Holders, Reason, Unexplained
+from ..pytorch import runtime
+from ..results.fixes import Wording
+from ..results.holders import Holder, Holders, Reason
 from ..tracking.origins import BEFORE_TRACKING, Origins
 from . import snapshot as snapshots
+from . import targets
 from .attribution import Attribution, Share
 from .block_metadata import BlockMetadata
 from .clock import Clock, Progress
@@ -18,18 +20,13 @@ from .kinds import Kind
 from .roots import Root, RootProvider, Source
 from .snapshot import HeapSnapshot
 from .summary import HolderSummary
+from .targets import Target
+from .unexplained import unexplained_part
+from .unreleasable import UnreleasableFinder
 
 AUTOMATIC_SECONDS = 1.4  # with a first look and the rest of its work, a warning takes up to 2 s
 _MOST_SHARERS = 20
-_REASONS: dict[Reason, str] = {
-    "cublas": "cuBLAS workspaces, which PyTorch keeps for each thread that multiplies matrices",
-    "autograd_cycle": "a cycle inside autograd, as backward(create_graph=True) leaves; "
-    "torch.autograd.grad() does not",
-    "native": "held by C or C++ code, such as an extension, a compiled graph, "
-    "or a call that another thread is in the middle of",
-    "not_searched": "not found in the time allowed",
-}
-_BEFORE_GRAPHS_SHOW = "C++ code, or autograd graphs, which PyTorch shows only from 2.10 on: try "
+_ALWAYS_DESCRIBED = 4  # holders, even when the time has run out
 
 Selection = Callable[[int, int | None], bool]  # of blocks, by address and cell
 
@@ -43,111 +40,154 @@ class HolderFinder:
     def find(
         self, name: str | None = None, seconds: float = math.inf, progress: Progress | None = None
     ) -> Holders:
-        """All holders, or those of one variable, alive or deleted."""
-        if name is not None and name not in self._origins.former_names().values():
-            require_variables(self._roots, [name])
-        return self._search(Clock(seconds, progress), name, [None])[0]
-
-    def find_among(self, *selections: Selection | None, seconds: float = 0) -> list[Holders]:
-        """The holders of each selection of blocks, from one automatic search."""
-        return self._search(Clock(seconds or AUTOMATIC_SECONDS), None, selections)
-
-    def _search(
-        self, clock: Clock, name: str | None, selections: Collection[Selection | None]
-    ) -> list[Holders]:
+        """All holders, or those of one path or variable, alive or deleted."""
+        is_former = name in self._origins.former_names().values()
+        if name is not None and not is_former:
+            targets.check_early(self._roots, name)
         if not runtime.started():
-            return [Holders(_name=name) for _ in selections]
-        with snapshots.take(self._roots, clock) as snapshot:
+            return Holders(_name=name)
+        variables = self._roots.variable_names()
+        with self._searching(Clock(seconds, progress)) as search:
+            if name is None:
+                return search.holders()
+            if is_former and self._roots.namespace.get(name) is None:
+                return search.holders_of_deleted(name)
+            return search.holders_under(targets.resolve(search.snapshot, variables, name))
+
+    def find_among(self, selection: Selection | None, seconds: float = 0) -> Holders:
+        """The holders of some blocks, from an automatic search."""
+        if not runtime.started():
+            return Holders()
+        with self.automatic_search(seconds) as search:
+            return search.holders(selection)
+
+    def automatic_search(
+        self, seconds: float = 0, passing: Collection[int] = ()
+    ) -> contextlib.AbstractContextManager["Search"]:
+        """`passing` has the nodes that our callers refer to for now, such as an exception."""
+        return self._searching(Clock(seconds or AUTOMATIC_SECONDS), passing)
+
+    @contextlib.contextmanager
+    def _searching(self, clock: Clock, passing: Collection[int] = ()) -> Iterator["Search"]:
+        with snapshots.take(self._roots, clock, passing) as snapshot:
             metadata = BlockMetadata(snapshot.blocks, self._origins, snapshot.namespace)
-            report = _Report(snapshot, metadata, self._wording, name, clock)
-            return [report.build(selection) for selection in selections]
+            yield Search(snapshot, metadata, self._wording, clock)
 
 
-def require_variables(roots: RootProvider, names: list[str]) -> None:
-    known = roots.variable_names()
-    for name in names:
-        if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f" Did you mean {close[0]}?" if close else ""
-            raise GpumemError(f"There is no variable named {name!r}.{hint}")
+class Search:
+    """Answers from one snapshot."""
 
-
-class _Report:
     def __init__(
-        self,
-        snapshot: HeapSnapshot,
-        metadata: BlockMetadata,
-        wording: Wording,
-        name: str | None,
-        clock: Clock,
+        self, snapshot: HeapSnapshot, metadata: BlockMetadata, wording: Wording, clock: Clock
     ) -> None:
-        self._snapshot, self._graph, self._blocks = snapshot, snapshot.graph, snapshot.blocks
-        self._metadata, self._wording, self._name, self._clock = metadata, wording, name, clock
-        self._named = self._graph.variables_named([name])
-        self._attribution = Attribution(snapshot, first=self._named)
-        self._fixer = Fixer(snapshot, wording)
+        self.snapshot, self.metadata = snapshot, metadata
+        self._graph, self._blocks = snapshot.graph, snapshot.blocks
+        self._wording, self._clock = wording, clock
 
-    def build(self, selection: Selection | None) -> Holders:
-        unexplained: dict[Reason, set[int]] = {reason: set() for reason in _REASONS}
-        unexplained["cublas"] |= self._snapshot.workspaces
-        unexplained[self._reason_for_unfound] |= self._snapshot.unfound
+    @cached_property
+    def attribution(self) -> Attribution:
+        return Attribution(self.snapshot)
+
+    def holders(
+        self, selection: Selection | None = None, protected: Collection[int] = ()
+    ) -> Holders:
+        """Of the selected blocks. No fix will move or free a `protected` one."""
+        fixer = Fixer(self.snapshot, self._wording, protected)
+        found = self._build(self.attribution, self.attribution.shares, fixer, selection)
+        if selection is not None:
+            return found
+        stuck = UnreleasableFinder(self.snapshot, found.holders, self._wording).find()
+        return replace(found, unreleasable=stuck)
+
+    def holders_of_deleted(self, name: str) -> Holders:
+        was_under = {at for at, each in self.metadata.deleted_name_of.items() if each == name}
+        shares = [each for each in self.attribution.shares if not was_under.isdisjoint(each.blocks)]
+        fixer = Fixer(self.snapshot, self._wording)
+        return replace(self._build(self.attribution, shares, fixer, None), _name=name)
+
+    def holders_under(self, target: Target) -> Holders:
+        """With their contents."""
+        attribution = Attribution(self.snapshot, first=[target.root] if target.root else [])
+        shares = [each for each in attribution.shares if each.root is target.root]
+        under = self._graph.blocks_under(target.nodes)
+        fixer = Fixer(self.snapshot, self._wording)
+        found = self._build(attribution, shares, fixer, lambda at, _: at in under, target)
+        return replace(found, _name=target.label)
+
+    def _build(
+        self,
+        attribution: Attribution,
+        shares: list[Share],
+        fixer: Fixer,
+        selection: Selection | None,
+        target: Target | None = None,
+    ) -> Holders:
+        unexplained = self._unexplained(attribution)
         entries = []
-        for share in self._attribution.shares:
-            if not share.blocks:
-                continue
-            if reason := self._why_unnamed(share.root):
-                unexplained[reason] |= share.blocks.keys()
-            elif self._is_asked_for(share):
+        for share in shares:
+            if share.blocks and not self._why_unnamed(share.root):
                 by_device = self._by_device(share.blocks, selection)
                 entries += [(share, device, blocks) for device, blocks in by_device.items()]
         entries.sort(key=lambda entry: -self._blocks.bytes_of(entry[2]))
         holders: list[Holder] = []
         for share, device, blocks in entries:
-            if holders and self._clock.remaining < 0:
-                unexplained["not_searched"].update(blocks)
+            if len(holders) >= _ALWAYS_DESCRIBED and self._clock.remaining < 0:
+                unexplained.setdefault("not_searched", set()).update(blocks)
             else:
-                holders.append(self._holder(share, device, blocks))
-        parts = sorted(self._parts(unexplained, selection), key=lambda part: -part.bytes)
+                summary = HolderSummary(self.snapshot, attribution, share, blocks)
+                if target:
+                    summary.focus(target.label, target.nodes)
+                holders.append(self._holder(summary, device, fixer))
+        parts = []
+        for reason, all_blocks in unexplained.items():
+            for device, blocks in self._by_device(
+                all_blocks, None if target else selection
+            ).items():
+                origin = self.metadata.origin(blocks)
+                parts.append(
+                    unexplained_part(self.snapshot, reason, device, blocks, origin, self._wording)
+                )
         return Holders(
             holders=tuple(holders),
             unexplained=sum(part.bytes for part in parts),
-            unexplained_parts=tuple(parts),
-            complete=self._snapshot.complete and len(holders) == len(entries),
-            _name=self._name,
+            unexplained_parts=tuple(sorted(parts, key=lambda part: -part.bytes)),
+            complete=self.snapshot.complete and len(holders) == len(entries),
         )
+
+    def _unexplained(self, attribution: Attribution) -> dict[Reason, set[int]]:
+        found: dict[Reason, set[int]] = {"cublas": set(self.snapshot.workspaces)}
+        found[self._reason_for_unfound] = set(self.snapshot.unfound)
+        for share in attribution.shares:
+            if share.blocks and (reason := self._why_unnamed(share.root)):
+                found.setdefault(reason, set()).update(share.blocks)
+        return found
 
     @property
     def _reason_for_unfound(self) -> Reason:
-        return "native" if self._snapshot.complete else "not_searched"
+        if not self.snapshot.complete:
+            return "not_searched"
+        return "autocast" if self.snapshot.autocast_may_cache else "native"
 
     def _why_unnamed(self, root: Root) -> Reason | None:
         if root.source is Source.AUTOGRAD_CYCLE:
             return "autograd_cycle"
         if root.source is not Source.NATIVE:
             return None
-        is_bare = self._snapshot.kind(self._snapshot.node_of(root)) in (Kind.TENSOR, Kind.STORAGE)
-        return self._reason_for_unfound if is_bare or not self._snapshot.complete else None
-
-    def _is_asked_for(self, share: Share) -> bool:
-        if self._name is None:
-            return True
-        if self._named:
-            return share.root in self._named
-        deleted = self._metadata.deleted_name_of
-        return any(deleted.get(address) == self._name for address in share.blocks)
+        is_bare = self.snapshot.kind(self.snapshot.node_of(root)) in (Kind.TENSOR, Kind.STORAGE)
+        return self._reason_for_unfound if is_bare or not self.snapshot.complete else None
 
     def _by_device(
         self, blocks: Collection[int], selection: Selection | None
     ) -> dict[int, list[int]]:
         found: dict[int, list[int]] = {}
-        device_of, cell_of = self._blocks.device_of, self._metadata.cell_of
+        device_of, cell_of = self._blocks.device_of, self.metadata.cell_of
         for address in blocks:
             if selection is None or selection(address, cell_of[address]):
                 found.setdefault(device_of[address], []).append(address)
         return found
 
-    def _holder(self, share: Share, device: int, blocks: list[int]) -> Holder:
-        root, summary = share.root, HolderSummary(self._snapshot, self._attribution, share, blocks)
+    def _holder(self, summary: HolderSummary, device: int, fixer: Fixer) -> Holder:
+        root, blocks = summary.root, summary.role_of.keys()
         sharers = [
             other
             for other in self._graph.roots_holding(blocks)
@@ -155,11 +195,10 @@ class _Report:
         ]
         sharers.sort(key=lambda other: (other.source, other.label))
         labels = dict.fromkeys(each.label for each in sharers if each.label not in ("", root.label))
-        offer = self._fixer.offer(summary, sharers)
-        origin = self._metadata.origin(blocks)
-        stragglers = self._blocks.stragglers
-        is_compactable = root.is_nameable and self._snapshot.cuda_graph_blocks.isdisjoint(
-            stragglers
+        offer = fixer.offer(summary, sharers)
+        origin = self.metadata.origin(blocks)
+        is_pinned_by_a_graph = not self.snapshot.cuda_graph_blocks.isdisjoint(
+            self._blocks.stragglers
         )
         return Holder(
             path=summary.path,
@@ -173,31 +212,13 @@ class _Report:
             advice=offer.advice,
             description=summary.description,
             before_tracking=origin == BEFORE_TRACKING,
-            deleted=self._metadata.deleted_name(blocks, root.label),
+            deleted=self.metadata.deleted_name(blocks, root.label),
             parts=summary.roles,
-            pins=self._metadata.unreleasable(blocks),
+            pins=self.metadata.unreleasable(blocks),
+            contents=summary.contents,
             _fix=offer.fix,
-            _compactable=root.label if is_compactable else None,
+            _root=root.label,
+            _compactable=root.label if root.is_nameable and not is_pinned_by_a_graph else None,
             _in_traceback=root.is_traceback,
-            _at_least=not self._snapshot.complete,
+            _at_least=not self.snapshot.complete,
         )
-
-    def _parts(
-        self, unexplained: dict[Reason, set[int]], selection: Selection | None
-    ) -> Iterator[Unexplained]:
-        for reason, all_blocks in unexplained.items():
-            description = _REASONS[reason]
-            if reason == "native" and not autograd.reader().shows_saved_tensors:
-                description = _BEFORE_GRAPHS_SHOW + self._wording.mention("detach", "NAME")
-            fix = Fix((Command("why" if reason == "not_searched" else "release"),))
-            for device, blocks in self._by_device(all_blocks, selection).items():
-                origin = self._metadata.origin(blocks)
-                yield Unexplained(
-                    reason=reason,
-                    device=device,
-                    bytes=self._blocks.bytes_of(blocks),
-                    origin=None if origin == BEFORE_TRACKING else origin,
-                    before_tracking=origin == BEFORE_TRACKING,
-                    description=description,
-                    fix=self._wording.code(fix),
-                )

@@ -29,7 +29,9 @@ class HeapIndex:
     base_of: dict[int, int] = field(default_factory=dict)  # of each view
     gradient_of: dict[int, int] = field(default_factory=dict)  # from a gradient to its tensor
     autograd_nodes: set[int] = field(default_factory=set)
-    traceback_frames: set[int] = field(default_factory=set)
+    # Nodes with passing references that no walk finds. Printing a traceback leaves garbage that
+    # refers to its frames, and little else does.
+    uncounted: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.fences.update(id(part) for part in vars(self).values())

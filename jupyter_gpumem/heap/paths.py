@@ -1,5 +1,6 @@
 """Retention paths: a chain of references in the user's own words, like `runs['best'].model`."""
 
+import functools
 import gc
 import types
 from collections.abc import Sequence
@@ -9,19 +10,18 @@ from ..interpreter.frame_locals import local_variables
 from ..interpreter.objects import attributes, class_name, is_a, own_attributes, sequence_items
 from .expressions import CodeWriter, literal
 from .kinds import Kind
+from .members import LONGEST_KEY_SHOWN, MODULE_REGISTRIES
 from .roots import Root, Source
 from .snapshot import HeapSnapshot
 
-_MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
-_INTERNALS = (*_MODULE_REGISTRIES, "__dict__", "__globals__", "__closure__")
+_INTERNALS = (*MODULE_REGISTRIES, "__dict__", "__globals__", "__closure__")
 _FRAME_OF = {
     id(types.GeneratorType): "gi_frame",
     id(types.CoroutineType): "cr_frame",
     id(types.AsyncGeneratorType): "ag_frame",
 }
-_CALLBACKS = (types.FunctionType, types.MethodType)
+_CALLBACKS = (types.FunctionType, types.MethodType, functools.partial)
 _MOST_WORDS_SHOWN = 8
-_LONGEST_KEY_SHOWN = 40
 
 
 class RetentionPath(NamedTuple):
@@ -100,6 +100,11 @@ class _PathBuilder:
         elif is_a(owner, dict) and (keys := _keys_of(owner, child)):
             words = self._words_for_key(owner, keys[0])
             code = writer.item(last.code, owner, keys[0], child)
+            if code and last.attribute in MODULE_REGISTRIES:
+                module = self._paths[-2]
+                code = (
+                    writer.layer(module.code, self._snapshot.object(module.node), keys[0]) or code
+                )
             removal = None if last.is_internal else writer.item_removal(code, owner)
         elif (position := self._position_in(owner, child)) is not None:
             words = self._words_for_position(owner, position)
@@ -117,12 +122,12 @@ class _PathBuilder:
         if type(key) is str:
             if attribute == "__globals__":
                 return (*words[:-1], f" → the global {key}")
-            if attribute in _MODULE_REGISTRIES:
+            if attribute in MODULE_REGISTRIES:
                 return (*words[:-1], f"[{key}]" if key.isdigit() else f".{key}")
             if owner is self._root.subject or dict.__contains__(owner, "__builtins__"):
                 return self._words_for_attribute(owner, key)
         written = literal(key)
-        is_shown = written is not None and len(written) <= _LONGEST_KEY_SHOWN
+        is_shown = written is not None and len(written) <= LONGEST_KEY_SHOWN
         return (*words, f"[{written}]" if is_shown else "[…]")
 
     def _words_for_position(self, owner: Any, position: int) -> tuple[str, ...]:
@@ -160,9 +165,13 @@ def _is_transparent(owner: object, child: object) -> bool:
 
 
 def _label_for_unnamed(value: Any) -> str:
-    function = value.__func__ if type(value) is types.MethodType else value
-    if type(function) is types.FunctionType:
-        return f"registered callback {function.__name__}"
+    if type(value) is functools.partial:
+        value = value.func
+    if type(value) is types.MethodType and type(value.__func__) is types.FunctionType:
+        owner: Any = value.__self__ if is_a(value.__self__, type) else type(value.__self__)
+        return f"registered callback {class_name(owner)}.{value.__func__.__name__}"
+    if type(value) is types.FunctionType:
+        return f"registered callback {value.__name__}"
     return f"a {class_name(type(value))} that C code refers to"
 
 

@@ -3,19 +3,19 @@
 Fixes and actions share these plans, so a promise, a dry run and the real thing cannot disagree.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ..interpreter.objects import is_a
 from ..pytorch import autograd, detaching, layouts, memory_map
-from ..pytorch.tensors import reader
 from ..units import MIB
 from . import obstacles
 from .graph import Cuts
 from .roots import Root, Source
 from .snapshot import HeapSnapshot
 from .summary import VIEWED_BLOCK
+from .targets import Target, nodes_of
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Planner:
         self._snapshot, self._graph, self._index = snapshot, snapshot.graph, snapshot.index
         self._hidden = self._graph.roots_from(Source.HIDDEN)
 
-    def plan(self, verb: str, roots: Sequence[Root]) -> Plan:
+    def plan(self, verb: str, targets: list[Target]) -> Plan:
         if verb == "clean":
             return self._clean
         planners = {
@@ -49,11 +49,23 @@ class Planner:
             "offload": self._offload,
             "compact": self._compact,
         }
-        return planners[verb](roots)
+        return planners[verb](targets)
 
     def after_cuts(self, cuts: Cuts) -> Plan:
         """Some references are cut by other code, and then `clean` runs."""
-        return self._with_outcome(Plan(cuts, self._hidden))
+        plan = self._with_outcome(Plan(cuts, self._hidden))
+        if self._snapshot.why_workspaces_stay:
+            return plan
+        return replace(plan, freed=plan.freed | self._snapshot.workspaces)
+
+    def cuts_of(self, targets: list[Target]) -> dict[int, Sequence[int]]:
+        """Those that `free` makes."""
+        going: dict[int, Counter[int]] = {}
+        for target in targets:
+            for parent, node in target.edges if target.slots or target.is_variable else ():
+                going.setdefault(parent, Counter())[node] += 1
+        children = self._graph.children
+        return {n: list((Counter(children[n]) - gone).elements()) for n, gone in going.items()}
 
     def net_bytes(self, plan: Plan) -> int:
         added = sum(sum(sizes) for sizes in plan.added.values())
@@ -69,19 +81,19 @@ class Planner:
     def _clean(self) -> Plan:
         return self.after_cuts({})
 
-    def _free(self, roots: Sequence[Root]) -> Plan:
-        above = self._graph.roots_above(self._snapshot.node_of(root) for root in roots)
-        same_objects = [root for root in above if root.source is Source.HIDDEN]
-        return self._with_needed_hidden(Plan({id(root): () for root in roots}, same_objects))
+    def _free(self, targets: list[Target]) -> Plan:
+        nodes = nodes_of([each for each in targets if not each.slots])
+        same_objects = [r for r in self._graph.roots_above(nodes) if r.source is Source.HIDDEN]
+        return self._with_needed_hidden(Plan(self.cuts_of(targets), same_objects))
 
-    def _detach(self, roots: Sequence[Root]) -> Plan:
-        tensors = self._snapshot.tensors_under(roots) & self._index.tensors_with_graphs
+    def _detach(self, targets: list[Target]) -> Plan:
+        tensors = self._snapshot.tensors_under(nodes_of(targets)) & self._index.tensors_with_graphs
         bound = [n for n in tensors if not detaching.can_detach(self._snapshot.detachment(n))]
         left = dict.fromkeys(bound, obstacles.BOUND_VIEW)
         return self._around_obstacles(tensors, set(), left, lambda _: {})
 
-    def _offload(self, roots: Sequence[Root]) -> Plan:
-        snapshot, tensors = self._snapshot, self._with_whole_models(roots)
+    def _offload(self, targets: list[Target]) -> Plan:
+        snapshot, tensors = self._snapshot, self._with_whole_models(targets)
         on_gpu = tensors & (self._index.block_of.keys() | self._index.special_tensors)
 
         def further(plan: Plan) -> obstacles.Reasons:
@@ -91,20 +103,20 @@ class Planner:
         left = obstacles.to_any_move(snapshot, on_gpu)
         return self._around_obstacles(tensors, on_gpu, left, further)
 
-    def _with_whole_models(self, roots: Sequence[Root]) -> set[int]:
-        """The tensors under these roots. A weight that is there without its module, as under an
+    def _with_whole_models(self, targets: list[Target]) -> set[int]:
+        """The tensors under these targets. A weight that is there without its module, as under an
         optimizer, brings the rest of its model."""
-        snapshot, parameter = self._snapshot, reader().parameter_type
-        below = snapshot.below_in_python(id(root) for root in roots)
+        snapshot = self._snapshot
+        below = snapshot.below_in_python(nodes_of(targets))
         tensors = below & self._index.tensors
         in_modules = snapshot.below_in_python(n for n in below - tensors if snapshot.is_module(n))
-        loose = [n for n in tensors - in_modules if is_a(self._index.objects[n], parameter)]
+        loose = [n for n in tensors - in_modules if snapshot.is_weight(n)]
         models = [node for node in snapshot.above_in_python(loose) if snapshot.is_module(node)]
         return tensors | (snapshot.below_in_python(models) & self._index.tensors)
 
-    def _compact(self, roots: Sequence[Root]) -> Plan:
+    def _compact(self, targets: list[Target]) -> Plan:
         snapshot, block_of = self._snapshot, self._index.block_of
-        tensors = snapshot.tensors_under(roots)
+        tensors = snapshot.tensors_under(nodes_of(targets))
         copies = self._worth_copying((tensors & block_of.keys()) - self._index.special_tensors)
         chosen = {node for node in tensors if block_of.get(node) in copies}
 
@@ -185,6 +197,8 @@ class Planner:
             return False
         if self._unfound_bytes <= 2 * MIB:
             return True
+        if self._snapshot.autocast_may_cache:
+            return False
         nodes = dying & self._graph.autograd_nodes
         return not any(autograd.reader().is_opaque(self._snapshot.object(node)) for node in nodes)
 

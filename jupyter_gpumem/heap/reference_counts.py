@@ -29,8 +29,7 @@ def unseen_references(index: HeapIndex, graph: ReferenceGraph) -> Unseen:
     reader, objects = tensors.reader(), index.objects
     unseen = Unseen(set(), set(), set())
     for node, parents in graph.parents.items():
-        # Printing a traceback leaves garbage that refers to its frames, and little else does.
-        if node in graph.roots or node in index.traceback_frames:
+        if node in graph.roots or node in index.uncounted:
             continue
         native_parents = len(index.native_parents.get(node, ()))
         expected = len(parents) - native_parents + _OUR_REFERENCES

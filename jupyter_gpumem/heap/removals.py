@@ -2,12 +2,13 @@
 
 import functools
 import sys
+import types
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..interpreter import frames
-from ..interpreter.objects import attributes, is_a, own_attributes
+from ..interpreter.objects import attributes, descends_from, is_a, own_attributes
 from .expressions import CodeWriter
 from .paths import RetentionPath
 from .roots import Root, Source
@@ -48,6 +49,26 @@ def removals_for(snapshot: HeapSnapshot, holder: HolderSummary) -> Removals:
     return found
 
 
+def is_metric(value: object) -> bool:
+    return descends_from(value, "torchmetrics", "Metric")
+
+
+def resets_for(snapshot: HeapSnapshot, holder: HolderSummary) -> Removals:
+    """A metric keeps each batch in lists, which its own `reset()` empties."""
+    found = Removals()
+    for paths in holder.paths_to_parts.values():
+        metrics = [path for path in paths if is_metric(snapshot.object(path.node))]
+        if not metrics or not metrics[0].code or metrics[0].text in found.places:
+            continue
+        found.statements.append(f"{metrics[0].code}.reset()")
+        found.places.append(metrics[0].text)
+        state = own_attributes(snapshot.object(metrics[0].node))
+        for name in state.get("_defaults", ()):
+            if type(state.get(name)) is list:
+                found.cuts[id(state[name])] = ()
+    return found
+
+
 def _narrowest(
     snapshot: HeapSnapshot, paths: list[RetentionPath], is_installed: bool
 ) -> tuple[int, str, RetentionPath] | None:
@@ -57,9 +78,11 @@ def _narrowest(
         value = snapshot.object(path.node)
         if type(value) is MEMOIZED and (call := writer.call(path.code, value, "cache_clear")):
             return depth, call, path
-    if is_installed:  # its containers are not ours to empty
-        return None
-    for depth, path in reversed(list(enumerate(paths))):
+    steps = list(enumerate(paths))
+    if is_installed:  # its containers are not ours to empty, but a script's that it keeps are
+        scripts = [depth for depth, path in steps if _is_users_module(snapshot.object(path.node))]
+        steps = steps[scripts[0] + 1 :] if scripts else []
+    for depth, path in reversed(steps):
         value = snapshot.object(path.node)
         onward = paths[depth + 1 : depth + 2]
         is_in_an_item = not any(each.attribute for each in onward) and not path.is_internal
@@ -79,7 +102,11 @@ def _kept_by_clear(snapshot: HeapSnapshot, node: int) -> list[int]:
 
 
 def _is_installed(root: Root) -> bool:
-    if root.source is not Source.LIBRARY:
-        return False
-    path = own_attributes(sys.modules.get(root.module or "")).get("__file__")
-    return type(path) is not str or frames.is_library_file(path)
+    return root.source is Source.LIBRARY and not _is_users_module(
+        sys.modules.get(root.module or "")
+    )
+
+
+def _is_users_module(value: object) -> bool:
+    path = own_attributes(value).get("__file__")
+    return is_a(value, types.ModuleType) and type(path) is str and not frames.is_library_file(path)

@@ -10,10 +10,10 @@ from typing import Any
 
 from ..interpreter import collector
 from ..interpreter.objects import is_a
-from ..pytorch import cuda_graphs, memory_map, tensors
+from ..pytorch import caches, cuda_graphs, memory_map, pools, runtime, tensors
 from ..pytorch.detaching import Detachment
 from ..pytorch.layouts import Layout, layout_of
-from ..pytorch.memory_map import MemoryMap
+from ..pytorch.memory_map import MemoryMap, PoolId
 from .clock import Clock, OutOfTime
 from .graph import Cuts, ReferenceGraph
 from .index import HeapIndex
@@ -54,6 +54,23 @@ class HeapSnapshot:
         return cuda_graphs.captures.blocks_in_use(self.blocks)
 
     @cached_property
+    def pool_owners(self) -> dict[PoolId, pools.Owners]:
+        return pools.owners(self.blocks)
+
+    @cached_property
+    def why_workspaces_stay(self) -> str | None:
+        return caches.why_workspaces_stay(self.blocks)
+
+    @cached_property
+    def autocast_may_cache(self) -> bool:
+        """Its cache cannot be read. It is safe to clear, unless a CUDA graph has captured it."""
+        return caches.autocast_is_open() and not self.cuda_graph_blocks
+
+    @property
+    def code_for_torch(self) -> str:
+        return "torch" if self.namespace.get("torch") is runtime.loaded() else "__import__('torch')"
+
+    @cached_property
     def without_bases(self) -> Cuts:
         """Cuts that part every view from its base."""
         base_of, children = self.index.base_of, self.graph.children
@@ -64,8 +81,8 @@ class HeapSnapshot:
         """These nodes, and all that the user can get at from them: not a graph, nor a base."""
         return self.graph.below(nodes, self.without_bases, avoid=self.graph.autograd_nodes)
 
-    def tensors_under(self, roots: Iterable[Root]) -> set[int]:
-        return self.below_in_python(id(root) for root in roots) & self.index.tensors
+    def tensors_under(self, nodes: Iterable[int]) -> set[int]:
+        return self.below_in_python(nodes) & self.index.tensors
 
     def above_in_python(self, nodes: Iterable[int]) -> set[int]:
         """These nodes, and all from which the user can get at them."""
@@ -102,16 +119,21 @@ class HeapSnapshot:
     def is_module(self, node: int) -> bool:
         return is_a(self.object(node), tensors.reader().module_type)
 
+    def is_weight(self, node: int) -> bool:
+        return is_a(self.object(node), tensors.reader().parameter_type)
+
     def is_optimizer(self, node: int) -> bool:
         return is_a(self.object(node), tensors.reader().optimizer_type)
 
 
 @contextlib.contextmanager
-def take(provider: RootProvider, clock: Clock) -> Iterator[HeapSnapshot]:
+def take(
+    provider: RootProvider, clock: Clock, passing: Iterable[int] = ()
+) -> Iterator[HeapSnapshot]:
     with collector.paused():
         blocks = memory_map.read()
         with _Search(provider, blocks, clock) as search:
-            yield search.snapshot()
+            yield search.snapshot(passing)
 
 
 def hidden_references_without_a_map(
@@ -122,7 +144,8 @@ def hidden_references_without_a_map(
         graph = search.graph_of_variables()
         holding = list(graph.roots.values())
         if names:
-            holding = graph.roots_holding(graph.blocks_under(graph.variables_named(names)))
+            named = [id(root) for root in graph.variables_named(names)]
+            holding = graph.roots_holding(graph.blocks_under(named))
         return [root.hidden for root in holding if root.hidden]
 
 
@@ -149,7 +172,8 @@ class _Search(contextlib.ExitStack):
             return self._graph()
         return ReferenceGraph(self._index)
 
-    def snapshot(self) -> HeapSnapshot:
+    def snapshot(self, passing: Iterable[int]) -> HeapSnapshot:
+        self._index.uncounted.update(passing)
         try:
             (graph, unseen), complete = self._widen(), True
         except OutOfTime as error:

@@ -4,11 +4,21 @@ from collections import Counter, deque
 from collections.abc import Collection
 from functools import cached_property
 
-from ..interpreter.objects import class_name, is_a, is_importable, module_name
+from ..interpreter.objects import class_name, is_a
 from ..pytorch import tensors
-from ..results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS, TENSORS
+from ..results.holders import (
+    GRADIENTS,
+    GRAPH,
+    MODEL_ROLES,
+    OPTIMIZER_STATE,
+    PARAMETERS,
+    TENSORS,
+    Content,
+)
 from ..units import KIB, counted, listed, size
 from .attribution import Attribution, Share
+from .contents import Contents, Group
+from .cycles import makers_of_cycles
 from .kinds import Kind
 from .paths import RetentionPath, retention_paths, without_internals
 from .roots import Source
@@ -16,6 +26,8 @@ from .snapshot import HeapSnapshot
 
 VIEWED_BLOCK = 64 * KIB  # the smallest that is worth copying a view out of
 _BULK, _WORTH_NAMING = 0.9, 0.15  # shares of the holder's bytes
+_MOSTLY_A_MODEL = 0.75
+_MOST_NARROW_PATHS = 6
 _ROLE_NAMES = {
     PARAMETERS: "parameters",
     GRADIENTS: "gradients",
@@ -43,6 +55,46 @@ class HolderSummary:
             by_role[role] += snapshot.blocks.sizes[address]
         self.roles = dict(sorted(by_role.items(), key=lambda item: (-item[1], item[0])))
         self.bytes = by_role.total()
+        self._focus: Group | None = None
+
+    def focus(self, path: str, nodes: list[int]) -> None:
+        """The user has asked about this path, so it is to be opened up."""
+        self._focus = Group(path, nodes)
+
+    @property
+    def contents(self) -> tuple[Content, ...]:
+        return self._contents.rows(self._focus) if self._focus else ()
+
+    @cached_property
+    def dispensable(self) -> set[int]:
+        """The blocks that a fix must free. What lies about in a model can go without the model."""
+        of_model = sum(self.roles.get(role, 0) for role in MODEL_ROLES)
+        if 0 < of_model <= self.bytes * _MOSTLY_A_MODEL:
+            return {address for address, role in self.role_of.items() if role not in MODEL_ROLES}
+        return set(self.role_of)
+
+    def narrow_paths(self, protected: Collection[int] = ()) -> dict[str, int]:
+        """Paths, with their bytes, that have the dispensable blocks and lead to neither the root's
+        others nor a `protected` one. Empty if the root itself is as narrow."""
+        if not self.root.is_nameable:
+            return {}
+        if self._focus and self._focus.path != self.root.label:
+            return {self._focus.path: self.bytes}
+        staying = (self._share.blocks.keys() - self.dispensable).union(protected)
+        users = self._snapshot.graph.users
+        unwanted = self._snapshot.above_in_python(n for at in staying for n in users.get(at, ()))
+        if id(self.root) not in unwanted:
+            return {}
+        top = Group(self.root.label, [self._snapshot.node_of(self.root)])
+        wanted = self._sum_upwards(self.dispensable)
+        groups = self._contents.cover(top, wanted, unwanted)
+        least = wanted[id(self.root)] / 100
+        found = {each.path: each.bytes(wanted) for each in groups if each.bytes(wanted) >= least}
+        return found if len(found) <= _MOST_NARROW_PATHS else {}
+
+    @property
+    def _contents(self) -> Contents:
+        return Contents(self._snapshot, self._attribution, self._bytes_below, self._weights_below)
 
     @property
     def path(self) -> str:
@@ -52,8 +104,11 @@ class HolderSummary:
     def description(self) -> str:
         what = self._what()
         if self.root.source is Source.GARBAGE:
-            classes = self._classes_in_cycles()
-            return f"{listed(classes)}, {what}" if classes else what
+            makers = makers_of_cycles(self._snapshot, self._share.nodes[1:])
+            return f"{listed(makers)}, {what}" if makers else what
+        if len(self.dispensable) < len(self.role_of) and (strays := self.narrow_paths()):
+            narrow = [f"{path} ({size(n)})" for path, n in strays.items()]
+            return f"{what}; not its weights: {listed(narrow)}"
         parts = []
         for node, paths in self.paths_to_parts.items():
             if paths[-1].text != self.path:
@@ -174,13 +229,3 @@ class HolderSummary:
         if self._snapshot.is_module(node) or self._snapshot.is_optimizer(node):
             return f"{class_name(type(self._snapshot.object(node)))}: {parts}"
         return parts
-
-    def _classes_in_cycles(self) -> list[str]:
-        """The user's own classes, and optimizers, which are in a cycle by their nature."""
-        classes = {}
-        for node in self._share.nodes[1:]:
-            cls = type(self._snapshot.object(node))
-            if id(cls) not in classes:
-                is_users = module_name(cls) != "builtins" and not is_importable(cls)
-                classes[id(cls)] = cls if is_users or self._snapshot.is_optimizer(node) else None
-        return list(dict.fromkeys(class_name(cls) for cls in classes.values() if cls is not None))

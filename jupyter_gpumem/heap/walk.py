@@ -185,7 +185,7 @@ class Walk:
                     if owned := self._add_what_gc_omits(node, child, kind, referents):
                         pending.append((NO_PARENT, owned))
                 elif cls is TracebackType:
-                    index.traceback_frames.add(id(child.tb_frame))
+                    index.uncounted.add(id(child.tb_frame))
                 if len(referents) > CHUNK:
                     self._remainders.append(_Remainder(node, referents))
                 else:

@@ -38,6 +38,17 @@ def ancestry(cls: type) -> tuple[type, ...]:
     return tuple(_TYPE["__mro__"].__get__(cls) or ())
 
 
+def descends_from(value: object, package: str, name: str) -> bool:
+    """Whether it is an instance of a library's class, without importing that library."""
+    return any(
+        class_name(cls) == name and package_of(cls) == package for cls in ancestry(type(value))
+    )
+
+
+def package_of(cls: type) -> str:
+    return (module_name(cls) or "").partition(".")[0]
+
+
 def has_references(cls: type) -> bool:
     """Whether the collector can see into this class's instances."""
     return bool(_TYPE["__flags__"].__get__(cls) & _HAVE_GC)

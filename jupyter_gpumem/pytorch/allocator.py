@@ -116,6 +116,16 @@ def _why_no_counters(torch: Any) -> str | None:
     return f"PyTorch's {backend()} allocator keeps no counters that can be read"
 
 
+def code_to_expand_segments() -> str | None:
+    """The call, after `torch.`, that turns them on in a running process. It resets the other
+    settings, so there is none if the user has any."""
+    if any(name.startswith("PYTORCH_") and name.endswith("ALLOC_CONF") for name in os.environ):
+        return None
+    if hasattr(runtime.loaded()._C, "_accelerator_setAllocatorSettings"):
+        return '_C._accelerator_setAllocatorSettings("expandable_segments:True")'
+    return 'cuda.memory._set_allocator_settings("expandable_segments:True")'
+
+
 def has_context(index: int) -> bool | None:
     check = getattr(runtime.started()._C, "_cuda_hasPrimaryContext", None)
     return bool(check(index)) if check else None

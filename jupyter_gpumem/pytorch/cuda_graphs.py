@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import logging_our_faults
 from ..interpreter import collector
 from . import allocator, memory_map, runtime
-from .memory_map import MemoryMap
+from .memory_map import MemoryMap, PoolId
 from .patches import Patches
 
 
@@ -30,20 +30,29 @@ class _Captures:
 
     def blocks_in_use(self, blocks: MemoryMap) -> set[int]:
         """The blocks that a live graph may read or write."""
-        if not self._has_seen_all:
-            for graph in collector.instances(runtime.loaded().cuda.CUDAGraph):
-                if graph not in self._graphs and _is_captured(graph):
-                    self._note(graph, blocks)
-            self._has_seen_all = self._patches.are_installed
+        self._catch_up(blocks)
         if allocator.capturing:
             return set(blocks.sizes)
         if not self._any_is_live():
             return set()
         found = {at for at, size in blocks.sizes.items() if self._blocks.get(at) == size}
         for segment in blocks.segments:
-            if segment.in_private_pool:  # a compiled model's outputs are placed anew at each replay
+            if segment.pool:  # a compiled model's outputs are placed anew at each replay
                 found.update(segment.blocks)
         return found
+
+    def pools(self, blocks: MemoryMap) -> list[tuple[PoolId, int]]:
+        """The pool and the `id` of each live graph."""
+        self._catch_up(blocks)
+        return [(pool, id(graph)) for graph in self._graphs if (pool := _pool_of(graph))]
+
+    def _catch_up(self, blocks: MemoryMap) -> None:
+        """Find the graphs whose capture was not seen."""
+        if not self._has_seen_all:
+            for graph in collector.instances(runtime.loaded().cuda.CUDAGraph):
+                if graph not in self._graphs and _pool_of(graph):
+                    self._note(graph, blocks)
+            self._has_seen_all = self._patches.are_installed
 
     def _begin(self, begin: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
         allocator.capturing.add(graph)
@@ -69,15 +78,15 @@ class _Captures:
         self._graphs.add(graph)
 
     def _any_is_live(self) -> bool:
-        return any(_is_captured(graph) for graph in self._graphs)
+        return any(_pool_of(graph) for graph in self._graphs)
 
 
-def _is_captured(graph: Any) -> bool:
+def _pool_of(graph: Any) -> PoolId | None:
     try:
-        runtime.loaded()._C._CUDAGraph.pool(graph)
+        pool: PoolId = runtime.loaded()._C._CUDAGraph.pool(graph)
     except RuntimeError:  # it is new, or has been reset
-        return False
-    return True
+        return None
+    return pool
 
 
 captures = _Captures()

@@ -17,6 +17,8 @@ _SMALL_SEGMENT, _MEDIUM_SEGMENT = 2 * MIB, 20 * MIB  # also the pages of expanda
 _MEDIUM_BLOCK = 10 * MIB  # from here on, a block gets a segment to itself
 _GRAIN = 512
 
+PoolId = tuple[int, int]
+
 
 @dataclass
 class Segment:
@@ -27,12 +29,16 @@ class Segment:
     size: int
     blocks: dict[int, int]  # the live ones' sizes by address, in order
     page: int | None = None  # an expandable segment is released in pages of this size
-    in_private_pool: bool = False  # as of a CUDA graph
+    pool: PoolId | None = None  # a private one, as of a CUDA graph
+
+    @property
+    def unused(self) -> int:
+        return self.size - sum(self.blocks.values())
 
     def releasable(self, dying: Collection[int] = ()) -> int:
         """What `empty_cache()` would give back, with the `dying` blocks gone."""
         live = [address for address in self.blocks if address not in dying]
-        if self.in_private_pool:
+        if self.pool:
             return 0
         if self.page is None:
             return 0 if live else self.size
@@ -66,6 +72,10 @@ class MemoryMap:
     def device_of(self) -> dict[int, int]:
         return {address: each.device for each in self.segments for address in each.blocks}
 
+    @cached_property
+    def pools(self) -> set[PoolId]:
+        return {segment.pool for segment in self.segments if segment.pool}
+
     def bytes_of(self, blocks: Iterable[int]) -> int:
         return sum(self.sizes[address] for address in blocks)
 
@@ -76,7 +86,7 @@ class MemoryMap:
             if device not in (None, segment.device):
                 continue
             unused = segment.size - sum(n for at, n in segment.blocks.items() if at not in dying)
-            if segment.in_private_pool:
+            if segment.pool:
                 pools += unused
             else:
                 released = segment.releasable(dying)
@@ -89,7 +99,7 @@ class MemoryMap:
         """The live blocks of mostly empty segments, each with its share of what is unreleasable."""
         shares: dict[int, int] = {}
         for segment in self.segments:
-            if segment.in_private_pool or segment.size <= _SMALL_SEGMENT or not segment.blocks:
+            if segment.pool or segment.size <= _SMALL_SEGMENT or not segment.blocks:
                 continue
             used = sum(segment.blocks.values())
             unreleasable = segment.size - used - segment.releasable()
@@ -144,7 +154,8 @@ def _parse(snapshot: list[dict[str, Any]]) -> MemoryMap:
         live = [block for block in raw["blocks"] if block["state"] == "active_allocated"]
         sizes = {block["address"]: block["size"] for block in live}
         segment = Segment(raw["device"], raw["address"], raw["total_size"], sizes)
-        segment.in_private_pool = any(raw.get("segment_pool_id", ()))
+        if any(raw.get("segment_pool_id", ())):
+            segment.pool = raw["segment_pool_id"]
         if raw.get("is_expandable"):
             segment.page = _SMALL_SEGMENT if raw["segment_type"] == "small" else _MEDIUM_SEGMENT
         if sizes and max(sizes.values()) >= min(workspace_sizes):
@@ -166,6 +177,11 @@ def _workspace_sizes() -> set[int]:
 
 def block_size(requested: int) -> int:
     return _round_up(requested, _GRAIN)
+
+
+def has_own_segment(size: int) -> bool:
+    """Whether a new segment of this size is for one block, and so tells the size of that."""
+    return size >= _MEDIUM_BLOCK and size != _MEDIUM_SEGMENT
 
 
 def reserved_for(sizes: Collection[int]) -> int:

@@ -3,10 +3,21 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from . import memory_map, runtime
 
-Listener = Callable[[int, dict[int, int]], None]  # a card, and its blocks' sizes by address
+
+class Request(NamedTuple):
+    """The allocation that failed, and the modes of the thread that asked for it."""
+
+    device: int
+    size: int  # of the segment that it needed
+    grad_enabled: bool = False
+    autocast: bool = False
+
+
+Listener = Callable[[Request, dict[int, int]], None]  # with that card's blocks' sizes by address
 _listeners: list[Listener] = []
 
 
@@ -29,9 +40,11 @@ def _attach() -> None:
         runtime.loaded()._C._cuda_attach_out_of_memory_observer(_observe)
 
 
-def _observe(device: int, *sizes: int) -> None:
+def _observe(device: int, size: int, *_: int) -> None:
     with contextlib.suppress(Exception):  # an error of ours would take the place of theirs
+        torch = runtime.loaded()
         for listener in _listeners:
             blocks = memory_map.read()
             on_card = {at: n for at, n in blocks.sizes.items() if blocks.device_of[at] == device}
-            listener(device, on_card)
+            modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
+            listener(Request(device, size, *modes), on_card)

@@ -45,6 +45,7 @@ class TensorReader:
         self.optimizer_type = torch.optim.Optimizer
         self.base = tensor._base.__get__
         self.requires_grad = tensor.requires_grad.__get__
+        self.element_size = tensor.element_size
         self.retains_grad = tensor.retains_grad.__get__
         self._is_cuda = tensor.is_cuda.__get__
         self._grad_fn = tensor.grad_fn.__get__
@@ -119,17 +120,20 @@ class TensorReader:
 
     def visible_bytes(self, tensor: Any) -> int:
         """The size of the tensor's elements, whatever the size of its storage."""
-        return int(self.tensor_type.numel(tensor) * self.tensor_type.element_size(tensor))
+        return int(self.tensor_type.numel(tensor) * self.element_size(tensor))
 
     def summary(self, tensor: Any) -> str:
         dtype = str(self.tensor_type.dtype.__get__(tensor)).removeprefix("torch.")
-        try:
-            return f"{dtype} tensor {list(self.tensor_type.size(tensor))}"
-        except RuntimeError:  # a nested tensor has no one shape
-            return f"{dtype} tensor"
+        return f"{dtype} tensor {list(self.shape(tensor))}"
 
-    def is_half_precision(self, tensor: Any) -> bool:
-        return self.tensor_type.dtype.__get__(tensor) in (self._torch.half, self._torch.bfloat16)
+    def shape(self, tensor: Any) -> tuple[int, ...]:
+        try:
+            return tuple(self.tensor_type.size(tensor))
+        except RuntimeError:  # a nested tensor has no one shape
+            return ()
+
+    def card(self, tensor: Any) -> int | None:
+        return int(self.tensor_type.get_device(tensor)) if self._is_cuda(tensor) else None
 
     def is_ordinary(self, tensor: Any) -> bool:
         """Whether a dense tensor is no more than its storage and layout, so that it can move."""

@@ -3,16 +3,16 @@
 import contextlib
 import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from ..diagnosis.errors.explain import family_of
 from ..errors import GpumemError
-from ..interpreter import collector
 from ..pytorch import allocator, peaks
 from ..units import size
+from . import gradients
 
 _OUT_OF_MEMORY = ("cuda_oom", "hip_oom", "driver_oom", "cublas_init", "cudnn_init")
 _MOST_TRIALS = 16
@@ -49,7 +49,8 @@ def fit_batch(
 
     `step` should do all that a real step does, with the optimizer's step too. It really runs, so
     fit before training, or restore the weights afterwards. The answer has been run, and is at
-    most `wanted`. Gradients that the trials create are removed again.
+    most `wanted`. A smaller one has been run beside a full set of gradients, as a part of an
+    accumulation would be. Gradients that the trials create are removed again.
     """
     for name, value in (("start", start), ("wanted", start if wanted is None else wanted)):
         if isinstance(value, bool) or not isinstance(value, int) or value < 1:
@@ -62,7 +63,7 @@ def fit_batch(
     if allocator.why_no_counters():
         raise GpumemError(f"fit_batch cannot measure: {allocator.why_no_counters()}.")
     search = _Search(step, headroom, progress)
-    with _without_new_gradients():
+    with gradients.set_aside():
         best = search.run(min(start, wanted or start), wanted)
     steps = None if wanted is None else math.ceil(wanted / best)
     if progress:
@@ -75,6 +76,7 @@ class _Search:
     def __init__(self, step: Callable[[int], object], headroom: float, progress: bool) -> None:
         self._step, self._headroom, self._progress = step, headroom, progress
         self.trials: list[Trial] = []
+        self._stand_ins = gradients.StandIns()
         self.peaks: dict[int, dict[int, int]] = {}  # by batch size, then by card
         self._budget: dict[int, float] = {}
         self._resident: dict[int, int] = {}  # what stays allocated between steps
@@ -147,10 +149,10 @@ class _Search:
         )
 
     def _try(self, batch_size: int, accumulating: bool) -> bool:
-        # Accumulated gradients stay through each forward pass, where `zero_grad` would free them.
-        gradients = [each.grad for each in _parameters()] if accumulating else []
-        found = _measure(self._step, batch_size)
-        gradients.clear()
+        before = len(self._stand_ins.trained), allocator.total(allocator.counters()).allocated
+        found = self._run(batch_size, accumulating)
+        if found and self._was_unlike_the_next(*before):
+            found = self._run(batch_size, accumulating)
         if found == {}:
             raise GpumemError("The step allocated nothing on a GPU.")
         self.trials.append(Trial(batch_size, max(found.values()) if found else None))
@@ -164,15 +166,29 @@ class _Search:
         self._resident |= {card: torch.cuda.memory_allocated(card) for card in found}
         return batch_size == 1 or all(peak <= self._budget[card] for card, peak in found.items())
 
+    def _run(self, batch_size: int, accumulating: bool) -> dict[int, int] | None:
+        def step() -> None:
+            with self._stand_ins.in_place() if accumulating else contextlib.nullcontext():
+                self._step(batch_size)
 
-def _measure(step: Callable[[int], object], batch_size: int) -> dict[int, int] | None:
+        return _measure(step)
+
+    def _was_unlike_the_next(self, trained: int, allocated: int) -> bool:
+        """The first run makes the optimizer's state, and shows which gradients there will be. Under
+        `cudnn.benchmark`, the first of each shape takes the largest workspace that fits."""
+        has_grown = allocator.total(allocator.counters()).allocated > allocated
+        is_first = (has_grown and not self.trials) or len(self._stand_ins.trained) > trained
+        return is_first or bool(torch.backends.cudnn.benchmark)
+
+
+def _measure(step: Callable[[], object]) -> dict[int, int] | None:
     """The peak on each card that the step uses, or None if it ran out of memory."""
     gc.collect()
     allocator.empty_cache()
     with peaks.keeper.installed():
         recorder = peaks.PeakRecorder()
         try:
-            step(batch_size)
+            step()
         except RuntimeError as error:
             if family_of(f"{type(error).__name__}: {error}") not in _OUT_OF_MEMORY:
                 raise
@@ -183,25 +199,3 @@ def _measure(step: Callable[[int], object], batch_size: int) -> dict[int, int] |
             if peak > recorder.before_on(card).allocated:
                 found[card] = peak
         return found
-
-
-def _parameters() -> list[torch.nn.Parameter]:
-    found = collector.instances(torch.nn.Parameter)
-    return [each for each in found if type(each) is torch.nn.Parameter and each.is_leaf]
-
-
-@contextlib.contextmanager
-def _without_new_gradients() -> Iterator[None]:
-    # Set aside, so that the trials add nothing to gradients that the user already has.
-    earlier = [(each, each.grad) for each in _parameters() if each.grad is not None]
-    for parameter, _ in earlier:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter in _parameters():
-            parameter.grad = None
-        for parameter, gradient in earlier:
-            parameter.grad = gradient
-        gc.collect()
-        allocator.empty_cache()

@@ -14,6 +14,12 @@ class Text(NamedTuple):
     indented: bool = False
 
 
+class Code(NamedTuple):
+    """Lines to copy and run as they stand."""
+
+    text: str
+
+
 class Table(NamedTuple):
     """Rows, with a style for each column."""
 
@@ -45,7 +51,7 @@ class Plot(NamedTuple):
     caption: str
 
 
-Block = Text | Table | Bar | Plot
+Block = Text | Code | Table | Bar | Plot
 
 
 class Document(NamedTuple):

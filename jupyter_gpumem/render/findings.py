@@ -1,29 +1,43 @@
 """The diagnosis of an error, and of the set-up."""
 
+from collections.abc import Iterator
+
 from ..results.diagnoses import Brief, Checkup, Explanation, Notice
 from ..results.fixes import Wording
-from ..units import MIB, listed, size
-from .document import Block, Document, Table, Text
+from ..units import listed, size
+from .document import Block, Code, Document, Table, Text, cell_name
+from .holders import holder_table
 
-_MOST_ADVICE_IN_BRIEF = 5
-_SPLIT = {
-    "parameters": "parameters",
-    "gradients": "gradients",
-    "optimizer_state": "optimizer state",
-    "leftovers": "leftovers of earlier cells",
-    "activations": "activations and temporaries",
+_MOST_ADVICE_IN_BRIEF, _MOST_REMEDIES_IN_BRIEF = 5, 2
+_MOST_HOLDERS = 8
+_CAUSES = {
+    "tensors": "live tensors",
+    "fragmentation": "fragmentation",
+    "outside_pytorch": "memory held outside PyTorch",
+    "limit": "a limit on this process",
 }
 
 
 def brief(result: Brief, wording: Wording) -> Document:
-    blocks = _diagnosis(result.explanation, wording, _MOST_ADVICE_IN_BRIEF)
-    if len(result.explanation.advice) > _MOST_ADVICE_IN_BRIEF:
+    found = result.explanation
+    most = _MOST_REMEDIES_IN_BRIEF if found.remedies else _MOST_ADVICE_IN_BRIEF
+    blocks = [Text(found.summary, "strong"), *_advice(found, most)]
+    if len(found.remedies or found.advice) > most:
         blocks.append(Text(f"{wording.mention('explain')} has more.", "muted", indented=True))
     return Document(blocks, is_warning=True)
 
 
 def explanation(result: Explanation, wording: Wording) -> Document:
-    blocks = _diagnosis(result, wording, len(result.advice))
+    blocks: list[Block] = [Text(result.summary, "strong"), *_advice(result, len(result.advice))]
+    if result.cell is not None:
+        blocks.insert(0, Text(f"The last GPU error was in {cell_name(result.cell)}.", "muted"))
+    if result.also:
+        blocks.append(
+            Text(f"Also contributing: {listed([_CAUSES[each] for each in result.also])}.")
+        )
+    if result.holders:
+        blocks.append(Text("What held the memory, just after the failure:"))
+        blocks.append(holder_table(result.holders[:_MOST_HOLDERS], None))
     if result.facts:
         rows = [(name, str(n) if name == "device" else size(n)) for name, n in result.facts.items()]
         blocks.append(Table(("text", "number"), rows, ("The message states", "")))
@@ -32,19 +46,14 @@ def explanation(result: Explanation, wording: Wording) -> Document:
     return Document(blocks, is_warning=result.family is not None)
 
 
-def _diagnosis(result: Explanation, wording: Wording, most_advice: int) -> list[Block]:
-    at_least = "at least " if result._at_least else ""
-    lines = []
-    split = result.split or {}
-    if parts := [f"{at_least}{size(n)} {_SPLIT[part]}" for part, n in split.items() if n >= MIB]:
-        lines.append(f"At the failure: {', '.join(parts)}.")
-    lines += [f"- {advice}" for advice in result.advice[:most_advice]]
-    if (result.traceback_holds or 0) >= MIB:
-        lines.append(
-            f"The traceback now holds {at_least}{size(result.traceback_holds)}: "
-            f"run {wording.mention('clean')} before you try again."
-        )
-    return [Text(result.summary, "strong"), *(Text(line, indented=True) for line in lines)]
+def _advice(result: Explanation, most: int) -> Iterator[Block]:
+    if not result.remedies:
+        yield from (Text(f"- {each}", indented=True) for each in result.advice[:most])
+    yield from (Text(each, indented=True) for each in result._findings)
+    for number, remedy in enumerate(result.remedies[:most], start=1):
+        yield Text(f"{number}. {remedy.text}", indented=True)
+        if remedy.code:
+            yield Code(remedy.code)
 
 
 def checkup(result: Checkup, _: Wording) -> Document:

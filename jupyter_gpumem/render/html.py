@@ -7,7 +7,7 @@ import re
 from html import escape
 
 from ..units import size
-from .document import Bar, Block, Document, Plot, Table, Text, thinned
+from .document import Bar, Block, Code, Document, Plot, Table, Text, thinned
 from .text import printable
 
 _COLOURS = {
@@ -49,6 +49,10 @@ def _block(block: Block) -> str:
         words = _IN_BACKTICKS.sub(lambda found: _code(found[1]), _safe(block.text))
         margin = "margin-left:12px" if block.indented else ""
         return f'<div style="white-space:pre-wrap;{_TONES[block.tone]}{margin}">{words}</div>'
+    if isinstance(block, Code):
+        lines = "\n".join(_safe(line) for line in block.text.split("\n"))
+        style = f"{_CODE};padding:4px 8px;margin:2px 0 4px 28px;width:fit-content;max-width:90%"
+        return f'<pre style="{style};white-space:pre-wrap">{lines}</pre>'
     if isinstance(block, Table):
         rows = []
         for row in block.rows:

@@ -33,6 +33,8 @@ def _changes(result: Reclaimed) -> Iterator[Text]:
 
 
 def _outcome(result: Reclaimed) -> str:
+    if result.freed is None and result.allocated_freed:
+        return f"Would free {size(result.allocated_freed)} of tensors, and perhaps a private pool."
     if result.freed is None:
         return "How much that frees cannot be told here."
     card = f"the card {'would get' if result.dry_run else 'got'} back {size(result.freed)}."
@@ -46,6 +48,8 @@ def _rest(result: Reclaimed, wording: Wording) -> Iterator[Text]:
     if result.still_held_by:
         names = listed([f"`{each.path}` ({size(each.bytes)})" for each in result.still_held_by])
         yield Text(f"Still held by {names}: {wording.mention('why')} has the fix.")
+    if result._pinned_freed >= MIB:
+        yield Text(f"The host got back {size(result._pinned_freed)} of pinned RAM.")
     yield from (Text(note, "muted") for note in result._notes)
     if (result.allocated_freed or 0) - (result.freed or 0) > 32 * MIB:
         yield Text("The rest stays as cache, in segments that live tensors pin.", "muted")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ..units import size
-from .document import Bar, Block, Document, Plot, Table, Text, thinned
+from .document import Bar, Block, Code, Document, Plot, Table, Text, thinned
 
 _WIDTH = 60
 _LEVELS = " ▁▂▃▄▅▆▇█"
@@ -34,6 +34,8 @@ def render(document: Document) -> str:
 def _lines(block: Block) -> Iterator[str]:
     if isinstance(block, Text):
         yield ("  " if block.indented else "") + printable(block.text)
+    elif isinstance(block, Code):
+        yield from (f"     {printable(line)}" for line in block.text.split("\n"))
     elif isinstance(block, Table):
         yield from _table(block)
     elif isinstance(block, Bar):

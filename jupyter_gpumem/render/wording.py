@@ -1,6 +1,7 @@
 """How a command is written in a notebook, in a script and in a terminal."""
 
 from ..results.fixes import Fix
+from ..units import listed
 
 _IN_THE_TERMINAL = ("", "processes", "kill", "explain", "doctor", "pick")
 
@@ -8,6 +9,11 @@ _IN_THE_TERMINAL = ("", "processes", "kill", "explain", "doctor", "pick")
 class _Magics:
     def mention(self, verb: str, *targets: str | int) -> str:
         return f"`{self._command(verb, targets)}`"
+
+    def in_a_sentence(self, fix: Fix) -> str:
+        steps = [f"`{each}`" for each in fix.statements]
+        steps += [self.mention(verb, *targets) for verb, targets in fix.commands]
+        return listed(steps, len(steps))
 
     def code(self, fix: Fix) -> str:
         return "\n".join([*fix.statements, *(self._command(*each) for each in fix.commands)])

@@ -37,6 +37,7 @@ class Reclaimed:
     left: tuple[Left, ...] = ()
     _variables: tuple[str, ...] = field(default=(), repr=False)  # those named, and then
     _aliases: tuple[str, ...] = field(default=(), repr=False)  # others that have the same tensors
+    _pinned_freed: int = field(default=0, repr=False)  # of the host's RAM
     _notes: tuple[str, ...] = field(default=(), repr=False)
 
 

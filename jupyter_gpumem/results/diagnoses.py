@@ -13,6 +13,7 @@ class Remedy:
 
     saves: int
     text: str
+    code: str | None = None  # a cell to run as it stands; None if the user's code must change
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Explanation:
     split: dict[str, int] | None = None
     remedies: tuple[Remedy, ...] = ()
     traceback_holds: int | None = None
-    _at_least: bool = field(default=False, repr=False)  # the search ran out of time
+    holders: tuple[Holder, ...] = ()
+    cell: int | None = None
+    _findings: tuple[str, ...] = field(default=(), repr=False)  # shown above the remedies
 
 
 @dataclass(frozen=True)

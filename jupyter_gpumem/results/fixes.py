@@ -4,10 +4,13 @@ from typing import NamedTuple, Protocol
 
 
 class Command(NamedTuple):
-    """One of our commands, and the variables that it acts on."""
+    """One of our commands, and the variables or paths that it acts on."""
 
     verb: str
-    targets: tuple[str, ...] = ()
+    targets: tuple[str | int, ...] = ()
+
+
+CLEAN = Command("clean")
 
 
 class Fix(NamedTuple):
@@ -26,6 +29,9 @@ class Wording(Protocol):
 
     def mention(self, verb: str, *targets: str | int) -> str:
         """A command for use in a sentence, between backticks."""
+
+    def in_a_sentence(self, fix: Fix) -> str:
+        """Each step between backticks."""
 
     def code(self, fix: Fix) -> str:
         """Code to run as it stands."""

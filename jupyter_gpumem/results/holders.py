@@ -5,12 +5,22 @@ from typing import Literal
 
 from .fixes import Fix
 
-Reason = Literal["cublas", "autograd_cycle", "native", "not_searched"]
+Reason = Literal["cublas", "autocast", "autograd_cycle", "native", "not_searched"]
+UnreleasableReason = Literal["compiled", "cuda_graph", "mem_pool", "unowned_pool", "fragmentation"]
 
 # The roles of a holder's bytes, which are the keys of its `parts`.
 PARAMETERS, GRADIENTS, OPTIMIZER_STATE = "parameters", "gradients", "optimizer_state"
 GRAPH, TENSORS = "graph", "tensors"
 MODEL_ROLES = (PARAMETERS, GRADIENTS, OPTIMIZER_STATE)
+
+
+@dataclass(frozen=True)
+class Content:
+    """A part of a holder. In its path, `[*]` stands for every item or layer."""
+
+    path: str
+    bytes: int
+    description: str
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,10 @@ class Holder:
     deleted: str | None = None  # the variable that it was under, if that is gone
     parts: dict[str, int] = field(default_factory=dict)
     pins: int = 0  # unused cache that its blocks make unreleasable
+    contents: tuple[Content, ...] = ()  # of one that was asked for by name
     _fix: Fix | None = field(default=None, repr=False)
+    _root: str = field(default="", repr=False)  # the label that its path starts with
+    _just_deleted: bool = field(default=False, repr=False)
     _compactable: str | None = field(default=None, repr=False)  # a variable that `compact` unpins
     _in_traceback: bool = field(default=False, repr=False)
     _at_least: bool = field(default=False, repr=False)  # the search ran out of time
@@ -47,7 +60,23 @@ class Unexplained:
     origin: int | None
     before_tracking: bool
     description: str
-    fix: str
+    fix: str  # empty where no step is worth its cost
+    advice: str = ""
+    _ends_the_kernel: bool = field(default=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Unreleasable:
+    """Memory that no tensor uses, and that `empty_cache()` does not give back."""
+
+    reason: UnreleasableReason
+    device: int
+    bytes: int
+    held_by: tuple[str, ...]
+    description: str
+    fix: str | None
+    advice: str
+    _fix: Fix | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -58,4 +87,5 @@ class Holders:
     unexplained: int = 0
     unexplained_parts: tuple[Unexplained, ...] = ()
     complete: bool = True
+    unreleasable: tuple[Unreleasable, ...] = ()
     _name: str | None = field(default=None, repr=False)

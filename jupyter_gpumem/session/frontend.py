@@ -1,5 +1,6 @@
 """What a session needs from the place where it runs."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from ..heap.roots import RootProvider
@@ -25,6 +26,9 @@ class Frontend(Protocol):
 
     @property
     def settings(self) -> Settings: ...
+
+    def cells(self) -> Sequence[str]:
+        """The code of each cell that has been run, by its count."""
 
     def show(self, result: object, as_json: bool = False) -> None:
         """Put a result before the user. The sampler's thread may call this."""

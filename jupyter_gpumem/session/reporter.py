@@ -44,6 +44,8 @@ class Reporter:
     def close(self) -> None:
         if self._span.tracer:
             self._span.tracer.stop()
+        if self._span.failure:
+            self._span.failure.close()
         with self._lock:
             self._is_open = False
 
@@ -131,7 +133,7 @@ class Reporter:
         if reason := memory_map.why_no_map():
             span.notes.append(f"What it left behind is unknown: {reason}.")
         elif cell.devices:
-            (found,) = finder.find_among(lambda _, origin: origin == cell.count)
+            found = finder.find_among(lambda _, origin: origin == cell.count)
             left_behind = found.holders
             if not found.complete:
                 span.notes.append(f"{self._frontend.wording.mention('why')} searches further.")

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import ClassVar
 
-from ..diagnosis.errors.diagnoser import Diagnoser
+from ..diagnosis.diagnoser import Diagnoser
 from ..diagnosis.notices import Notices
 from ..diagnosis.warnings.warner import Warner
 from ..errors import logging_our_faults
@@ -20,10 +20,11 @@ from ..results.cells import Cell, CellDevice
 from ..system import nvml_thread, own_process
 from ..system.nvml import Reading
 from ..tracking import own_account
+from ..tracking.failure import Failure
 from ..tracking.free_memory import FreeMemory
 from ..tracking.origins import BEFORE_TRACKING, Origins
 from ..tracking.sampler import Sampler
-from ..tracking.span import Failure, Span
+from ..tracking.span import Span
 from ..units import MIB
 from .frontend import Frontend
 from .reporter import Reporter
@@ -47,8 +48,8 @@ class Session:
         self.changes = 0  # how often those have moved
         self.origins = Origins(lambda: frontend.roots.namespace, self._running_count)
         self.finder = HolderFinder(frontend.roots, self.origins, frontend.wording)
-        self.diagnoser = Diagnoser(frontend.roots, self.finder, frontend.wording)
-        self.warner = Warner(self.finder, frontend.wording)
+        self.diagnoser = Diagnoser(frontend.roots, frontend.cells, self.finder, frontend.wording)
+        self.warner = Warner(frontend.roots, self.finder, frontend.wording)
         self.notices = Notices()
         self._free_memory = FreeMemory()
         self._open: dict[Span, Reporter] = {}  # oldest first
@@ -84,6 +85,7 @@ class Session:
             self._note_levels(span.peaks.before, self._running_count())
         self.origins.catch_up()
         self.origins.before_cell(source)
+        self.warner.deletions.before_cell(source)
         self._open[span] = Reporter(span, self.frontend, self.warner)
         self._sampler.reschedule()
         return span
@@ -137,7 +139,7 @@ class Session:
         error: BaseException | None,
     ) -> None:
         with logging_our_faults():
-            if error is not None and (found := self.diagnoser.diagnose(error, span.failure)):
+            if error is not None and (found := self.diagnoser.diagnose(error, span)):
                 reporter.show_diagnosis(found)
         reporter.show_footer(devices, lambda: self._free_memory.by_card(self.levels))
         if runtime.loaded() and not span.prints_json and (notice := self.notices.news()):
@@ -186,12 +188,11 @@ class Session:
         self.notices.note(reading)
         own_account.entry.note_strangers(reading)
 
-    def _note_failure(self, device: int, sizes: dict[int, int]) -> None:
+    def _note_failure(self, request: oom.Request, sizes: dict[int, int]) -> None:
         """Autograd's threads serve every span, so a failure on one of those may be any span's."""
-        failure = Failure(device, sizes, self.origins.on_record(sizes))
         own = [span for span in self.spans if span.thread == threading.get_ident()]
         for span in own or self.spans:
-            span.failure = failure
+            span.note_failure(Failure(request, sizes, self.origins.on_record(sizes)))
 
     def _next_tick(self) -> float:
         if self.origins.is_behind:

@@ -3,7 +3,6 @@
 import contextvars
 import threading
 import time
-from typing import NamedTuple
 
 from ..pytorch import allocator
 from ..pytorch.allocator import Counters
@@ -12,18 +11,11 @@ from ..pytorch.parallel import Replication
 from ..pytorch.peaks import PeakRecorder
 from ..results.cells import CellDevice, CellWarning
 from ..system import host_memory
+from .failure import Failure
 from .lines import LineTracer
 from .timeline import Timeline
 
 _LONGEST_TITLE = 36
-
-
-class Failure(NamedTuple):
-    """One card's blocks at the moment of an out-of-memory error."""
-
-    device: int
-    sizes: dict[int, int]
-    earlier: set[int]  # those from before the span
 
 
 class Span:
@@ -53,6 +45,12 @@ class Span:
             if line and not line.startswith("%%"):
                 return line if len(line) <= _LONGEST_TITLE else line[: _LONGEST_TITLE - 1] + "…"
         return ""
+
+    def note_failure(self, failure: Failure) -> None:
+        """Only the last counts: the code may have caught the others."""
+        if self.failure:
+            self.failure.close()
+        self.failure = failure
 
     def host_delta(self) -> int | None:
         now = host_memory.used()

@@ -66,6 +66,57 @@ def test_it_leads_with_what_keeps_the_deleted_model(kernel):
     assert "optimizer" in first and "deleted model" in first and "data" in second
 
 
+TRAINED = """
+model = nn.Sequential(nn.Linear(2048, 2048), nn.Linear(2048, 2048)).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+model(torch.ones(8, 2048, device="cuda")).sum().backward(); optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("made", "deletion", "holder"),
+    [
+        (TRAINED, "del model", "optimizer"),
+        (TRAINED, "model = None", "optimizer"),
+        (TRAINED, "for name in ['model']: globals().pop(name)", "optimizer"),
+        ("pass", TRAINED + "del model", "optimizer"),
+        ("pass", "x = mib(30); kept = [x]; del x", "kept"),
+        ("x = mib(30); best = x", "del best", "x"),
+        ("runs = {'a': mib(30), 'b': 1}; x = runs['a']", "del runs['a']", "x"),
+        (
+            "import argparse; job = argparse.Namespace(data=mib(30)); queue = [job]",
+            "del job",
+            "queue",
+        ),
+    ],
+)
+def test_what_was_just_deleted_draws_it_whatever_the_call_freed(kernel, made, deletion, holder):
+    kernel.run(made)
+    (warning,) = warnings_in(kernel.run(f"{deletion}\nmib(900); torch.cuda.empty_cache()"))
+    assert "not the deleted" in warning and f"  {holder}" in warning.splitlines()[1]
+    assert not warnings_in(kernel.run("mib(900); torch.cuda.empty_cache()"))
+
+
+@pytest.mark.parametrize(
+    ("made", "deletion"),
+    [
+        (TRAINED, "del model, optimizer; gc.collect()"),
+        (TRAINED, "del optimizer; gc.collect()"),
+        (TRAINED + "state = model.state_dict()", "del state"),
+        ("data = mib(300); batch = data[:2**25]", "del batch"),
+        (TRAINED + "out = model(torch.ones(9000, 2048, device='cuda'))", "del out"),
+        (
+            "pass",
+            TRAINED
+            + "import copy; twin = copy.deepcopy(model); del model, optimizer; gc.collect()",
+        ),
+    ],
+)
+def test_a_deletion_that_worked_draws_none(kernel, made, deletion):
+    kernel.run(made)
+    assert not warnings_in(kernel.run(f"{deletion}\nmib(900); torch.cuda.empty_cache()"))
+
+
 def test_it_has_at_most_ten_lines(kernel):
     kernel.run("\n".join(f"v{i} = mib(30)" for i in range(20)))
     (warning,) = warnings_in(kernel.run("torch.cuda.empty_cache()"))
@@ -84,7 +135,8 @@ def test_fragmentation_and_its_next_step(kernel):
 def test_graph_pools(kernel):
     kernel.run("graph = torch.cuda.CUDAGraph()\nwith torch.cuda.graph(graph): mib(400).add_(1)")
     (warning,) = warnings_in(kernel.run("torch.cuda.empty_cache()"))
-    assert "400 MiB is in the private pools of CUDA graphs" in warning
+    assert "400 MiB is in the private pool of the CUDA graph `graph`" in warning
+    assert "`graph.reset()`" in warning
 
 
 def test_only_the_context_is_left(kernel):

@@ -41,8 +41,12 @@ def test_the_split_is_from_the_moment_of_failure(kernel):
                      "activations": pytest.approx(9 * activation, abs=70 if REAL else 20)}  # fmt: skip
     saves = [each["saves"] for each in found["remedies"]]
     advice = " ".join(found["advice"])
-    assert saves == sorted(saves, reverse=True) and leftover * MIB in saves
-    assert "half the batch" in advice and "checkpoint" in advice and "no_grad" not in advice
+    assert leftover * MIB in saves and found["holders"][0]["bytes"] > 0
+    assert (
+        "fit_batch(step" in found["advice"][0]
+        and "checkpoint" in advice
+        and "no_grad" not in advice
+    )
 
 
 def test_eval_mode_with_a_graph_and_what_the_traceback_holds(kernel):
@@ -53,8 +57,9 @@ def test_eval_mode_with_a_graph_and_what_the_traceback_holds(kernel):
     assert "no_grad" in " ".join(found["advice"][: 2 if REAL else 1])
     assert "The traceback now holds" in output.shown[0]
     assert "checkpoint" not in " ".join(found["advice"])
+    workspaces = kernel.json("why")["unexplained"]
     assert (
-        kernel.json("clean")["allocated_freed"]
+        kernel.json("clean")["allocated_freed"] - workspaces
         == found["traceback_holds"]
         > (scaled(4000) if REAL else 5000) * MIB
     )
@@ -73,7 +78,7 @@ def test_eval_mode_with_a_graph_and_what_the_traceback_holds(kernel):
 def test_no_batch_size_helps_where_the_weights_do_not_fit(kernel, cell):
     _, found = fail(kernel, cell)
     assert "no batch size will help" in found["advice"][0]
-    assert "half the batch" not in " ".join(found["advice"])
+    assert "fit_batch" not in " ".join(found["advice"])
 
 
 @pytest.mark.parametrize(
@@ -118,6 +123,69 @@ def test_a_neighbour_a_freer_card_and_a_limit(machine):
         kernel, "torch.cuda.set_per_process_memory_fraction(0.1, 1); mib(scaled(3000), card=1)"
     )
     assert found["cause"] == "limit"
+
+
+def test_explain_says_which_cell_it_speaks_of(kernel):
+    failed = kernel.run("mib(10**7)", check=False)
+    kernel.run("1 / 0", check=False)
+    assert kernel.json("explain")["cell"] == failed.count
+    assert f"In[{failed.count}]" in kernel.run("%gpumem explain").text.splitlines()[0]
+    assert kernel.run("x = 1").shown == []
+
+
+def test_an_error_that_is_being_handled_is_diagnosed_in_full(kernel):
+    kernel.run("old = mib(scaled(5000))")
+    kernel.run("""
+        import jupyter_gpumem
+        try: mib(scaled(5000))
+        except torch.OutOfMemoryError: found = jupyter_gpumem.explain()
+    """)
+    assert "offload old" in kernel.value("found.remedies[0].code")
+    assert kernel.value("[each for each in gc.callbacks if 'Failure' in repr(each)]") == []
+
+
+def test_a_second_try_does_not_blame_the_first_ones_traceback(kernel):
+    kernel.run(DEEP)
+    cell = "step(scaled(200_000))"
+    for _ in range(2):
+        _, found = fail(kernel, cell)
+        assert "fit_batch" in found["remedies"][0]["text"]
+    assert "the traceback of the error before" in found["summary"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "def score(): return other.sum()\nx = mib(scaled(4000)); score()",
+        "x = mib(scaled(4000))\nif False: other = None\nprint(other)",
+        "x = mib(scaled(4000))\n%time other.sum()",
+        "x = mib(scaled(4000)); other = other[:1]",
+        "x = mib(scaled(4000)); globals()['other'].sum()",
+        "class Judge:\n    @torch.no_grad()\n    def __call__(self): return other\njudge = Judge()\nx = mib(scaled(4000)); judge()",
+    ],
+)
+def test_no_remedy_takes_what_the_cell_goes_on_to_use(kernel, use):
+    kernel.run("other = mib(scaled(4000))")
+    _, found = fail(kernel, use)
+    assert "other" not in " ".join(each["code"] or each["text"] for each in found["remedies"])
+
+
+def test_a_diagnosis_keeps_nothing_alive_and_runs_no_code(kernel):
+    kernel.run("""
+        calls = []
+        class Watchful(nn.Linear):
+            def __getattr__(self, name):
+                if "gpumem" in sys._getframe(1).f_code.co_filename: calls.append(name)
+                return super().__getattr__(name)
+        def run():
+            model, kept = Watchful(1024, 1024).cuda(), []
+            while True: kept.append(model(rows(200)).detach())
+        gc.disable()
+    """)
+    output, _ = fail(kernel, "run()")
+    assert "`kept`" in output.text and kernel.value("calls") == []
+    kernel.run("%gpumem clean")
+    assert kernel.allocated() == 0
 
 
 def test_a_pasted_error_is_not_expanded_or_run(kernel):

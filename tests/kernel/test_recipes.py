@@ -50,6 +50,40 @@ def test_fit_batch_leaves_no_gradients_and_passes_errors_on(kernel):
         )
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        "backward(n); optimizer.step(); optimizer.zero_grad()",
+        "optimizer.zero_grad(); backward(n); optimizer.step()",
+        "backward(n); optimizer.step(); optimizer.zero_grad(set_to_none=False)",
+    ],
+)
+def test_the_accumulation_that_it_prescribes_runs_and_wastes_little(kernel, step):
+    kernel.run(f"""
+        model = nn.Sequential(*[nn.Linear(4096, 4096, device="cuda") for _ in range(scaled(16))])
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        def backward(n): model(torch.empty(n, 256, 4096, device="cuda")).sum().backward()
+        def step(n): {step}
+    """)
+    size, _, _ = fit(kernel, "step, 1000")
+    kernel.run(f"for part in range(3): backward({size})\noptimizer.step()")
+    assert "OutOfMemory" in kernel.run(f"backward({int(size * 1.25)})", check=False).error
+
+
+@pytest.mark.simulated
+def test_fit_batch_is_not_fooled_by_cudnns_search(machine):
+    kernel = machine.kernel(SIMGPU_CUDNN_FFT_MIB=3000)
+    kernel.run("""
+        net = nn.Conv2d(16, 16, 3, padding=1).cuda()
+        def step(n): net(torch.empty(n, 16, 256, 256, device="cuda")).sum().backward()
+    """)
+    plain = fit(kernel, "step")[0]
+    kernel.run("torch.backends.cudnn.benchmark = True; step(3)")
+    assert kernel.last_cell()["devices"][0]["peak"] > 3000 * MIB
+    assert fit(kernel, "step")[0] == pytest.approx(plain, rel=0.03)
+    assert kernel.value("fit.trials[0].peak") < 100 * MIB
+
+
 PARALLEL = """
 import jupyter_gpumem
 def train(wrap, outputs):

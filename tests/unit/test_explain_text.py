@@ -4,6 +4,7 @@ import io
 import json
 import textwrap
 import tracemalloc
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -92,6 +93,26 @@ def test_a_failure_while_moving_the_model(frames, loading):
     assert any("smaller batch" in line for line in found.advice) is not loading
 
 
+SUMMARY = """
+|                  PyTorch CUDA memory summary, device ID 0                 |
+|            CUDA OOMs: 2            |        cudaMalloc retries: 3         |
+| Allocated memory      |   6144 MiB |   7000 MiB |  90000 MiB |  83856 MiB |
+|       from large pool |   6000 MiB |   6900 MiB |  80000 MiB |  74000 MiB |
+| GPU reserved memory   |  10240 MiB |  10240 MiB |  12000 MiB |   1760 MiB |
+| Non-releasable memory |   3072 MiB |   3100 MiB |  50000 MiB |  46928 MiB |
+"""
+SMI = """
+| NVIDIA-SMI 570.86.10              Driver Version: 570.86.10      CUDA Version: 12.8     |
+|   0  NVIDIA A10                     Off |   00000000:01:00.0 Off |                    0 |
+|  0%   31C    P8              9W /  150W |       4MiB /  23028MiB |      0%      Default |
+|   1  NVIDIA A10                     Off |   00000000:02:00.0 Off |                    0 |
+|  0%   55C    P0             61W /  150W |   20480MiB /  23028MiB |      0%      Default |
+| Processes:                                                                              |
+|  GPU   GI   CI              PID   Type   Process name                        GPU Memory |
+|    0   N/A  N/A             990      G   /usr/lib/xorg/Xorg                        4MiB |
+|    1   N/A  N/A           41002      C   /opt/env/bin/python3.11               12288MiB |
+|    1   N/A  N/A           41777      C   python                                 2048MiB |
+"""
 OTHERS = {
     "hip_oom": MESSAGE.replace("CUDA", "HIP"),
     "xpu_oom": older(2, 16, 13, 0.5, 14).replace("CUDA", "XPU"),
@@ -116,15 +137,111 @@ OTHERS = {
     "device_busy": "CUDA error: CUDA-capable device(s) is/are busy or unavailable",
     "no_device": "RuntimeError: Found no NVIDIA driver on your system.",
     "shm_full": "DataLoader worker (pid 7) is killed by signal: Bus error.",
+    "vllm_oom": "ValueError: No available memory for the cache blocks. Try increasing it.",
+    "llama_cpp_oom": "llama_model_load: error loading model: unable to allocate CUDA0 buffer",
+    "onnx_oom": "[ONNXRuntimeError] : 6 : bfc_arena.cc:376 Failed to allocate memory for requested buffer of size 4096",
+    "rapids_oom": "MemoryError: std::bad_alloc: out_of_memory: RMM failure at: pool.hpp:1: Maximum pool size exceeded",
+    "device_map_oom": "ValueError: You are trying to offload the whole model to the disk.",
+    "kernel_resources": "OutOfResources: out of resource: shared memory, Required: 204800, Hardware limit: 102400.",
+    "gpu_oom": "vk::Device::allocateMemory: ErrorOutOfDeviceMemory",
+    "memory_summary": SUMMARY,
+    "nvidia_smi": "| N/A   40C    P0    28W /  70W |  9000MiB / 15360MiB |      0%      Default |",
     "host_oom": "DefaultCPUAllocator: can't allocate memory: you tried to allocate 640 bytes.",
 }
 
 
-@pytest.mark.parametrize("family", [each.name for each in FAMILIES if each.name != "cuda_oom"])
+@pytest.mark.parametrize("family", sorted({each.name for each in FAMILIES} - {"cuda_oom"}))
 def test_every_other_family(family):
     found = explain(OTHERS[family])
     assert found.family == family and found.advice
-    assert explain(textwrap.fill(OTHERS[family], 17)).family == family
+    if "|" not in OTHERS[family]:
+        assert explain(textwrap.fill(OTHERS[family], 17)).family == family
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (SUMMARY, ["6.00 GiB of the 10.0 GiB", "3.00 GiB is fragmented", "2 out-of-memory errors", "give back 1.00 GiB"]),
+        (SMI, ["Card 1", "pid 41002 (12.0 GiB) and pid 41777 (2.00 GiB)", "6.00 GiB of that has no listed"]),
+        (SMI.replace("20480", " 1000") + SMI, ["Card 1, the fullest, has 20.0 GiB"]),
+        ("Free memory on device cuda:0 (6.0/24.0 GiB) on startup is less than desired GPU memory utilization (0.85, 20.4 GiB).",
+         ["18.0 GiB of its 24.0 GiB", "under 0.25"]),
+        ("(3.5 GiB KV cache is needed, which is larger than the available KV cache memory (1.0 GiB). Based on "
+         "the available memory, the estimated maximum model length is 9360. Try", ["`max_model_len` to 9360"]),
+        ("ggml_backend_cuda_buffer_type_alloc_buffer: allocating 2048.00 MiB on device 1: cudaMalloc failed: "
+         "out of memory\nggml_gallocr_reserve_n: failed to allocate CUDA1 buffer", ["GPU 1", "2.00 GiB", "n_ubatch"]),
+        ("ggml_backend_cuda_buffer_type_alloc_buffer: allocating 9216.00 MiB on device 0: cudaMalloc failed: "
+         "out of memory\nllama_model_load: error", ["for the weights", "n_gpu_layers"]),
+        ("NCCL WARN Cuda failure 2 'out of memory'", ["NCCL", "headroom"]),
+        (OTHERS["kernel_resources"], ["200 KiB", "freeing memory does nothing", "num_stages"]),
+    ],
+)  # fmt: skip
+def test_what_other_programs_print_is_read(text, words):
+    found = explain(text)
+    said = " ".join([found.summary, *found.advice])
+    assert [word for word in words if word not in said] == [], said
+    assert found.other_families == ()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[TRT] [E] 1: [defaultAllocator.cpp::allocate::20] Error Code 1: Cuda Runtime (out of memory)",
+        "paddle: Out of memory error on GPU 0. Cannot allocate 1.2GB memory on GPU 0",
+        "XGBoostError: Memory allocation error on worker 0: CUDA malloc failure",
+        "RuntimeError: HIP error: out of memory",
+        "Blender: System is out of GPU memory",
+        "clEnqueueNDRangeKernel failed: CL_MEM_OBJECT_ALLOCATION_FAILURE (OpenCL)",
+        "Error: not enough VRAM to load this model",
+        "torch.cuda.OutOfMemoryError",
+    ],
+)
+def test_any_plain_report_of_a_full_gpu_gets_an_answer(text):
+    assert explain(text).family == "gpu_oom"
+
+
+@pytest.mark.parametrize(
+    ("make", "setting", "tool"),
+    [("HIP", "PYTORCH_HIP_ALLOC_CONF", "rocm-smi"), ("XPU", "PYTORCH_ALLOC_CONF", "xpu-smi")],
+)
+def test_other_makes_get_their_own_settings(make, setting, tool):
+    messages = [MESSAGE, newer(1, 24, 3, 0.5, 4), newer(2, 24, 7, 15, 7.5, "8.00 GiB allowed; ")]
+    advice = " ".join(
+        line for each in messages for line in explain(each.replace("CUDA", make)).advice
+    )
+    assert setting in advice and tool in advice and "CUDA" not in advice
+    assert ("torch.xpu.set_per" in advice) == (make == "XPU")
+
+
+@pytest.mark.parametrize(
+    ("numbers", "cause", "also"),
+    [
+        ((0.5, 12, 10, 0.25, 11), "fragmentation", ("tensors",)),
+        ((1.5, 12, 10, 0.25, 11), "tensors", ("fragmentation",)),
+        ((1, 24, 10, 0.5, 13), "outside_pytorch", ("fragmentation", "tensors")),
+        ((1, 24, 10, 0.5, 19), "fragmentation", ("outside_pytorch", "tensors")),
+        ((12, 24, 16, 2, 18), "tensors", ("outside_pytorch", "fragmentation")),
+    ],
+)
+def test_the_cause_is_what_would_leave_most_room(numbers, cause, also):
+    found = explain(older(*numbers))
+    assert (found.cause, found.also) == (cause, also)
+
+
+@given(st.integers(1, 2000), st.integers(0, 4000), st.integers(0, 4000), st.integers(1, 600))
+def test_no_cause_drops_out_of_sight_at_a_threshold(asked, unused, outside, more):
+    """If more goes to the cache, fragmentation stays the cause; and what would suffice is named."""
+
+    def judged(unused):
+        reserved = 12_000 - 300 - outside
+        found = explain(
+            older(*(n / 1024 for n in (asked + 30, 12_000, reserved - unused, 0, reserved)))
+        )
+        return found.cause, found.also
+
+    cause, also = judged(unused)
+    assert cause != "fragmentation" or judged(unused + more)[0] == "fragmentation"
+    assert unused < max(260, asked + 50) or "fragmentation" in (cause, *also)
 
 
 @pytest.mark.parametrize(
@@ -134,6 +251,8 @@ def test_every_other_family(family):
         "Input type (torch.cuda.HalfTensor) and weight type (torch.cuda.FloatTensor) should be",
         "KeyError: 'cuda'",
         "try:\n  f()\nexcept MemoryError:\n  pass\nNameError: name 'f' is not defined",
+        "ValueError: invalid device id for the door sensor",
+        "try:\n  f()\nexcept torch.cuda.OutOfMemoryError as error:\n  pass\nNameError: name 'f'",
         "sqlite3.OperationalError: out of memory",
     ],
 )
@@ -218,6 +337,22 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         stream.read = None
         with pytest.raises(GpumemError, match="over 512 MiB"):
             log_text.read(stream)
+
+
+def test_text_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(log_text, "_LARGEST", len(MESSAGE) - 1)
+    with pytest.raises(GpumemError, match="Give the end of it"):
+        explain(MESSAGE)
+
+
+def test_a_run_of_combining_marks_is_never_normalised_whole(monkeypatch):
+    """That sorts them, in quadratic time."""
+    lengths, normalize = set(), unicodedata.normalize
+    monkeypatch.setattr(
+        unicodedata, "normalize", lambda f, s: lengths.add(len(s)) or normalize(f, s)
+    )
+    assert explain("a" + "\u0301\u0316" * 5000 + MESSAGE).cause == "fragmentation"
+    assert lengths == {1}
 
 
 def test_from_a_file_and_from_standard_input(machine):

@@ -52,8 +52,8 @@ def test_what_no_root_reaches_is_garbage_or_stuck():
     graph, _ = graph_of({}, edges, {5: 101, 3: 102, 6: 103}, native=[(4, 3), (2, 6)])
     graph.root_the_unreachable()
     (stuck,) = graph.roots_from(Source.AUTOGRAD_CYCLE)
-    assert graph.blocks_under([stuck]) == {102}
-    assert freed_by_deleting(graph) == graph.blocks_under([graph.garbage]) == {101, 103}
+    assert graph.blocks_under([id(stuck)]) == {102}
+    assert freed_by_deleting(graph) == graph.blocks_under([id(graph.garbage)]) == {101, 103}
 
 
 NODES = st.integers(1, 9)

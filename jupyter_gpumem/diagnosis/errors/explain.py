@@ -1,7 +1,7 @@
 """From error text to its family, facts, cause and advice. Needs no GPU and no PyTorch."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,12 +9,13 @@ from ...errors import GpumemError
 from ...results.diagnoses import Explanation
 from ...results.fixes import Wording
 from . import facts as reading
-from . import log_text, oom_cause
-from .facts import Facts
-from .families import FAMILIES, Family, squeeze
+from . import log_text, oom_cause, vendors
+from .engines import ENGINES
+from .families import FAMILIES, GENERAL
+from .family import Facts, Family, squeeze
 
 PYTORCH_OOM = ("cuda_oom", "hip_oom", "xpu_oom")
-_STATES_A_REQUEST = ("mps_oom", "cupy_oom", "jax_oom", "host_oom")
+_STATES_A_REQUEST = ("mps_oom", "cupy_oom", "jax_oom", "host_oom", "gpu_oom")
 _NAMES_ANOTHER_DEVICE = squeeze(r"(?:hip|xpu) out of memory|mps backend out of memory")
 _LOADING = squeeze(
     r"in_apply|_apply\(self|self\._apply\(|in(?:\w{1,40}\.)?(?:from_pretrained|load_state_dict)"
@@ -22,7 +23,8 @@ _LOADING = squeeze(
     r"[\w.]{0,40}:?$"
 )
 _TRACEBACK = "traceback(mostrecentcalllast)"
-_CONTEXT = 6000
+_CONTEXT, _NEAR = 6000, 250  # characters, squeezed
+_LONGEST_TABLE = 10_000
 _MOST_MESSAGES_PER_PIECE = 2000
 
 
@@ -37,7 +39,20 @@ def explain_text(log: str, wording: Wording) -> Explanation:
     if not best:
         return Explanation(None)
     family, *others = best
-    return _explanation(family, best[family], tuple(each.name for each in others), wording)
+    sighting = best[family]
+    found = (
+        _pytorch_oom(family, sighting) if family.name in PYTORCH_OOM else _other(family, sighting)
+    )
+    vendor = vendors.of(sighting.before[-40:] + sighting.message[:1000])
+    # An engine's message has the words of the driver's and the host's errors too.
+    implied = (family.name, "driver_oom", "host_oom") if family in ENGINES else (family.name,)
+    names = {each.name: None for each in others if each is not GENERAL and each.name not in implied}
+    return replace(
+        found,
+        summary=vendors.worded(found.summary, vendor, wording),
+        advice=tuple(vendors.worded(each, vendor, wording) for each in found.advice),
+        other_families=tuple(names),
+    )
 
 
 def family_of(message: str) -> str | None:
@@ -67,15 +82,21 @@ def _fullness(sighting: _Sighting) -> int:
 def _sightings(family: Family, text: str) -> Iterator[_Sighting]:
     resume = 0
     for match in islice(family.pattern.finditer(text), _MOST_MESSAGES_PER_PIECE):
-        if match.start() < resume:
+        start = match.start()
+        if start < resume:
             continue
-        before = text[max(0, match.start() - _CONTEXT) : match.start()]
-        message = reading.message_at(text, match.start())
+        if family.near and not family.near.search(text, max(0, start - _NEAR), match.end() + _NEAR):
+            continue
+        before = text[max(0, start - _CONTEXT) : start]
+        if family.read:
+            yield _Sighting({}, text[start : start + _LONGEST_TABLE], before)
+            continue
+        message = reading.message_at(text, start)
         is_bare = family.name == "cuda_oom" and not match[0].startswith("cuda")
         if is_bare and _NAMES_ANOTHER_DEVICE.search(before[-200:]):
             continue
         if family.name in PYTORCH_OOM:
-            resume = match.start() + len(message)
+            resume = start + len(message)
             yield _Sighting(reading.of_pytorch_oom(message), message, before)
         elif family.name in _STATES_A_REQUEST:
             yield _Sighting(reading.requested(message), message, before)
@@ -84,20 +105,16 @@ def _sightings(family: Family, text: str) -> Iterator[_Sighting]:
             return
 
 
-def _explanation(
-    family: Family, sighting: _Sighting, others: tuple[str, ...], wording: Wording
-) -> Explanation:
+def _other(family: Family, sighting: _Sighting) -> Explanation:
+    facts, meaning, advice = sighting.facts, family.meaning, family.advice
+    if family.read and (details := family.read(sighting.before, sighting.message)):
+        facts, meaning, advice = details.facts, details.meaning or meaning, details.advice or advice
+    return Explanation(family.name, facts, None, advice, meaning)
+
+
+def _pytorch_oom(family: Family, sighting: _Sighting) -> Explanation:
     facts = sighting.facts
-    if family.name not in PYTORCH_OOM:
-        return Explanation(
-            family.name,
-            facts,
-            None,
-            _worded(family.advice, wording),
-            family.meaning,
-            other_families=others,
-        )
-    cause, summary = oom_cause.judge(facts)
+    cause, summary, also = oom_cause.judge(facts)
     traceback = sighting.before.rpartition(_TRACEBACK)[2].rpartition("outofmemory.")[2]
     loading = bool(_LOADING.search(traceback))
     advice = oom_cause.advice_for(cause, facts, reading.other_processes(sighting.message), loading)
@@ -105,9 +122,5 @@ def _explanation(
         advice.insert(0, oom_cause.WHILE_LOADING)
     missing = tuple(name for name in oom_cause.NEEDED if name not in facts)
     return Explanation(
-        family.name, facts, cause, _worded(advice, wording), summary, missing, loading, others
+        family.name, facts, cause, tuple(advice), summary, missing, loading, also=also
     )
-
-
-def _worded(advice: Iterable[str], wording: Wording) -> tuple[str, ...]:
-    return tuple(re.sub(r"\$(\w+)", lambda verb: wording.mention(verb[1]), each) for each in advice)

@@ -2,18 +2,16 @@
 
 import re
 
-from .families import squeeze
+from .family import Facts, squeeze
 
-Facts = dict[str, int]
-
-_AMOUNT = r"(\d{1,20}(?:,\d{3}){0,6}(?:\.\d{0,6}|,\d{1,2})?)(bytes|[kmgtpe]i?b|b(?![a-z]))"
+AMOUNT = r"(\d{1,20}(?:,\d{3}){0,6}(?:\.\d{0,6}|,\d{1,2})?)(bytes|[kmgtpe]i?b|b(?![a-z]))"
 _MEANS_UNKNOWN = 2**63  # PyTorch prints an unsigned -1 as 17179869184.00 GiB
 _LONGEST_MESSAGE = 4000
 _NEXT_MESSAGE = squeeze("out of memory|tried to allocate")
 
 
 def _with_amount(wordings: str) -> re.Pattern[str]:
-    return squeeze(wordings.replace("#", _AMOUNT))
+    return squeeze(wordings.replace("#", AMOUNT))
 
 
 _REQUESTED = _with_amount(
@@ -60,7 +58,7 @@ def of_pytorch_oom(message: str) -> Facts:
 
 
 def other_processes(message: str) -> dict[int, int]:
-    found = {int(m[1]): _bytes(m[2], m[3]) for m in _OTHER_PROCESS.finditer(message)}
+    found = {int(m[1]): amount_of(m[2], m[3]) for m in _OTHER_PROCESS.finditer(message)}
     return {pid: amount for pid, amount in found.items() if amount is not None}
 
 
@@ -68,10 +66,10 @@ def _amount(match: re.Match[str] | None) -> int | None:
     if match is None:
         return None
     number, unit = (group for group in match.groups() if group)  # of the wording that matched
-    return _bytes(number, unit)
+    return amount_of(number, unit)
 
 
-def _bytes(number: str, unit: str) -> int | None:
+def amount_of(number: str, unit: str) -> int | None:
     number = re.sub(r",(?=\d{3})", "", number).replace(",", ".")
     amount = round(float(number) * 1024 ** "bkmgtpe".index(unit[0]))
     return amount if amount < _MEANS_UNKNOWN else None

@@ -1,43 +1,53 @@
 """The kinds of error that we know, each with its wordings, its meaning and its remedies."""
 
-import re
-from typing import NamedTuple
-
-
-class Family(NamedTuple):
-    """In its advice, `$verb` stands for one of our commands."""
-
-    name: str
-    pattern: re.Pattern[str]
-    meaning: str
-    advice: tuple[str, ...]
-
-
-def squeeze(pattern: str) -> re.Pattern[str]:
-    """Compile a pattern, written with spaces for the reader, for text that has none."""
-    return re.compile(pattern.replace(" ", ""))
-
-
-def _family(name: str, wordings: str, meaning: str, *advice: str) -> Family:
-    return Family(name, squeeze(wordings), meaning, advice)
-
+from .engines import ENGINES
+from .family import family
+from .reports import REPORTS
 
 _WHO = "See who fills the card with $processes."
 _DOCTOR = "$doctor checks the build, the driver and the visible cards."
 _SMALLER = "Use a smaller batch or model."
 
+_A_GPU = (
+    "cuda|gpu|vram|nvidia|cudnn|cublas|tensorrt|vulkan|vk_?error|opencl|directml|rocm|hip ?error"
+    "|hipmalloc|xpu|ur_result|video memory|device memory|device_memory"
+)
+_INVALID_DEVICE = (
+    "The code asks for a card that this process does not see.",
+    "Visible cards are numbered from 0: with `$visible=3`, that card is `cuda:0`.",
+    "Under torchrun, `--nproc_per_node` must not exceed the number of visible cards.",
+)
+_HOST_OOM = (
+    "The host's RAM has run out. This is not GPU memory.",
+    "Load the data in parts or memory-map it, and use fewer DataLoader workers.",
+    "Check the shape that was asked for; on Windows, check the size of the page file.",
+)
+
+GENERAL = family(
+    "gpu_oom",
+    r"out_?of_?(?:device|gpu|video|cuda|v)?_?(?:memory|ram)(?!error(?!:|$))|(?:cuda|gpu)[:-]?oom(?!s)"
+    r"|(?:not enough|insufficient|no) (?:free |available )?(?:(?:gpu|device|video) memory|vram)"
+    r"|(?:not enough|insufficient) memory|(?:failed|unable|could not|cannot) (?:to )?allocate"
+    r"|alloc(?:ation)? fail|mem_object_allocation_failure|memory (?:is )?exhausted",
+    "A GPU is out of memory.",
+    "See who fills the card with $processes. In a notebook, $why says what holds PyTorch's part, "
+    "and $clean gives its cache back.",
+    "Then make the job smaller: its batch, its inputs' length or resolution, or its model.",
+    near=_A_GPU,
+)
+
 # Where a log has several, the earliest here is taken for the cause of the others.
 FAMILIES = (
-    _family("hip_oom", "hip out of memory", "The AMD GPU is out of memory."),
-    _family("xpu_oom", "xpu out of memory", "The Intel GPU is out of memory."),
-    _family(
+    family("hip_oom", "hip out of memory", "The AMD GPU is out of memory."),
+    family("xpu_oom", "xpu out of memory", "The Intel GPU is out of memory."),
+    family(
         "mps_oom",
         "mps backend out of memory",
         "The Apple GPU has reached PyTorch's limit on the RAM that it shares with the system.",
         f"Close other applications, and call `torch.mps.empty_cache()`. {_SMALLER}",
         "`PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0` lifts the limit, but can freeze the machine.",
     ),
-    _family(
+    family(
         "cuda_oom",
         r"cuda out of memory|outofmemoryerror:allocation on device"
         r"|allocation on device \d{1,3} would exceed"
@@ -45,18 +55,19 @@ FAMILIES = (
         r"|gpu \d{1,3} has a total capaci?ty of|gpu \d{1,3}; [\d.,]{1,12} [kmgt]ib total capacity",
         "The GPU is out of memory.",
     ),
-    _family(
+    family(
         "sticky_error",
         "device-side assert triggered|illegal memory access|unspecified launch failure"
         "|error: misaligned address|illegal instruction was encountered|uncorrectable ecc error"
         "|launch timed out and was terminated",
-        "A CUDA kernel has failed, and every CUDA call in this process will fail from now on.",
+        "A kernel has failed on the GPU, and every $runtime call in this process will fail from "
+        "now on.",
         "Only a new process mends that: $release.",
         "The usual cause is an index out of range, such as a label that is not below the number "
         "of classes, or a token beyond the embedding.",
-        "To find the line, run it on the CPU, or set `CUDA_LAUNCH_BLOCKING=1` before CUDA starts.",
+        "To find the line, run it on the CPU, or set `$blocking` before $runtime starts.",
     ),
-    _family(
+    family(
         "cupy_oom",
         r"cupy[\w.]{0,20}outofmemoryerror|out of memory allocating [\d,]{1,24} bytes \(allocated so"
         r"|out of memory to allocate \d{1,20} bytes \(total",
@@ -65,7 +76,7 @@ FAMILIES = (
         "`cupy.get_default_memory_pool().free_all_blocks()` and `torch.cuda.empty_cache()`.",
         "If the message names a limit, raise `CUPY_GPU_MEMORY_LIMIT`.",
     ),
-    _family(
+    family(
         "tf_oom",
         r"oom when allocating tensor|allocator \(gpu_\d{1,3}_bfc\) ran out of memory",
         "TensorFlow is out of GPU memory.",
@@ -73,7 +84,7 @@ FAMILIES = (
         "`TF_FORCE_GPU_ALLOW_GROWTH=true` and restart.",
         f"{_SMALLER} {_WHO}",
     ),
-    _family(
+    family(
         "jax_oom",
         "resource_? exhausted: (?:out of memory|failed to allocate)"
         "|out of memory while trying to allocate",
@@ -82,7 +93,8 @@ FAMILIES = (
         "`XLA_PYTHON_CLIENT_PREALLOCATE=false` to share the card, and restart.",
         _SMALLER,
     ),
-    _family(
+    *ENGINES,
+    family(
         "driver_oom",
         r"cuda (?:driver )?error: out of memory|cuda runtime error \(2\) ?: out of memory"
         "|cudaerrormemoryallocation|cuda_error_out_of_memory|cuda failure 2? 'out of memory'",
@@ -93,7 +105,7 @@ FAMILIES = (
         "work on another.",
         "With `pin_memory=True`, it can also mean that the host's pinned RAM has run out.",
     ),
-    _family(
+    family(
         "cublas_init",
         "cublas_status_(?:not_initialized|alloc_failed)|cusolver_status_alloc_failed"
         "|when calling cu(?:solverdn|sparse)create|cublas runtime error : library not init",
@@ -101,7 +113,7 @@ FAMILIES = (
         f"Run $clean to leave it some room. {_WHO}",
         "If the card has room, an earlier kernel has failed: run the code on the CPU to see how.",
     ),
-    _family(
+    family(
         "cudnn_init",
         "unable to find a valid cudnn algorithm|unable to find an engine to execute"
         "|cudnn_status_(?:not_initialized|alloc_failed|internal_error)",
@@ -109,7 +121,7 @@ FAMILIES = (
         f"Run $clean, or use a smaller batch, to leave room for its workspace. {_WHO}",
         "If the card has room, look for a second cuDNN on `LD_LIBRARY_PATH`.",
     ),
-    _family(
+    family(
         "nvml_assert",
         r"nvml_success == .{0,80}?internal assert failed",
         "PyTorch's own NVML call failed. It makes that call to word an out-of-memory error, so the "
@@ -117,27 +129,27 @@ FAMILIES = (
         _SMALLER,
         "If `nvidia-smi` fails too, the driver was updated while running: reboot.",
     ),
-    _family(
+    family(
         "deserialize_device",
         "attempting to deserialize object on (?:a )?cuda device",
         "The checkpoint was saved on a card that this process does not have.",
         'Load it with `torch.load(path, map_location="cpu")`, and then move the model.',
     ),
-    _family(
+    family(
         "invalid_device",
-        "invalid device ordinal|invalid device id|cudaerrorinvaliddevice(?!f|p)"
+        "invalid device ordinal|assertionerror: invalid device id|^invalid device id$"
+        "|cudaerrorinvaliddevice(?!f|p)"
         "|device >= 0 && device < num_gpus|duplicate gpu detected",
-        "The code asks for a card that this process does not see.",
-        "Visible cards are numbered from 0: with `CUDA_VISIBLE_DEVICES=3`, that card is `cuda:0`.",
-        "Under torchrun, `--nproc_per_node` must not exceed the number of visible cards.",
+        *_INVALID_DEVICE,
     ),
-    _family(
+    family("invalid_device", "invalid device id", *_INVALID_DEVICE, near="cuda|gpu|torch|nvml"),
+    family(
         "dataparallel_device",
         "module must have its parameters and buffers on device",
         "DataParallel needs the model on the first of its `device_ids`.",
         "Move it there, with `model.to(device_ids[0])`, or put the model's card first.",
     ),
-    _family(
+    family(
         "dataparallel_attribute",
         r"""dataparallel' object has no attribute"""
         r"""|(?:unexpected|missing) key(?:\(s\) in state_dict:)? \\?["']module\.""",
@@ -146,7 +158,7 @@ FAMILIES = (
         'For a checkpoint that has the prefix: `{k.removeprefix("module."): v for k, v in '
         "state.items()}`.",
     ),
-    _family(
+    family(
         "device_mismatch",
         "expected all tensors to be on the same device|arguments are located on different gpus"
         r"|input type \(torch\.cuda\.\w{1,16}\) and weight type \(torch\.(?!cuda)"
@@ -156,26 +168,30 @@ FAMILIES = (
         r"|expected object of (?:backend|device type) (?:cuda|cpu) but got"
         r"|indices should be either on cpu or on the same device"
         r"|can't convert cuda(?::\d{1,3} device type)? tensor to numpy"
+        r"|to have the same device as tensor for argument"
+        r"|expected device (?:cuda|cpu).{0,24}but got device"
+        r"|but got \w{1,24} is on (?:cuda|cpu)"
+        r"|tensors (?:must|should) be on the same (?:gpu|device)"
         r"|tensors are not at the same device|is on cpu, but expected (?:it|them) to be on gpu",
         "One operation got tensors on different devices.",
         "Move each with `x = x.to(device)`: for a tensor, unlike a model, `.to` returns a copy.",
         "Layers and tensors in a plain list or attribute do not follow `model.to`: use "
         "`nn.ModuleList` and `register_buffer`. For NumPy, call `.cpu()` first.",
     ),
-    _family(
+    family(
         "nonscalar_loss",
         "grad can be implicitly created only for scalar outputs",
         "The loss has more than one element. DataParallel returns one loss for each card.",
         "Call `loss.mean().backward()`.",
     ),
-    _family(
+    family(
         "fork_reinit",
         "cannot re-initialize cuda in forked subprocess|cuda error: initialization error",
         "A forked process cannot use CUDA once its parent has.",
         "Keep datasets and `collate_fn` on the CPU, and move each batch in the training loop.",
         'Or start workers with "spawn", from a module: they cannot import a notebook\'s functions.',
     ),
-    _family(
+    family(
         "driver_version",
         "driver on your system is too old|no kernel image is available"
         "|driver version is insufficient|driver/library version mismatch"
@@ -186,42 +202,43 @@ FAMILIES = (
         "update the driver and reboot.",
         _DOCTOR,
     ),
-    _family(
+    family(
         "cpu_build",
         "torch not compiled with cuda enabled|pytorch is not linked with support for cuda",
         "This is a CPU build of PyTorch.",
         "Install a CUDA build into the kernel's own environment, and restart the kernel.",
     ),
-    _family(
+    family(
         "device_busy",
         r"cuda-capable device(?:s|\(s\)) (?:is/)?are busy or unavailable",
         "The card refuses a new context: it is in exclusive mode and taken, or it is full.",
         _WHO,
         "Choose another card with $pick.",
     ),
-    _family(
+    family(
         "no_device",
         "no cuda gpus are available|no cuda-capable device is detected|found no nvidia driver"
         "|cuda_error_no_device|no hip gpus are available",
-        "CUDA sees no card.",
-        "Check `CUDA_VISIBLE_DEVICES`, and that the container or job was given a GPU.",
+        "$runtime sees no card.",
+        "Check `$visible`, and that the container or job was given a GPU.",
         _DOCTOR,
     ),
-    _family(
+    family(
         "shm_full",
         r"insufficient shared memory|out of shared memory|unable to write to file </torch_"
         r"|is killed by signal: bus error|unable to allocate shared memory",
         "DataLoader workers have filled the shared memory in /dev/shm. This is not GPU memory.",
         "Give the container more (`--shm-size=8g`), or use fewer workers, or none.",
     ),
-    _family(
+    family(
         "host_oom",
-        r"defaultcpuallocator: (?:not enough|can't allocate) memory|std::bad_alloc"
+        r"defaultcpuallocator: (?:not enough|can't allocate) memory"
+        r"|out of memory: kill(?:ed)? process"
         r"|unable to allocate [\d.]{1,12} [kmgtpe]ib for an array|is killed by signal: killed"
-        r"|(?<!outof)(?<!except)memoryerror(?::|$)|paging file is too small"
-        r"|\[?errno 12\]? cannot allocate memory",
-        "The host's RAM has run out. This is not GPU memory.",
-        "Load the data in parts or memory-map it, and use fewer DataLoader workers.",
-        "Check the shape that was asked for; on Windows, check the size of the page file.",
+        r"|paging file is too small|\[?errno 12\]? cannot allocate memory",
+        *_HOST_OOM,
     ),
+    GENERAL,
+    family("host_oom", r"std::bad_alloc|(?<!outof)(?<!except)memoryerror(?::|$)", *_HOST_OOM),
+    *REPORTS,
 )

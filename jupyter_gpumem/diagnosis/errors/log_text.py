@@ -13,7 +13,8 @@ from typing import BinaryIO
 from ...errors import GpumemError
 from ...units import MIB, size
 
-_LARGEST_FILE = 512 * MIB
+_LARGEST = 512 * MIB
+_TOO_LARGE = f"That is over {size(_LARGEST)}. Give the end of it: `tail -c 100M FILE`."
 _PIECE = 1 << 18
 _OVERLAP = 1 << 14  # more than any message with the end of its traceback
 _COLOURS = re.compile(rb"\x1b\[[0-9;]*m")  # many of these make a log look like no text at all
@@ -44,12 +45,11 @@ def read(stream: BinaryIO) -> str:
     """The text of a file in any common encoding."""
     import charset_normalizer  # a kernel never needs it
 
-    too_large = f"That is over {size(_LARGEST_FILE)}. Give the end of it: `tail -c 100M FILE`."
-    if stream.seekable() and stream.seek(0, os.SEEK_END) - stream.seek(0) > _LARGEST_FILE:
-        raise GpumemError(too_large)
-    data = stream.read(_LARGEST_FILE + 1)
-    if len(data) > _LARGEST_FILE:
-        raise GpumemError(too_large)
+    if stream.seekable() and stream.seek(0, os.SEEK_END) - stream.seek(0) > _LARGEST:
+        raise GpumemError(_TOO_LARGE)
+    data = stream.read(_LARGEST + 1)
+    if len(data) > _LARGEST:
+        raise GpumemError(_TOO_LARGE)
     text = charset_normalizer.from_bytes(_COLOURS.sub(b"", data)).best()
     if text is None:
         raise GpumemError("That is not text in any known encoding. Is it compressed, or a picture?")
@@ -57,6 +57,8 @@ def read(stream: BinaryIO) -> str:
 
 
 def squeezed(log: str) -> Iterator[str]:
+    if len(log) > _LARGEST:
+        raise GpumemError(_TOO_LARGE)
     tail, start = "", 0
     while start < len(log):
         end = start + _PIECE
@@ -68,7 +70,10 @@ def squeezed(log: str) -> Iterator[str]:
 
 
 def _squeeze(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+    if not text.isascii():
+        # One character at a time, since normalising a run of combining marks takes quadratic time.
+        plain = {ord(each): unicodedata.normalize("NFKC", each) for each in set(text)}
+        text = text.translate(plain | _LOOKALIKES)
     text = _NOISE.sub("", text).replace("\\n", "\n").replace("&gt;", ">").replace("&nbsp;", " ")
     by_rank: dict[str, list[str]] = {}  # the ranks of a job interleave their lines
     rank = ""

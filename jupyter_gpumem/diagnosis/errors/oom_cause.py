@@ -1,9 +1,9 @@
-"""The one cause of an out-of-memory error, by arithmetic on its numbers."""
+"""The cause of an out-of-memory error: what would leave room for the request, were it gone."""
 
 from typing import Literal, NamedTuple
 
 from ...units import GIB, MIB, listed, size
-from .facts import Facts
+from .family import Facts
 
 Cause = Literal[
     "request_exceeds_card", "limit", "outside_pytorch", "fragmentation", "tensors", "card_had_room"
@@ -12,13 +12,16 @@ NEEDED = ("requested", "total", "free", "allocated", "reserved")
 
 _CONTEXT = 300 * MIB  # about the least that a process keeps outside PyTorch's allocator
 _LARGEST_CONTEXT = 1.25 * GIB
+# Shares of the card. With less room to spare than this, the next request would fail instead.
+_TO_SPARE, _WORTH_A_MENTION = 0.05, 0.02
 
 
 class Verdict(NamedTuple):
-    """A cause, and the arithmetic behind it in words."""
+    """A cause, the arithmetic behind it in words, and the other causes that contributed."""
 
     cause: Cause | None
     summary: str
+    also: tuple[Cause, ...] = ()
 
 
 def judge(facts: Facts) -> Verdict:
@@ -32,32 +35,50 @@ def judge(facts: Facts) -> Verdict:
         return verdict
     if requested is None or total is None or free is None or allocated is None:
         return _undecided(facts)
-    what = "Live tensors fill the card" if allocated > requested else "The request is too large"
-    tensors = Verdict(
-        "tensors",
-        f"{what}: {size(allocated)} in use + {size(requested)} asked for = "
-        f"{size(allocated + requested)}, on a card of {size(total)} with {size(free)} free.",
-    )
-    if allocated + requested > total - min(_CONTEXT, total / 20):
-        return tensors
     if reserved is None:
-        return tensors if allocated + requested > 0.8 * total else _undecided(facts)
-    unused, outside = reserved - allocated, total - free - reserved
-    is_fragmented = unused >= total / 10 and unused + free >= requested
-    is_crowded = outside >= total / 5 and (outside > _LARGEST_CONTEXT or outside >= 0.4 * total)
-    if is_crowded and not (is_fragmented and unused > outside):
-        return Verdict(
-            "outside_pytorch",
-            f"{size(outside)} is held outside PyTorch: {size(total)} total - {size(free)} free - "
-            f"{size(reserved)} reserved. That left no room for {size(requested)}.",
+        is_full = allocated + requested > total - min(_CONTEXT, total * _TO_SPARE)
+        return Verdict("tensors", _summary("tensors", facts)) if is_full else _undecided(facts)
+    removable: dict[Cause, float] = {
+        "outside_pytorch": total - free - reserved - min(_LARGEST_CONTEXT, 0.3 * total),
+        "fragmentation": reserved - allocated,
+    }
+    ranked = sorted(removable, key=lambda each: -removable[each])
+    mending = [each for each in ranked if _would_mend(removable[each], facts)]
+    cause: Cause = mending[0] if mending else "tensors"
+    also: list[Cause] = [each for each in ranked if removable[each] >= total * _WORTH_A_MENTION]
+    if allocated >= total / 4:
+        also.append("tensors")
+    return Verdict(cause, _summary(cause, facts), tuple(each for each in also if each != cause))
+
+
+def _would_mend(removed: float, facts: Facts) -> bool:
+    """The request would fit, and either with room to spare, or thanks to a large gain."""
+    left, to_spare = facts["free"] + removed - facts["requested"], facts["total"] * _TO_SPARE
+    is_large = removed >= max(2 * to_spare, 1)
+    return left >= 0 and (is_large or (left >= to_spare and removed >= to_spare))
+
+
+def _summary(cause: Cause, facts: Facts) -> str:
+    requested, total, free, allocated = (facts[name] for name in NEEDED[:4])
+    if cause == "outside_pytorch":
+        reserved = facts["reserved"]
+        return (
+            f"{size(total - free - reserved)} is held outside PyTorch: {size(total)} total - "
+            f"{size(free)} free - {size(reserved)} reserved. That left no room for "
+            f"{size(requested)}."
         )
-    if is_fragmented:
-        return Verdict(
-            "fragmentation",
-            f"Fragmentation: {size(reserved)} reserved - {size(allocated)} in use = {size(unused)} "
-            f"unused, but in pieces, none of which fits {size(requested)}.",
+    if cause == "fragmentation":
+        reserved = facts["reserved"]
+        return (
+            f"Fragmentation: {size(reserved)} reserved - {size(allocated)} in use = "
+            f"{size(reserved - allocated)} unused, but in pieces, none of which fits "
+            f"{size(requested)}."
         )
-    return tensors
+    what = "Live tensors fill the card" if allocated > requested else "The request is too large"
+    return (
+        f"{what}: {size(allocated)} in use + {size(requested)} asked for = "
+        f"{size(allocated + requested)}, on a card of {size(total)} with {size(free)} free."
+    )
 
 
 def _despite_room(facts: Facts) -> Verdict | None:
@@ -96,7 +117,7 @@ def _undecided(facts: Facts) -> Verdict:
 def advice_for(
     cause: Cause | None, facts: Facts, others: dict[int, int], loading: bool
 ) -> list[str]:
-    """The remedies that the message alone justifies. `$verb` stands for one of our commands."""
+    """The remedies that the message alone justifies. See `vendors` for `$name`."""
     if cause is None:
         return ["Paste the whole message, or run the cell again with the extension loaded."]
     if cause == "outside_pytorch":
@@ -119,18 +140,18 @@ _ADVICE: dict[Cause, tuple[str, ...]] = {
         "broadcast, or a length that is squared, as in attention; then do that step in chunks.",
     ),
     "limit": (
-        "Raise or remove the limit: `torch.cuda.set_per_process_memory_fraction(1.0)`, or the "
+        "Raise or remove the limit: `$module.set_per_process_memory_fraction(1.0)`, or the "
         "setting of the library that made it.",
     ),
     "fragmentation": (
-        "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before CUDA starts. Where that is "
+        "Set `$allocator=expandable_segments:True` before $runtime starts. Where that is "
         "not supported, as on Windows, try `max_split_size_mb:128`.",
         "Pad batches to a few fixed sizes, or run the largest first.",
     ),
     "tensors": (
-        "Use a smaller batch, with gradient accumulation: `jupyter_gpumem.fit_batch` finds it.",
+        "Use a smaller batch, with gradient accumulation. Find its size with $fit_batch.",
         "For inference, use `torch.no_grad()`. For training, use autocast or checkpointing.",
-        "If it ran well for a while first, something is piling up: $why names it.",
+        "If it ran well for a while first, something is piling up: see $why.",
     ),
     "card_had_room": (
         "Look at the host: Windows' page file or free RAM, a container's GPU quota, or another "

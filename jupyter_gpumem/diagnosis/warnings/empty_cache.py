@@ -12,6 +12,7 @@ from ...results.holders import Holder, Holders, Unexplained
 from ...units import MIB, listed, size
 
 WORTH_A_WARNING = 64 * MIB
+_DELETED = 4 * MIB  # less than this of a deleted value is a loop's last item, or the like
 _MOST_HOLDERS = 4
 
 
@@ -33,17 +34,20 @@ class Evidence(NamedTuple):
 
 def still_held(evidence: Evidence, found: Holders, wording: Wording) -> Alert | None:
     calls = evidence.calls
-    if not calls.did_little:
-        hidden = tuple(each for each in found.holders if each.hidden)
-        if sum(each.bytes for each in hidden) <= WORTH_A_WARNING:
+    deleted = [each for each in found.holders if each._just_deleted and each.bytes >= _DELETED]
+    if not calls.did_little or calls.left <= WORTH_A_WARNING:
+        hidden = [each for each in found.holders if each.hidden and each not in deleted]
+        unwanted = deleted + hidden if sum(h.bytes for h in hidden) > WORTH_A_WARNING else deleted
+        if not unwanted:
             return None
-        found, evidence = Holders(hidden, complete=found.complete), evidence._replace(cache=Cache())
+        found = Holders(tuple(unwanted), complete=found.complete)
+        evidence = evidence._replace(cache=Cache())
     reserved = {card.label: (card.allocated or 0) + (card.cached or 0) for card in evidence.cards}
     least = max(MIB, sum(reserved.values()) // 100)
     parts = [part for part in found.unexplained_parts if part.reason != "not_searched"]
     everyone: list[Holder | Unexplained] = [*found.holders, *parts]
-    large = [each for each in everyone if each.bytes >= least]
-    large.sort(key=lambda each: (not _is_unwanted(each), -each.bytes))
+    large = [each for each in everyone if each.bytes >= least or each in deleted]
+    large.sort(key=lambda each: (each not in deleted, not _is_unwanted(each), -each.bytes))
     shown = tuple(large[:_MOST_HOLDERS])
     notes = _notes_on_the_cache(evidence.cache, found, least, wording)
     cause = (*sorted(h.path if isinstance(h, Holder) else h.reason for h in shown), *notes)
@@ -53,6 +57,9 @@ def still_held(evidence: Evidence, found: Holders, wording: Wording) -> Alert | 
         notes["more"] = f"{wording.mention('why')} lists all that holds memory."
     where = listed([f"{size(n)} on {label}" for label, n in reserved.items() if n], 4)
     headline = f"{_outcome(calls)}: {where or size(calls.left)} is still held."
+    if deleted and not calls.did_little:
+        names = listed([f"`{name}`" for name in dict.fromkeys(each.deleted for each in deleted)])
+        headline = f"{_outcome(calls)}, but not the deleted {names}: something still holds it."
     return Alert("empty_cache", headline, cause, shown, tuple(notes.values()))
 
 
@@ -64,7 +71,10 @@ def only_the_context(calls: CacheCalls, in_use: list[DeviceAccount], wording: Wo
         "empty_cache",
         f"{_outcome(calls)}: no tensors are left, only the CUDA context{amount}.",
         cause=("context",),
-        notes=(f"It goes only with the process: {release}, which loses your variables.",),
+        notes=(
+            f"It goes only with the process: {release}, which ends the kernel and loses your "
+            "variables.",
+        ),
     )
 
 
@@ -83,19 +93,13 @@ def _outcome(calls: CacheCalls) -> str:
 def _notes_on_the_cache(
     cache: Cache, found: Holders, least: int, wording: Wording
 ) -> dict[str, str]:
-    notes = {}
-    if cache.unreleasable >= max(least * 10, WORTH_A_WARNING / 2):
-        names = [each._compactable for each in found.holders if each.pins and each._compactable]
-        step = f"{wording.mention('compact', *names[:4])} moves them out; " if names else ""
-        notes["fragmentation"] = (
-            f"{size(cache.unreleasable)} is fragmentation: small live tensors pin larger segments. "
-            f"{step}`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` prevents it."
-        )
-    if cache.private_pools >= least:
-        notes["graph pools"] = (
-            f"{size(cache.private_pools)} is in the private pools of CUDA graphs. Delete them "
-            "and their outputs (`torch.compiler.reset()` for compiled models), and call it again."
-        )
+    notes: dict[str, str] = {}
+    for each in found.unreleasable:
+        if each.bytes >= least * (10 if each.reason == "fragmentation" else 1):
+            step = each.advice
+            if each._fix:
+                step = f"To free it: {wording.in_a_sentence(each._fix)}."
+            notes.setdefault(each.reason, f"{size(each.bytes)} is {each.description}. {step}")
     if cache.releasable >= least * 10:
         notes["freed since"] = (
             f"{size(cache.releasable)} was in use at the time and is only cache now: "

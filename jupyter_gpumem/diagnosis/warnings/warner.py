@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...heap.holders import HolderFinder
+from ...heap.roots import RootProvider
 from ...pytorch import allocator, memory_map
 from ...pytorch.allocator import Counters
 from ...pytorch.cache_calls import CacheCalls
@@ -16,6 +17,7 @@ from ...results.holders import Holders
 from ...tracking.growth import Reruns
 from ...units import MIB, size
 from . import empty_cache
+from .deletions import Deletions
 from .empty_cache import WORTH_A_WARNING, Evidence
 
 _FIRST_LOOK = 0.3  # seconds
@@ -24,8 +26,9 @@ _FIRST_LOOK = 0.3  # seconds
 class Warner:
     """A warning is not shown again while its cause stays the same."""
 
-    def __init__(self, finder: HolderFinder, wording: Wording) -> None:
+    def __init__(self, roots: RootProvider, finder: HolderFinder, wording: Wording) -> None:
         self._finder, self._wording = finder, wording
+        self.deletions = Deletions(roots)
         self._reruns = Reruns()
         self._last_shown: dict[str, tuple[object, ...]] = {}
         self._last_first_look: tuple[object, ...] | None = None
@@ -56,11 +59,16 @@ class Warner:
             return self._only_the_context(calls, cards, not any(c.allocated for c in cards))
         blocks = memory_map.read()
         evidence = Evidence(calls, cards, blocks.cache())
+        if (survivors := self.deletions.take()) and may_show:
+            with self._finder.automatic_search() as search:
+                found = survivors.marked_in(search)
+            if alert := empty_cache.still_held(evidence, found, self._wording):
+                return alert
         if not evidence.needs_holders:
             is_empty = blocks.workspaces(blocks.sizes) == blocks.sizes.keys()
             return self._only_the_context(calls, cards, is_empty)
         # Many notebooks end every cell with this call. A full search at each would be felt.
-        (found,) = self._finder.find_among(None, seconds=_FIRST_LOOK)
+        found = self._finder.find_among(None, seconds=_FIRST_LOOK)
         alert = empty_cache.still_held(evidence, found, self._wording)
         if found.complete or not may_show:
             return alert
@@ -68,7 +76,7 @@ class Warner:
         if first_look == self._last_first_look:
             return alert and replace(alert, cause=self._last_shown.get(alert.kind, alert.cause))
         self._last_first_look = first_look
-        (found,) = self._finder.find_among(None)
+        found = self._finder.find_among(None)
         return empty_cache.still_held(evidence, found, self._wording)
 
     def _only_the_context(
@@ -99,7 +107,7 @@ class Warner:
         """Add the largest holders of what these cells allocated."""
         why = self._wording.mention("why")
         if not memory_map.why_no_map():
-            (found,) = self._finder.find_among(lambda _, cell: cell in counts)
+            found = self._finder.find_among(lambda _, cell: cell in counts)
             least = max(MIB, sum(each.bytes for each in found.holders) / 10)
             large = tuple(each for each in found.holders[:3] if each.bytes >= least)
             if found.complete and (large or found.unexplained < WORTH_A_WARNING):

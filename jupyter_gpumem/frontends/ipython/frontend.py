@@ -35,6 +35,9 @@ class ShellFrontend:
         self.session = Session(self)
         self.panel = Panel(self.session, shell)
 
+    def cells(self) -> list[str]:
+        return list(self.shell.history_manager.input_hist_parsed)
+
     def show(self, result: object, as_json: bool = False) -> None:
         if as_json:
             print(to_json(result), flush=True)

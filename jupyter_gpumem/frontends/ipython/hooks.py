@@ -20,6 +20,7 @@ class Hooks:
     def __init__(self, frontend: ShellFrontend) -> None:
         self._frontend, self._session, self._shell = frontend, frontend.session, frontend.shell
         self.cells_started = 0
+        self._last_error = _last_error_id()  # as the latest cell began
         self.on_change: Callable[[], None] | None = None
         self._events: dict[str, Callable[..., None]] = {
             "pre_execute": self._before_any_execution,
@@ -66,6 +67,7 @@ class Hooks:
         if unfinished := self.own_span():
             self._session.abandon(unfinished)
         self.cells_started += 1
+        self._last_error = _last_error_id()
         cell_id = getattr(info, "cell_id", None)
         self._session.begin(info.raw_cell, _count_of(_running_result()), cell_id)
 
@@ -76,6 +78,8 @@ class Hooks:
                 return
             span.count = _count_of(result)
             error = result.error_in_exec if result else None
+            if error is None and _last_error_id() != self._last_error:
+                error = getattr(sys, "last_value", None)  # `%run` and `%%capture` only show it
             if type(error).__name__ == "UsageError":  # it may quote an error that was pasted
                 error = None
             cell = self._session.end(span, bool(result and result.success), error)
@@ -93,6 +97,11 @@ class Hooks:
         for transform in self._shell.input_transformers_cleanup:  # the body may be indented
             body = transform(body)
         return body
+
+
+def _last_error_id() -> tuple[int, int]:
+    """A reference would keep the error's frames, and an exception can have no weak one."""
+    return id(getattr(sys, "last_value", None)), id(getattr(sys, "last_traceback", None))
 
 
 def _is_inside_cell() -> bool:

@@ -12,10 +12,21 @@ from ... import api
 from ...actions import release
 from ...actions.reclaim import InterruptedTooLate
 from ...errors import GpumemError
+from ...heap.targets import BRACKETS
 from .. import commands
 from . import watch
 from .frontend import ShellFrontend
 from .hooks import Hooks
+
+_WORD = re.compile(rf"""#.*|"([^"]*)"|'([^']*)'|`([^`]*)`|((?:{BRACKETS}|[^\s,#])+)""")
+
+
+def _words(line: str) -> list[str]:
+    """A path's keys may have spaces, commas and `#`. Any other path with spaces goes in quotes."""
+    words = [word for groups in _WORD.findall(line) if (word := "".join(groups))]
+    if "→" in words:
+        raise GpumemError("Put a path that has spaces in quotes.")
+    return words
 
 
 @magics_class
@@ -37,7 +48,8 @@ class GpuMemMagics(Magics):
         %gpumem cells            Changes and peaks by cell
         %gpumem why [NAME]       What holds the memory, since which cell, and the fix
 
-        Ways to get it back, from the gentlest. Each takes --dry-run.
+        Ways to get it back, from the gentlest. Each takes --dry-run. A NAME is a variable, or a
+        path as `why` prints it.
 
         %gpumem clean            Drop what none of your variables holds, and empty the cache
         %gpumem detach NAME...   Keep these values and drop their autograd graphs
@@ -57,9 +69,8 @@ class GpuMemMagics(Magics):
         Every command takes --json, and is also a function of `jupyter_gpumem`.
         See `%%gpuwatch?` for one cell in detail, and `%config GpuMem` for settings.
         """
-        words = re.findall(r"[^\s,]+", line.partition("#")[0])
         try:
-            request = commands.parse(commands.MAGIC, words)
+            request = commands.parse(commands.MAGIC, _words(line))
             if cell is not None and request.name != "explain":
                 raise GpumemError("Only explain takes a cell. Write %gpumem, with one % sign.")
             self._run(request, cell)

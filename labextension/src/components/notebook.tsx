@@ -127,7 +127,7 @@ function Loaded(props: IStateProps): JSX.Element {
         <Note text={trans.__('`%1` lists them all.', '%gpumem why')} />
       )}
       {unexplained > 0 && (
-        <Note text={trans.__('%1 has no Python object; Release frees it.', size(unexplained))} />
+        <Note text={trans.__('%1 has no Python object; %2 says what frees it.', size(unexplained), '%gpumem why')} />
       )}
       {!holders.length && !model.holdersProblem && (
         <Note

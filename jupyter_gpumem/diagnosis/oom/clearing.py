@@ -1,0 +1,157 @@
+"""Remedies that make room, and leave the step as it is."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ...heap.targets import start_of
+from ...heap.unreleasable import EXPANDABLE
+from ...pytorch import allocator
+from ...results.accounts import DeviceAccount
+from ...results.diagnoses import Remedy
+from ...results.fixes import CLEAN, Command, Fix, Wording
+from ...results.holders import Holder
+from ...units import MIB, listed, size
+from .evidence import Evidence
+
+_STATE = ".state[*]"  # the end of the path to an optimizer's own tensors
+_OUTCOMES = {
+    "free": "deletes {}",
+    "offload": "moves {} to the CPU",
+    "detach": "drops the autograd graphs of {}",
+    "compact": "copies {} out of the large segments that it keeps",
+}
+
+
+def before_a_rerun(evidence: Evidence, more: Iterable[Fix] = ()) -> Fix:
+    """`clean`, for the traceback; `free`, for what the cell would make a second time; and more."""
+    replaced = evidence.surplus.replaced
+    statements: dict[str, None] = {}
+    targets: dict[str, dict[str | int, None]] = {"free": dict.fromkeys(replaced)}
+    for fix in more:
+        statements.update(dict.fromkeys(fix.statements))
+        for verb, names in fix.commands:
+            targets.setdefault(verb, {}).update(dict.fromkeys(names))
+    commands = [CLEAN]
+    for verb, wanted in targets.items():
+        gone = replaced if verb == "free" else targets["free"]
+        left = [n for n in wanted if start_of(str(n)) not in gone or (verb == "free" and n in gone)]
+        if left:
+            commands.append(Command(verb, tuple(left)))
+    return Fix(tuple(commands), tuple(statements))
+
+
+def after_a_change(evidence: Evidence, wording: Wording) -> str:
+    """The end of a remedy that the user must carry out in their code."""
+    piles = [pile for pile, _ in evidence.surplus.piles]
+    kept = [p.emptying for p in piles if p.emptying and p.variable not in evidence.surplus.replaced]
+    steps = wording.in_a_sentence(before_a_rerun(evidence, kept))
+    held = ""
+    if evidence.traceback_holds >= MIB:
+        held = f"The traceback now holds {evidence.sized(evidence.traceback_holds)}. "
+    return f"{held}Before you try again, run {steps}."
+
+
+def of_earlier_cells(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:
+    surplus = evidence.surplus
+    usable = [each for each in surplus.idle if each._fix or _goes_anyway(each, evidence)]
+    fixed = [each for each in usable if not _goes_anyway(each, evidence)]
+    fixes = [each._fix for each in fixed if each._fix]
+    effects = [f"empties `{each.path}`" for each in fixed if each._fix and each._fix.statements]
+    saves = sum(each.bytes for each in usable) + surplus.old_traceback
+    if surplus.gradients:
+        model, gradients = surplus.gradients
+        fixes.append(Fix((), (f"{model}.zero_grad()",)))
+        effects.append("drops the gradients")
+        saves += gradients
+    if saves:
+        yield _command(saves, fixes, effects, evidence, wording)
+
+
+def _goes_anyway(holder: Holder, evidence: Evidence) -> bool:
+    surplus = evidence.surplus
+    return holder._root in surplus.replaced and holder._root not in surplus.still_held
+
+
+def _command(
+    saves: int, fixes: list[Fix], effects: list[str], evidence: Evidence, wording: Wording
+) -> Remedy:
+    """With all that it does, in words. `effects` has those of its statements."""
+    fix, replaced = before_a_rerun(evidence, fixes), evidence.surplus.replaced
+    done, way_back = list(effects), ""
+    if replaced:
+        done.append(f"deletes {_quoted(replaced)} (which the cell makes anew)")
+    for verb, targets in fix.commands:
+        names = [name for name in targets if isinstance(name, str) and name not in replaced]
+        if names:
+            done.append(_OUTCOMES[verb].format(_quoted(names)))
+        for optimizer in (n.removesuffix(_STATE) for n in names if n.endswith(_STATE)):
+            way_back = f" To train on: `{optimizer}.load_state_dict({optimizer}.state_dict())`."
+    what = listed(done, len(done)) or "touches none of your variables"
+    return Remedy(
+        saves, f"Run this, and then the cell again. It {what}.{way_back}", wording.code(fix)
+    )
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return listed([f"`{name}`" for name in names], 6)
+
+
+def for_the_cause(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:
+    """Where the room was there, but PyTorch could not have it."""
+    found = evidence.from_message
+    causes = (found.cause, *found.also)
+    if found.cause == "limit":
+        call = f"{evidence.torch}.cuda.set_per_process_memory_fraction(1.0, {evidence.device})"
+        saves = found.facts["total"] - found.facts["allowed"]
+        effect = "lifts the limit (ask first, if you did not set it)"
+        yield _command(saves, [Fix((), (call,))], [effect], evidence, wording)
+    if "outside_pytorch" in causes:
+        yield from _orphans(evidence, wording)
+    if found.cause == "fragmentation":
+        yield from _fragmentation(evidence, wording)
+
+
+def _orphans(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:
+    orphans = [each for each in evidence.neighbours if each.kind == "orphan" and each.mine]
+    saves = sum(each.bytes or 0 for each in orphans)
+    if saves and saves >= evidence.shortfall:
+        kills = tuple(Command("kill", (each.pid,)) for each in orphans)
+        effect = "ends the workers that a dead process of yours has left"
+        yield _command(saves, [Fix(kills)], [effect], evidence, wording)
+
+
+def _fragmentation(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:
+    facts, replaced = evidence.from_message.facts, evidence.surplus.replaced
+    pinning = [h for h in evidence.holders.holders if h._compactable and h._root not in replaced]
+    pinning = [each for each in pinning if each.pins >= evidence.requested / 20]
+    saves = sum(each.pins for each in pinning)
+    if saves + facts.get("free", 0) >= evidence.requested:
+        names = tuple(each._compactable for each in pinning if each._compactable)
+        yield _command(saves, [Fix((Command("compact", names),))], [], evidence, wording)
+    unused = facts["reserved"] - facts["allocated"]
+    if not evidence.can_expand:
+        yield Remedy(unused, "Pad batches to a few fixed sizes, or run the largest first.")
+    elif call := allocator.code_to_expand_segments():
+        effect = f"turns on expandable segments (as {EXPANDABLE} does from the start)"
+        yield _command(
+            unused, [Fix((), (f"{evidence.torch}.{call}",))], [effect], evidence, wording
+        )
+    else:
+        yield Remedy(unused, f"Restart with {EXPANDABLE}.")
+
+
+def freer_card(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:
+    here = [card for card in evidence.cards if card.index == evidence.device]
+    others = [card for card in evidence.cards if card not in here and card.free]
+    if not here or not others:
+        return
+    best = max(others, key=_room)
+    gain = _room(best) - _room(here[0])
+    if gain >= max(evidence.shortfall, _room(here[0]) / 20):
+        how = f"`cuda:{best.index}`"
+        if best.index is None:
+            how = f"restart, then {wording.mention('pick')}"
+        yield Remedy(gain, f"Use a freer card: {best.label} has {size(best.free)} free ({how}).")
+
+
+def _room(card: DeviceAccount) -> int:
+    return sum(n or 0 for n in (card.free, card.allocated, card.cached, card.overhead))

@@ -1,0 +1,145 @@
+"""The frames of the error's traceback, and which values the failed code still had a use for."""
+
+import ast
+import traceback
+from collections.abc import Iterator
+from functools import cached_property
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ...interpreter import frames
+from ...interpreter.frame_locals import local_variables
+from ...interpreter.objects import is_a
+from ..code import liveness
+from ..code.liveness import Liveness
+from ..code.source import Place, Source, Sources, called_name
+from ..code.user_code import UserCode
+
+_NOTHING = Liveness(set(), set())
+
+
+class Call(NamedTuple):
+    """One frame."""
+
+    frame: FrameType
+    place: Place | None  # if it is the user's, and its source can be had
+
+    @property
+    def name(self) -> str:
+        return self.frame.f_code.co_name
+
+    @property
+    def package(self) -> str:
+        module = self.frame.f_globals.get("__name__")
+        return module.partition(".")[0] if type(module) is str else ""
+
+    @property
+    def locals(self) -> dict[str, Any]:
+        """Read anew each time: a reference that we kept would upset the heap's counts."""
+        return local_variables(self.frame)
+
+
+class Stack:
+    """From the outermost frame."""
+
+    def __init__(
+        self, errors: list[BaseException], namespace: dict[str, Any], sources: Sources
+    ) -> None:
+        self.namespace, self.sources = namespace, sources
+        self.code = UserCode(namespace, sources)
+        self.calls: list[Call] = []
+        # An error that was raised from another has the outer frames, and that one the inner.
+        for frame, line in (x for each in errors for x in traceback.walk_tb(each.__traceback__)):
+            source = self._source_of(frame) if frames.is_users(frame) else None
+            self.calls.append(Call(frame, Place(source, line) if source and line else None))
+        self.users = [(call, call.place) for call in self.calls if call.place]
+
+    def _source_of(self, frame: FrameType) -> Source | None:
+        if source := self.sources.of_file(frame.f_code.co_filename):
+            return source
+        # `%%time` compiles its last argument without a file.
+        outer = [call.place for call in self.calls if call.place]
+        if frame.f_code.co_filename.startswith("<timed") and outer:
+            for call in outer[-1].calls():
+                if called_name(call) == "run_cell_magic" and isinstance(
+                    call.args[-1], ast.Constant
+                ):
+                    return Source(outer[-1].source.name, str(call.args[-1].value))
+        return None
+
+    @property
+    def place(self) -> Place | None:
+        """The innermost line of the user's."""
+        return self.users[-1][1] if self.users else None
+
+    @cached_property
+    def cell(self) -> Place | None:
+        """The line of the running cell."""
+        places = [
+            place
+            for call, place in self.users
+            if call.name == "<module>" and call.frame.f_globals is self.namespace
+        ]
+        return places[-1] if places else None
+
+    def has(self, *functions: str) -> bool:
+        return any(call.name in functions for call in self.calls)
+
+    def owners(self, *classes: type) -> list[Any]:
+        """The `self` of each method that is running, if it is of one of these classes."""
+        return [each for call in self.calls if is_a(each := call.locals.get("self"), *classes)]
+
+    @cached_property
+    def on_a_rerun(self) -> Liveness:
+        """The variables that the cell reads, and those that it replaces, when it is run again."""
+        if self.cell is None:
+            return Liveness(set(self._also_read), set())
+        found = liveness.from_the_start(self.cell, self.code.reads_of)
+        return Liveness(found.read | (self._also_read - found.replaced), found.replaced)
+
+    @cached_property
+    def at_the_failure(self) -> Liveness:
+        """The same for the rest of the run that failed."""
+        found = liveness.from_here(self.cell, self.code.reads_of) if self.cell else _NOTHING
+        return Liveness(found.read | self._also_read, found.replaced - self._also_read)
+
+    @cached_property
+    def _also_read(self) -> set[str]:
+        """By code that the cell reaches without naming it."""
+        if self.cell is None and not any(call.name == "<module>" for call, _ in self.users):
+            return set(self.namespace)  # there is no telling what the cell does
+        found = self.code.reads_of_classes()
+        for call in self.calls:
+            if call.frame.f_globals is self.namespace and call.name != "<module>":
+                for name in self.code.globals_read(call.frame.f_code):
+                    found |= {name, *self.code.reads_of(name)}
+        return found
+
+    def in_function(self, call: Call) -> Liveness | None:
+        """Of the locals of one of the user's functions."""
+        function = call.place.function if call.place else None
+        if call.place is None or function is None or function.name != call.name:
+            return None
+        return liveness.from_here(call.place, lambda _: ())
+
+    def live_values(self) -> Iterator[Any]:
+        """The locals and variables that the failed code had a use for."""
+        for call in self.calls:
+            use = self.in_function(call)
+            for name, value in call.locals.items():
+                if use is None or name not in use.replaced:
+                    yield value
+            if call.name == "<module>" and call.frame.f_globals is not self.namespace:
+                yield from list(call.frame.f_globals.values())
+        yield from (self.namespace.get(name) for name in self.at_the_failure.read)
+
+    @cached_property
+    def words(self) -> set[str]:
+        """The names and attributes in the failed code, which show what it uses already."""
+        found = self.code.words_in(self.at_the_failure.read | self.on_a_rerun.read)
+        for call, place in self.users:
+            found.update(call.frame.f_code.co_names)
+            for node in ast.walk(place.function or place.source.tree):
+                if isinstance(node, ast.Name | ast.Attribute):
+                    found.add(node.id if isinstance(node, ast.Name) else node.attr)
+        return found

@@ -1,0 +1,158 @@
+"""Find the samples in a batch of any common structure, and take some of them.
+
+A list or tuple can have an item for each sample, or the batch's fields, each with all the samples.
+The lengths must tell which.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+_MOST_FIELDS = 3  # in a list of like tensors with nothing beside it, as a DataLoader gives
+
+
+def sample_count(batch: Any, known: int | None) -> int:
+    """Raises ValueError if there is no one answer."""
+    counts = _counts(batch, is_top=True)
+    if counts is None:
+        counts = _counts_without_arrays(batch)
+    if not counts or (known is not None and known not in counts):
+        lengths = sorted({*_lengths(batch), *([] if known is None else [known])})
+        found = f"these have the lengths {lengths}" if lengths else "it has none"
+        raise ValueError(f"the batch needs tensors of one length in their first dimension; {found}")
+    if known is not None:
+        return known
+    if len(counts) == 1:
+        return min(counts)
+    if isinstance(batch, list) and len(batch) <= _MOST_FIELDS:
+        return min(counts - {len(batch)})
+    if isinstance(batch, list) and not _is_array(batch[0]):
+        return len(batch)
+    raise ValueError(
+        f"the batch could have {' or '.join(map(str, sorted(counts)))} samples. Give its fields "
+        "as a "
+        "tuple, and stack samples that have one shape."
+    )
+
+
+def take(value: Any, part: slice, count: int, path: str = "batch") -> Any:
+    """The same structure, with these samples."""
+    if _is_array(value):
+        return value[part]
+    if (fields := _fields(value)) is not None:
+        taken = {key: take(each, part, count, f"{path}[{key!r}]") for key, each in fields.items()}
+        return _rebuilt(value, taken, part)
+    if not isinstance(value, list | tuple):
+        _refuse_if_it_has_samples(value, count, path)
+        return value
+    if _has_an_item_for_each_sample(value, count, path):
+        return value[part]
+    return type(value)(take(each, part, count, f"{path}[{n}]") for n, each in enumerate(value))
+
+
+def _has_an_item_for_each_sample(items: Any, count: int, path: str) -> bool:
+    is_top = path == "batch"
+    if len(items) != count or not _are_alike(items) or (is_top and _is_tuple_of_fields(items)):
+        return False
+    inside = _common([_counts(each) or _counts_without_arrays(each, bare=True) for each in items])
+    if inside is None or count not in inside:
+        return True
+    if is_top and len(items) <= _MOST_FIELDS:
+        return False
+    raise ValueError(
+        f"{path} has {count} items of {count} each, so either could be the samples. Stack the "
+        "samples, or give the fields as a dict."
+    )
+
+
+def _is_array(value: object) -> bool:
+    """A tensor, or NumPy's or pandas' like, with at least one dimension."""
+    shape = getattr(value, "shape", None)
+    return isinstance(shape, tuple) and len(shape) > 0
+
+
+def _is_tuple_of_fields(value: object) -> bool:
+    return isinstance(value, tuple) and not all(isinstance(each, str) for each in value)
+
+
+def _fields(value: Any) -> dict[Any, Any] | None:
+    """Of a mapping, a named tuple or a dataclass."""
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    return None
+
+
+def _parts(value: Any) -> list[Any]:
+    fields = _fields(value)
+    if fields is not None:
+        return list(fields.values())
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def _rebuilt(value: Any, fields: dict[Any, Any], part: slice) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*fields.values())
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return fields
+    made = copy.copy(value)
+    for key, each in fields.items():
+        if isinstance(made, MutableMapping):
+            made[key] = each
+        else:
+            object.__setattr__(made, key, each)  # a dataclass may be frozen
+    if getattr(made, "__dict__", {}).get("_encodings"):  # a BatchEncoding's, for `word_ids`
+        made._encodings = made._encodings[part]
+    return made
+
+
+def _refuse_if_it_has_samples(value: object, count: int, path: str) -> None:
+    for name, attribute in getattr(value, "__dict__", {}).items():
+        if _is_array(attribute) and attribute.shape[0] == count:
+            kind = type(value).__name__
+            raise ValueError(f"cannot split {path}.{name}, inside a {kind}. Give a dict instead.")
+
+
+def _lengths(value: Any) -> list[int]:
+    if _is_array(value):
+        return [value.shape[0]]
+    return [length for each in _parts(value) for length in _lengths(each)]
+
+
+def _counts(value: Any, is_top: bool = False) -> set[int] | None:
+    """The numbers of samples that it could have. None if it has no array, and so suits any."""
+    if _is_array(value):
+        return {value.shape[0]}
+    as_fields = _common([_counts(each) for each in _parts(value)])
+    if as_fields is None or _fields(value) is not None or not _are_alike(value):
+        return as_fields
+    # Inputs and labels of different lengths are a mistake, and not two samples.
+    is_fields = is_top and (isinstance(value, tuple) or (len(value) == 2 and not as_fields))
+    return as_fields if is_fields else as_fields | {len(value)}
+
+
+def _counts_without_arrays(value: Any, bare: bool = False) -> set[int] | None:
+    """Of a batch of texts or token lists. A list of `bare` numbers counts only inside one."""
+    if _fields(value) is not None or (_is_tuple_of_fields(value) and not bare):
+        return _common([_counts_without_arrays(each, bare=True) for each in _parts(value)])
+    items = _parts(value)
+    is_numbers = all(isinstance(each, int | float) for each in items)
+    return {len(items)} if items and (bare or not is_numbers) else None
+
+
+def _common(counts: list[set[int] | None]) -> set[int] | None:
+    known = [each for each in counts if each is not None]
+    return set.intersection(*known) if known else None
+
+
+def _are_alike(items: Any) -> bool:
+    """Whether these could be samples, unlike inputs beside their labels."""
+    return len({_kind(each) for each in items}) == 1 or not any(map(_lengths, items))
+
+
+def _kind(value: Any) -> object:
+    return (len(value.shape), str(getattr(value, "dtype", ""))) if _is_array(value) else type(value)

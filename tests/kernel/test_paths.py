@@ -1,0 +1,137 @@
+"""Actions take paths as `why` prints them, and `why NAME` opens an object up."""
+
+import pytest
+from support.machine import MIB
+
+pytestmark = pytest.mark.heap
+
+HOOKED = """
+net = nn.Sequential(*[nn.Sequential(nn.Linear(1024, 1024), nn.BatchNorm1d(1024)) for _ in range(4)]).cuda()
+for block in net: block[1].seen = rows(30)
+del block
+"""
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "box = {'a b, #c': [0, mib(50)], 'rate': 1}",
+        "box = {('x', 1): mib(50), 'rate': 1}",
+        "box = {object(): mib(50), 'rate': 1}",
+        "class Box: __slots__ = 'value', 'rate'\nbox = Box(); box.value = mib(50)",
+        "box = nn.ModuleDict({'run-1': nn.Identity()}); box['run-1'].cache = mib(50)",
+        "import collections; box = collections.deque([1, mib(50)])",
+        "mib(50)",
+        "def fail():\n    held = mib(50)\n    1 / 0\nfail()",
+        "import types; made = sys.modules['made'] = types.ModuleType('made'); made.cache = [mib(50)]; del made",
+    ],
+)
+@pytest.mark.parametrize("verb", ["offload", "free"])
+def test_an_action_takes_any_path_that_why_prints(kernel, cell, verb):
+    kernel.run(cell, check=False)
+    path = kernel.json("why")["holders"][0]["path"]
+    typed = f'"{path}"' if "→" in path else path
+    assert kernel.json(f"why {typed}")["holders"][0]["bytes"] == 50 * MIB
+    assert kernel.json(f"{verb} {typed} --dry-run")["allocated_freed"] == 50 * MIB
+    assert kernel.json(f"{verb} {typed}")["allocated_freed"] == 50 * MIB
+    assert kernel.value("'box' in globals()") == ("box" in cell)
+    kernel.run("sys.modules.pop('made', None);")
+
+
+def test_free_leaves_every_other_path_meaning_what_it_did(kernel):
+    kernel.run("""
+        import types
+        job = types.SimpleNamespace(parts=[mib(1), mib(2), mib(3)], table={'a': mib(4), 'b': 1},
+                                    cache=[mib(5)], last=mib(6), weight=rows(7).requires_grad_())
+        job.weight.grad = rows(7)
+    """)
+    freed = kernel.json(
+        "free job.parts[0] job.parts[-2] job.table['a'] job.cache job.last job.weight.grad"
+    )
+    assert freed["allocated_freed"] == 25 * MIB
+    left = "[job.parts[:2], job.parts[2].numel() >> 20, job.table, job.cache, job.last, job.weight.grad]"
+    assert kernel.value(left) == [[None, None], 3, {"b": 1}, [], None, None]
+
+
+@pytest.mark.parametrize(
+    ("command", "problem"),
+    [
+        ("offload box[7]", "box has no [7]"),
+        ("offload box[0].size", "box[0] has no .size"),
+        ("offload box[n]", "the key must be"),
+        ("offload bax[0]", "Did you mean box?"),
+        ("offload box[0]()", "neither a variable nor a path"),
+        ("free box[0] box[1][0]", "cannot be taken out of the tuple"),
+        ("free box → x", "in quotes"),
+    ],
+)
+def test_a_bad_path_is_refused_and_nothing_changes(kernel, command, problem):
+    kernel.run("box = [mib(10), (mib(20),)]")
+    assert problem in kernel.run(f"%gpumem {command}", check=False).stderr
+    assert kernel.allocated() == 30 * MIB
+
+
+def test_the_fix_for_stray_attributes_leaves_the_model_working(kernel):
+    kernel.run(HOOKED)
+    (holder,) = kernel.json("why")["holders"]
+    assert holder["fix"] == "%gpumem offload net[*][*].seen" and ".seen" in holder["description"]
+    assert holder["frees"] == kernel.json("free net[*][*].seen")["allocated_freed"] == 120 * MIB
+    kernel.run("net(rows(1));")
+
+
+def test_why_of_a_name_opens_it_up(kernel):
+    kernel.run(
+        HOOKED + "run = {'net': net, 'rate': 1, 'logs': [mib(5) for _ in range(20)]}; del net"
+    )
+    (holder,) = kernel.json("why run")["holders"]
+    assert [(each["path"], each["bytes"] // MIB) for each in holder["contents"]][:2] == [
+        ("run['net'][*][*].seen", 120),
+        ("run['logs'][*]", 100),
+    ]
+    assert kernel.json("why run['logs']")["holders"][0]["fix"] == "%gpumem offload run['logs']"
+    assert kernel.json("why")["holders"][0]["contents"] == []
+
+
+def test_a_suggested_free_says_what_else_goes(kernel):
+    kernel.run("run = {'outputs': mib(50), 'accuracy': 0.9, 'notes': 'best so far'}")
+    advice = kernel.json("why")["holders"][0]["advice"]
+    assert "`%gpumem free run`; with that goes run['accuracy'] and run['notes']" in advice
+
+
+def test_free_is_not_suggested_where_it_frees_nothing(machine):
+    """dill keeps the module that was `__main__` when it was imported."""
+    pytest.importorskip("dill")
+    kernel = machine.kernel(torch=False)
+    (machine.folder / "job.py").write_text(
+        "import dill, torch\nx = torch.empty(1 << 24, device='cuda')"
+    )
+    kernel.run("%run job.py")
+    assert "free" not in kernel.json("why")["holders"][0]["advice"]
+    kernel.run("del x")
+    kernel.run(kernel.json("why")["holders"][0]["fix"])
+    assert kernel.allocated() == 0
+
+
+def test_a_free_that_worked_does_not_list_the_live_model(kernel):
+    kernel.run("""
+        model = nn.Linear(2048, 2048).cuda(); optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(1, 2048, device="cuda")).sum().backward(); optimizer.step(); best = model
+    """)
+    assert kernel.json("free optimizer")["still_held_by"] == []
+    assert [each["path"] for each in kernel.json("free best")["still_held_by"]] == ["model"]
+
+
+def test_cycles_and_callbacks_are_named_by_their_makers(kernel):
+    kernel.run("""
+        import atexit
+        class Saver:
+            def save(self): pass
+        saver = Saver(); saver.data = mib(80); atexit.register(saver.save); del saver
+        gc.disable()
+        from traitlets.config import Configurable
+        owner = Configurable(); owner.data, owner.itself = mib(50), owner; del owner
+    """)
+    callback, cycle = kernel.json("why")["holders"]
+    kernel.run("[each for each in gc.get_objects() if type(each) is Saver][0].data = None")
+    assert callback["path"].startswith("registered callback Saver.save")
+    assert cycle["description"].startswith("traitlets's Configurable")
