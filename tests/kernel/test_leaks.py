@@ -23,10 +23,11 @@ def test_leak(kernel, case):
         return
 
     top = answer["holders"][0]
+    workspaces = sum(p["bytes"] for p in answer["unexplained_parts"] if p["reason"] == "cublas")
     assert (top["bytes"], top["origin"], top["hidden"]) == (held, origin, case.get("hidden", False))
     if not top["hidden"]:
         variables = kernel.value("get_ipython().run_line_magic('who_ls', '')")
-        assert kernel.json("clean")["allocated_freed"] < MIB
+        assert kernel.json("clean")["allocated_freed"] - workspaces < MIB
         assert kernel.value("get_ipython().run_line_magic('who_ls', '')") == variables
         top = kernel.json("why")["holders"][0]
     before = kernel.allocated()
@@ -39,4 +40,4 @@ def test_leak(kernel, case):
             None if case["name"] in UNPROVABLE else before - kernel.allocated()
         ), text
         assert (top["fix"] == "%gpumem clean") == top["hidden"]
-    assert before - kernel.allocated() == held
+    assert before - kernel.allocated() - workspaces * top["hidden"] == held

@@ -1,5 +1,7 @@
 """Gradient accumulation, on the CPU."""
 
+import collections
+import dataclasses
 import types
 
 import numpy
@@ -8,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
+from torch.utils.data import default_collate
 
 from jupyter_gpumem import micro_batches
 

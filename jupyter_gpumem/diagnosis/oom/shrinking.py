@@ -30,15 +30,18 @@ def remedies(evidence: Evidence) -> Iterator[Remedy]:
         yield from _smaller_weights(evidence)
     elif weights_do_not_fit(evidence):
         yield from _cheaper_training(evidence)
-    elif phase == "other" and not _is_after_a_model(evidence):
+    elif phase == "other" and not _follows_the_batch(evidence):
         yield _in_parts(evidence)
     else:
         yield from (each for each in _smaller_step(evidence) if each.text)
 
 
-def _is_after_a_model(evidence: Evidence) -> bool:
-    """As a loss is, whose size follows the batch's."""
-    return evidence.dialect.runs_the_loop or evidence.surplus.new_graph > evidence.working / 4
+def _follows_the_batch(evidence: Evidence) -> bool:
+    """Whether work outside the model is a part of its step, as a loss or the next batch is."""
+    step = evidence.step
+    is_repeated = step.place is not None and bool(step.place.loops or step.place.function)
+    has_graph = evidence.surplus.new_graph > evidence.working / 4
+    return evidence.dialect.runs_the_loop or has_graph or (is_repeated and step.weights > 0)
 
 
 def no_grad(evidence: Evidence) -> Iterator[Remedy]:
