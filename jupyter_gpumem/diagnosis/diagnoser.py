@@ -85,7 +85,7 @@ class Diagnoser:
     ) -> Evidence:
         request, reading = failure.request, nvml_thread.read(nvml_thread.BRIEF)
         with self._finder.automatic_search(passing=set(_chained(errors[0]))) as search:
-            stack = Stack(errors, self._roots.namespace, Sources(self._cells()))
+            stack = Stack(errors, search.snapshot, Sources(self._cells()))
             step = steps.read(stack, request)
             dialect = dialects.read(stack, step)
             surplus = Sorter(stack, step, search, failure, self._wording).sort(dialect.growing)

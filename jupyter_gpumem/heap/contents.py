@@ -114,7 +114,13 @@ class Contents:
         found: dict[int, Member] = {}
         for member in members(owner):
             child = id(member.value)
-            if self._sizes.get(child) and parent[child] in (node, id(member.slot.container)):
+            if not self._sizes.get(child):
+                continue
+            # A class's dict is between it and its attributes.
+            if (
+                parent[child] in (node, id(member.slot.container))
+                or parent.get(parent[child]) == node
+            ):
                 found.setdefault(child, member)
         return list(found.values())
 

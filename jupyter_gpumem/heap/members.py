@@ -16,7 +16,7 @@ _CONTAINERS = (list, dict, set, deque)
 class Slot(NamedTuple):
     """Where a member is kept. It does not refer to the member itself."""
 
-    container: Any  # a dict or a sequence; or the owner, if there is a field
+    container: Any  # a dict or a sequence; or the owner, if that is a class or there is a field
     key: Any
     is_attribute: bool = False
     field: Any = None  # the descriptor of a slot or a gradient
@@ -28,22 +28,27 @@ class Slot(NamedTuple):
             return self.key == "grad" or "__slots__" in own_attributes(self.field.__objclass__)
         if is_a(self.container, dict):
             return self.is_attribute or inherits(self.container, "__delitem__")
-        return is_a(self.container, list, deque)
+        return is_a(self.container, list, deque, type)
 
     def empty(self) -> None:
         """Only a dict's entry goes. Code may read an attribute, and later items keep their
         numbers, so those stay, as None or as an empty container."""
         if self.field is not None:
             self.field.__set__(self.container, None)
+        elif is_a(self.container, type):
+            blank = _blank_for(own_attributes(self.container)[self.key])
+            type.__setattr__(self.container, self.key, blank)
         elif not is_a(self.container, dict):
             base: Any = list if is_a(self.container, list) else deque
             base.__setitem__(self.container, self.key, None)
         elif self.is_attribute:
-            cls = type(self.container[self.key])
-            is_plain = any(cls is each for each in _CONTAINERS)
-            self.container[self.key] = cls() if is_plain else None
+            self.container[self.key] = _blank_for(self.container[self.key])
         elif self.key in self.container:
             del self.container[self.key]
+
+
+def _blank_for(value: object) -> object:
+    return type(value)() if any(type(value) is each for each in _CONTAINERS) else None
 
 
 class Member(NamedTuple):
@@ -89,6 +94,6 @@ def members(owner: Any) -> Iterator[Member]:
             for key, registered in list(own[name].items()):
                 yield Member(Slot(value, key, True), registered, name)
         elif name in own:
-            yield Member(Slot(own, name, True), value)
+            yield Member(Slot(owner if is_a(owner, type) else own, name, True), value)
         elif not name.startswith("__"):
             yield Member(Slot(owner, name, True, class_attribute(type(owner), name)), value)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -98,6 +99,17 @@ class HeapSnapshot:
                     seen.add(parent)
                     pending.append(parent)
         return seen
+
+    def callbacks(self) -> list[types.CodeType]:
+        """The code of the user's functions that something other than a variable refers to, as to a
+        hook, a `collate_fn` or a method. They lead to no block, since their globals are fenced."""
+        index, found = self.index, []
+        for node, value in index.objects.items():
+            if type(value) is types.FunctionType and value.__globals__ is self.namespace:
+                parents = set(index.parents_of(node)) - index.roots.keys() - index.uncounted
+                if parents:
+                    found.append(value.__code__)
+        return found
 
     def object(self, node: int) -> Any:
         """None for a root."""

@@ -100,19 +100,33 @@ def _no_such_variable(name: str, variables: list[str]) -> GpumemError:
 
 
 def _by_steps(snapshot: HeapSnapshot, variables: list[str], path: str) -> Target:
-    graph = snapshot.graph
-    target = Target(path, next(iter(graph.variables_named([start_of(path)])), None))
+    graph, target = snapshot.graph, Target(path)
     for owner, member in _follow(snapshot.namespace, variables, path):
-        parents = graph.parents.get(id(member.value), ())
-        if parents:
-            # From Python 3.13 on, an instance can refer to its attributes past its `__dict__`.
-            parent = id(member.slot.container) if id(member.slot.container) in parents else owner
+        parent = _parent(snapshot, owner, member)
+        if parent is not None:
             target.edges.append((parent, id(member.value)))
-        if parents or "[*]" not in path:
+        if parent is not None or "[*]" not in path:
             target.slots.append(member.slot)
+    roots = graph.variables_named([start_of(path)]) or graph.roots_above(target.nodes)
+    target.root = min(roots, key=lambda root: (root.source, root.label), default=None)
     if not target.slots:
         raise GpumemError(f"Nothing that matches {path} holds GPU memory.")
     return target
+
+
+def _parent(snapshot: HeapSnapshot, owner: int, member: Member) -> int | None:
+    """The node that refers to the member. None if the member leads to no GPU memory."""
+    graph = snapshot.graph
+    parents = graph.parents.get(id(member.value), [])
+    # From Python 3.13 on, an instance can refer to its attributes past its `__dict__`.
+    for node in (id(member.slot.container), owner):
+        if node in parents:
+            return node
+    for node in parents:  # a class's dict, or the root that stands for a module or a class
+        for above in (node, *graph.parents[node]):
+            if above == owner or (above in graph.roots and id(graph.roots[above].subject) == owner):
+                return node
+    return None
 
 
 def _follow(namespace: dict[str, Any], variables: list[str], path: str) -> list[tuple[int, Member]]:

@@ -160,12 +160,17 @@ def test_a_second_try_does_not_blame_the_first_ones_traceback(kernel):
         "x = mib(scaled(4000))\nif False: other = None\nprint(other)",
         "x = mib(scaled(4000))\n%time other.sum()",
         "x = mib(scaled(4000)); other = other[:1]",
+        "x = mib(scaled(4000))\ndef later(): return other\nlater()",
+        "x = mib(scaled(4000))\nclass Later: other = 1\nother.sum()",
+        "x = mib(scaled(4000)); steered(x)",
         "x = mib(scaled(4000)); globals()['other'].sum()",
         "class Judge:\n    @torch.no_grad()\n    def __call__(self): return other\njudge = Judge()\nx = mib(scaled(4000)); judge()",
     ],
 )
 def test_no_remedy_takes_what_the_cell_goes_on_to_use(kernel, use):
-    kernel.run("other = mib(scaled(4000))")
+    kernel.run("other, steered = mib(scaled(4000)), nn.Identity()")
+    if "steered" in use:
+        kernel.run("steered.register_forward_hook(lambda *_: other);")
     _, found = fail(kernel, use)
     assert "other" not in " ".join(each["code"] or each["text"] for each in found["remedies"])
 

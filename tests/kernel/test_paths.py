@@ -22,6 +22,8 @@ del block
         "box = nn.ModuleDict({'run-1': nn.Identity()}); box['run-1'].cache = mib(50)",
         "import collections; box = collections.deque([1, mib(50)])",
         "mib(50)",
+        "class Store: cache, rate = mib(50), 1",
+        "import types; made = sys.modules['made'] = types.ModuleType('made'); made.cache = mib(50)",
         "def fail():\n    held = mib(50)\n    1 / 0\nfail()",
         "import types; made = sys.modules['made'] = types.ModuleType('made'); made.cache = [mib(50)]; del made",
     ],

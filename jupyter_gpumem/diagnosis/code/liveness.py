@@ -108,11 +108,16 @@ def _uses(statements: list[ast.stmt], line: int, is_certain: bool = True) -> Ite
             yield from (_Use(name, True, last, statement) for name in names_read(part))
         for part in header if is_certain else ():
             yield from (_Use(name, False, last, statement) for name in _names_assigned(part))
-        if isinstance(statement, Function):  # its body counts where its name is read
+        if isinstance(statement, Function):
+            # Once it is defined, what it reads counts where its name is read.
+            unknown = names_read(statement) if statement.lineno > line else []
+            reads = [name for name in unknown if not is_local(name, statement)]
+            yield from (_Use(name, True, statement.lineno, statement) for name in reads)
             continue
         for body in bodies:
             is_sure_to_run = isinstance(statement, ast.With) or any(spans(s, line) for s in body)
-            yield from _uses(body, line, is_certain and is_sure_to_run)
+            is_own_scope = isinstance(statement, ast.ClassDef)
+            yield from _uses(body, line, is_certain and is_sure_to_run and not is_own_scope)
 
 
 def _bodies(statement: ast.stmt) -> Iterator[list[ast.stmt]]:

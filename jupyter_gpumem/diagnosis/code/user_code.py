@@ -3,7 +3,7 @@
 import dis
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...interpreter import frames
@@ -33,17 +33,20 @@ class UserCode:
                 pending.append(each)
         return found
 
-    def reads_of_classes(self) -> set[str]:
-        """An instance of any of them may be deep inside a model, where no name shows it."""
-        classes = [name for name, value in list(self._namespace.items()) if is_a(value, type)]
-        return {each for name in classes for each in self.reads_of(name)}
+    def reads_of_code(self, codes: Iterable[types.CodeType]) -> set[str]:
+        """The same for these functions."""
+        found = set()
+        for code in (nested for each in codes for nested in _with_nested(each)):
+            for name in self._globals_read(code):
+                found |= {name, *self.reads_of(name)}
+        return found
 
     def words_in(self, names: set[str]) -> set[str]:
         """All the names and attributes that the code behind these variables mentions."""
         codes = [code for name in names for code in _codes(self._namespace.get(name))]
         return {word for code in codes for word in code.co_names}
 
-    def globals_read(self, code: types.CodeType) -> set[str]:
+    def _globals_read(self, code: types.CodeType) -> set[str]:
         loaded = {
             each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"
         }
@@ -55,7 +58,7 @@ class UserCode:
     def _direct_reads(self, name: str) -> set[str]:
         if name not in self._reads:
             codes = _codes(self._namespace.get(name))
-            self._reads[name] = {each for code in codes for each in self.globals_read(code)}
+            self._reads[name] = {each for code in codes for each in self._globals_read(code)}
         return self._reads[name]
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ...heap.snapshot import HeapSnapshot
 from ...interpreter import frames
 from ...interpreter.frame_locals import local_variables
 from ...interpreter.objects import is_a
@@ -43,10 +44,11 @@ class Stack:
     """From the outermost frame."""
 
     def __init__(
-        self, errors: list[BaseException], namespace: dict[str, Any], sources: Sources
+        self, errors: list[BaseException], snapshot: HeapSnapshot, sources: Sources
     ) -> None:
-        self.namespace, self.sources = namespace, sources
-        self.code = UserCode(namespace, sources)
+        self.namespace, self.sources = snapshot.namespace, sources
+        self.code = UserCode(self.namespace, sources)
+        self._read_by_callbacks = self.code.reads_of_code(snapshot.callbacks())
         self.calls: list[Call] = []
         # An error that was raised from another has the outer frames, and that one the inner.
         for frame, line in (x for each in errors for x in traceback.walk_tb(each.__traceback__)):
@@ -92,28 +94,28 @@ class Stack:
     @cached_property
     def on_a_rerun(self) -> Liveness:
         """The variables that the cell reads, and those that it replaces, when it is run again."""
-        if self.cell is None:
-            return Liveness(set(self._also_read), set())
-        found = liveness.from_the_start(self.cell, self.code.reads_of)
-        return Liveness(found.read | (self._also_read - found.replaced), found.replaced)
+        found = liveness.from_the_start(self.cell, self.code.reads_of) if self.cell else _NOTHING
+        unnamed = self._read_by_callbacks | self._read_by_running_functions
+        return Liveness(found.read | (unnamed - found.replaced), found.replaced)
 
     @cached_property
     def at_the_failure(self) -> Liveness:
         """The same for the rest of the run that failed."""
         found = liveness.from_here(self.cell, self.code.reads_of) if self.cell else _NOTHING
-        return Liveness(found.read | self._also_read, found.replaced - self._also_read)
+        unnamed = self._read_by_running_functions
+        if self.has("_call_impl", "_engine_run_backward"):  # a hook may be next
+            unnamed = unnamed | self._read_by_callbacks
+        read = found.read | unnamed | (self._read_by_callbacks - found.replaced)
+        return Liveness(read, found.replaced - read)
 
     @cached_property
-    def _also_read(self) -> set[str]:
-        """By code that the cell reaches without naming it."""
-        if self.cell is None and not any(call.name == "<module>" for call, _ in self.users):
+    def _read_by_running_functions(self) -> set[str]:
+        if not any(call.name == "<module>" and place.statements for call, place in self.users):
             return set(self.namespace)  # there is no telling what the cell does
-        found = self.code.reads_of_classes()
-        for call in self.calls:
-            if call.frame.f_globals is self.namespace and call.name != "<module>":
-                for name in self.code.globals_read(call.frame.f_code):
-                    found |= {name, *self.code.reads_of(name)}
-        return found
+        ours = [call for call in self.calls if call.frame.f_globals is self.namespace]
+        return self.code.reads_of_code(
+            call.frame.f_code for call in ours if call.name != "<module>"
+        )
 
     def in_function(self, call: Call) -> Liveness | None:
         """Of the locals of one of the user's functions."""
