@@ -1,6 +1,7 @@
 """What a fix costs, and what to do where there is none, in words."""
 
-from ..interpreter.objects import is_a
+from itertools import islice
+
 from ..results.fixes import Wording
 from ..units import MIB, listed
 from .members import members
@@ -15,6 +16,7 @@ DETACH = (
 )
 COMPACT = "Keeps the values, in copies of their own and without autograd graphs."
 OFFLOAD = "Keeps the values, on the CPU and without autograd graphs."
+_MOST_MEMBERS, _MOST_LOOKED_INTO = 1000, 8
 WORTH_A_RELEASE = 64 * MIB
 ENDS_THE_KERNEL = "which ends the kernel and loses your variables"
 
@@ -28,19 +30,22 @@ def what_goes_too(snapshot: HeapSnapshot, targets: list[Target]) -> str:
     """The values inside these that are not on a GPU, as the end of a sentence."""
     others = []
     for target in targets:
-        for node in target.nodes[:1]:
-            if not snapshot.is_module(node) and not snapshot.is_optimizer(node):
-                others += [target.label + word for word in _other_members(snapshot, node)]
-    return f"; with that goes {listed(others, 4)}" if others else ""
+        for node in target.nodes[:_MOST_LOOKED_INTO]:
+            others += _other_values(snapshot, node, target.label, depth=2)
+    return f"; with that goes {listed(list(dict.fromkeys(others)), 4)}" if others else ""
 
 
-def _other_members(snapshot: HeapSnapshot, node: int) -> list[str]:
-    found = []
-    for member in members(snapshot.object(node)):
-        is_private = member.slot.is_attribute and member.slot.key.startswith("_")
-        is_empty = member.value is None or is_a(member.value, type)
-        if id(member.value) not in snapshot.graph.parents and not is_private and not is_empty:
-            found.append(member.word)
+def _other_values(snapshot: HeapSnapshot, node: int, path: str, depth: int) -> list[str]:
+    if not depth or snapshot.is_module(node) or snapshot.is_optimizer(node):
+        return []
+    found, looked_into = [], 0
+    for member in islice(members(snapshot.object(node)), _MOST_MEMBERS):
+        if member.value is None or (member.slot.is_attribute and member.slot.key.startswith("_")):
+            continue
+        if id(member.value) not in snapshot.graph.parents:
+            found.append(path + member.word)
+        elif (looked_into := looked_into + 1) <= _MOST_LOOKED_INTO:
+            found += _other_values(snapshot, id(member.value), path + member.word, depth - 1)
     return found
 
 

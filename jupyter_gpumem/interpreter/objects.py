@@ -120,6 +120,11 @@ def read_field(value: object, descriptor: Any) -> Any:
         return MISSING
 
 
+def items_of(value: Any) -> list[Any]:
+    """A dict's values, or a sequence's items."""
+    return list(dict.values(value)) if is_a(value, dict) else sequence_items(value)
+
+
 def sequence_items(value: object) -> list[Any]:
     """The items of a list, tuple or deque, past any subclass's overrides. Else none."""
     bases: tuple[Any, ...] = (list, tuple, deque)

@@ -38,10 +38,10 @@ def micro_batches(
     total = sum(counts)
     if len(parts) == 1:
         return iter([(batch, 1.0)] if total else [])
-    batches.take(batch, slice(0), length)  # so that a refusal comes from this call
+    batches.split(batch, slice(0), length)  # so that a refusal comes from this call
     # The mean over no targets is NaN, which a weight of 0 would not cancel: skip such a part.
     return (
-        (batches.take(batch, part, length), n / total)
+        (batches.split(batch, part, length), n / total)
         for part, n in zip(parts, counts, strict=True)
         if n
     )

@@ -9,57 +9,73 @@ import dataclasses
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-_MOST_FIELDS = 3  # in a list of like tensors with nothing beside it, as a DataLoader gives
+_MOST_FIELDS, _MOST_FIELDS_OF_TOKENS = 3, 8
+_COLOURS = 3
 
 
 def sample_count(batch: Any, known: int | None) -> int:
     """Raises ValueError if there is no one answer."""
-    counts = _counts(batch, is_top=True)
+    counts = _counts(batch, is_fields=_is_list_of_fields(batch))
     if counts is None:
         counts = _counts_without_arrays(batch)
     if not counts or (known is not None and known not in counts):
         lengths = sorted({*_lengths(batch), *([] if known is None else [known])})
         found = f"these have the lengths {lengths}" if lengths else "it has none"
         raise ValueError(f"the batch needs tensors of one length in their first dimension; {found}")
-    if known is not None:
-        return known
-    if len(counts) == 1:
-        return min(counts)
-    if isinstance(batch, list) and len(batch) <= _MOST_FIELDS:
-        return min(counts - {len(batch)})
-    if isinstance(batch, list) and not _is_array(batch[0]):
-        return len(batch)
+    if known is not None or len(counts) == 1:
+        return known or min(counts)
+    if isinstance(batch, list) and _lengths(batch) and not _is_array(batch[0]):
+        return len(batch)  # a dict or a tuple for each sample
     raise ValueError(
-        f"the batch could have {' or '.join(map(str, sorted(counts)))} samples. Give its fields "
-        "as a "
-        "tuple, and stack samples that have one shape."
+        f"the batch could have {' or '.join(map(str, sorted(counts)))} samples. Stack samples that "
+        "have one shape, and give fields as a tuple or a dict."
     )
 
 
-def take(value: Any, part: slice, count: int, path: str = "batch") -> Any:
+def split(batch: Any, part: slice, count: int) -> Any:
     """The same structure, with these samples."""
+    return _take(batch, part, count, "batch", is_fields=_is_list_of_fields(batch))
+
+
+def _is_list_of_fields(batch: Any) -> bool:
+    """For the batch itself. A DataLoader gives its fields as a list, and they can be alike."""
+    if not isinstance(batch, list) or not _lengths(batch):
+        return _is_tuple_of_fields(batch)
+    leaves, lengths = _leaves(batch), set(_lengths(batch))
+    if not _is_array(batch[0]):  # one sample has numbers or flat tensors, and a field has neither
+        is_batched = all(_is_array(each) and len(each.shape) > 1 for each in leaves)
+        return is_batched and len(lengths) == 1 and len(batch) <= _MOST_FIELDS
+    if len(lengths) > 1:  # inputs and labels of different lengths are a mistake, and not samples
+        return len(batch) == 2
+    shape = batch[0].shape
+    if len(shape) > 1 and "int" in str(getattr(batch[0], "dtype", "")).replace("uint8", ""):
+        return len(batch) <= _MOST_FIELDS_OF_TOKENS
+    is_an_image = len(shape) == 3 and shape[0] == _COLOURS
+    return len(batch) <= _MOST_FIELDS and not is_an_image
+
+
+def _take(value: Any, part: slice, count: int, path: str, is_fields: bool = False) -> Any:
     if _is_array(value):
         return value[part]
     if (fields := _fields(value)) is not None:
-        taken = {key: take(each, part, count, f"{path}[{key!r}]") for key, each in fields.items()}
+        taken = {key: _take(each, part, count, f"{path}[{key!r}]") for key, each in fields.items()}
         return _rebuilt(value, taken, part)
     if not isinstance(value, list | tuple):
         _refuse_if_it_has_samples(value, count, path)
         return value
-    if _has_an_item_for_each_sample(value, count, path):
+    if not is_fields and _has_an_item_for_each_sample(value, count, path):
         return value[part]
-    return type(value)(take(each, part, count, f"{path}[{n}]") for n, each in enumerate(value))
+    return type(value)(_take(each, part, count, f"{path}[{n}]") for n, each in enumerate(value))
 
 
 def _has_an_item_for_each_sample(items: Any, count: int, path: str) -> bool:
-    is_top = path == "batch"
-    if len(items) != count or not _are_alike(items) or (is_top and _is_tuple_of_fields(items)):
+    if len(items) != count or not _are_alike(items):
         return False
-    inside = _common([_counts(each) or _counts_without_arrays(each, bare=True) for each in items])
-    if inside is None or count not in inside:
+    # Collating turns each sample's strings into tuples, and leaves no other list as it was.
+    is_collated = all(isinstance(each, tuple) and len(each) == count for each in items)
+    inside = _common([_counts(each) for each in items]) or ({count} if is_collated else set())
+    if count not in inside:
         return True
-    if is_top and len(items) <= _MOST_FIELDS:
-        return False
     raise ValueError(
         f"{path} has {count} items of {count} each, so either could be the samples. Stack the "
         "samples, or give the fields as a dict."
@@ -117,22 +133,23 @@ def _refuse_if_it_has_samples(value: object, count: int, path: str) -> None:
             raise ValueError(f"cannot split {path}.{name}, inside a {kind}. Give a dict instead.")
 
 
+def _leaves(value: Any) -> list[Any]:
+    parts = [] if _is_array(value) else _parts(value)
+    return [leaf for each in parts for leaf in _leaves(each)] if parts else [value]
+
+
 def _lengths(value: Any) -> list[int]:
-    if _is_array(value):
-        return [value.shape[0]]
-    return [length for each in _parts(value) for length in _lengths(each)]
+    return [each.shape[0] for each in _leaves(value) if _is_array(each)]
 
 
-def _counts(value: Any, is_top: bool = False) -> set[int] | None:
+def _counts(value: Any, is_fields: bool = False) -> set[int] | None:
     """The numbers of samples that it could have. None if it has no array, and so suits any."""
     if _is_array(value):
         return {value.shape[0]}
     as_fields = _common([_counts(each) for each in _parts(value)])
-    if as_fields is None or _fields(value) is not None or not _are_alike(value):
+    if as_fields is None or is_fields or _fields(value) is not None or not _are_alike(value):
         return as_fields
-    # Inputs and labels of different lengths are a mistake, and not two samples.
-    is_fields = is_top and (isinstance(value, tuple) or (len(value) == 2 and not as_fields))
-    return as_fields if is_fields else as_fields | {len(value)}
+    return as_fields | {len(value)}
 
 
 def _counts_without_arrays(value: Any, bare: bool = False) -> set[int] | None:
@@ -141,7 +158,11 @@ def _counts_without_arrays(value: Any, bare: bool = False) -> set[int] | None:
         return _common([_counts_without_arrays(each, bare=True) for each in _parts(value)])
     items = _parts(value)
     is_numbers = all(isinstance(each, int | float) for each in items)
-    return {len(items)} if items and (bare or not is_numbers) else None
+    if not items or (is_numbers and not bare):
+        return None
+    inner = {len(each) if isinstance(each, list | tuple) else 0 for each in items}
+    could_be_fields = not bare and len(inner) == 1 and inner != {0}
+    return {len(items)} | (inner if could_be_fields else set())
 
 
 def _common(counts: list[set[int] | None]) -> set[int] | None:

@@ -78,6 +78,7 @@ model(torch.ones(8, 2048, device="cuda")).sum().backward(); optimizer.step()
     [
         (TRAINED, "del model", "optimizer"),
         (TRAINED, "model = None", "optimizer"),
+        (TRAINED, "here = %pwd\ndel model; model = nn.Linear(2, 2)", "optimizer"),
         (TRAINED, "for name in ['model']: globals().pop(name)", "optimizer"),
         ("pass", TRAINED + "del model", "optimizer"),
         ("pass", "x = mib(30); kept = [x]; del x", "kept"),
@@ -103,6 +104,11 @@ def test_what_was_just_deleted_draws_it_whatever_the_call_freed(kernel, made, de
         (TRAINED, "del model, optimizer; gc.collect()"),
         (TRAINED, "del optimizer; gc.collect()"),
         (TRAINED + "state = model.state_dict()", "del state"),
+        ("pass", "x = mib(30); kept = [x]; kept.clear(); kept.append(mib(30)); del x"),
+        (
+            "class Job:\n    def __init__(self, x): self.net = nn.Linear(2048, 2048).cuda()",
+            "x = mib(30); job = Job(x); del x",
+        ),
         ("data = mib(300); batch = data[:2**25]", "del batch"),
         (TRAINED + "out = model(torch.ones(9000, 2048, device='cuda'))", "del out"),
         (

@@ -163,6 +163,10 @@ def test_a_second_try_does_not_blame_the_first_ones_traceback(kernel):
         "x = mib(scaled(4000))\ndef later(): return other\nlater()",
         "x = mib(scaled(4000))\nclass Later: other = 1\nother.sum()",
         "x = mib(scaled(4000)); steered(x)",
+        "n = len(other)\nother = mib(scaled(4000))",
+        "x = mib(scaled(4000))\nother[0] = x[0]",
+        "x = mib(scaled(4000))\nfor other in []: pass\nother.sum()",
+        "def timed(f): return lambda: f()\n@timed\ndef go(): return other\nx = mib(scaled(4000))\ngo()\nother = None",
         "x = mib(scaled(4000)); globals()['other'].sum()",
         "class Judge:\n    @torch.no_grad()\n    def __call__(self): return other\njudge = Judge()\nx = mib(scaled(4000)); judge()",
     ],
@@ -173,6 +177,52 @@ def test_no_remedy_takes_what_the_cell_goes_on_to_use(kernel, use):
         kernel.run("steered.register_forward_hook(lambda *_: other);")
     _, found = fail(kernel, use)
     assert "other" not in " ".join(each["code"] or each["text"] for each in found["remedies"])
+
+
+@pytest.mark.parametrize("cell", ["kept.append(1)\nx = {}\nkept = []", "x = {}\ndel kept"])
+def test_what_the_cell_only_adds_to_or_deletes_may_move_but_must_stay(kernel, cell):
+    kernel.run("kept = [mib(scaled(4000) // 8) for _ in range(8)]")
+    _, found = fail(kernel, cell.format("mib(scaled(4000))"))
+    assert found["remedies"][0]["code"].endswith("%gpumem offload kept")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "def run(x):\n    outs = []\n    for n in range(99): outs.append(model(x).relu())\n"
+        "    return torch.stack(outs).mean()\nloss = run(rows(scaled(200)))\nloss.backward()",
+        "outs = [model(rows(scaled(200))) for n in range(99)]\nsum(outs).sum().backward()",
+    ],
+)
+def test_what_training_differentiates_is_not_to_be_detached(kernel, cell):
+    kernel.run("model = nn.Linear(1024, 1024).cuda()")
+    output, _ = fail(kernel, cell)
+    assert "detach" not in output.text and "of no use" not in output.text
+
+
+@pytest.mark.parametrize(
+    ("store", "changed"),
+    [
+        (
+            "out.extend(mib(99) for _ in range(2))",
+            "out.extend(each.cpu() for each in (mib(99) for _ in range(2)))",
+        ),
+        ("out.extend(mib(99).view(3, -1))", "out.extend(mib(99).view(3, -1).cpu())"),
+        ("out.append((n, mib(99)))", "out.append((n, mib(99).cpu()))"),
+        ("out.append({**{'n': n}, 't': mib(99)})", "%gpumem offload out"),
+        ("table[n % 2].append(mib(99))", "table[n % 2].append(mib(99).cpu())"),
+    ],
+)
+def test_the_edit_suits_what_is_stored(kernel, store, changed):
+    _, found = fail(
+        kernel, f"out, table = [], {{0: [], 1: []}}\nfor n in range(10**5):\n    {store}"
+    )
+    assert f"`{changed}`" in found["remedies"][0]["text"]
+
+
+def test_a_very_deep_expression_breaks_no_later_diagnosis(kernel):
+    kernel.run("for n in range(1): y = None; y = " + "+".join(["n"] * 400))
+    assert fail(kernel, "mib(10**7)")[1]["remedies"]
 
 
 def test_a_diagnosis_keeps_nothing_alive_and_runs_no_code(kernel):

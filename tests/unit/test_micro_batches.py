@@ -39,6 +39,8 @@ def test_accumulated_gradients_equal_the_whole_batchs(length, size, padded):
         ([1, 2], 1, "none"),
         ([torch.ones(3, 2), torch.ones(4, 2)], 2, r"\[3, 4\]"),
         ((torch.ones(4), numpy.ones(3)), 2, r"\[3, 4\]"),
+        ([torch.ones(3, 8, 8)] * 2, 1, "could have 2 or 3 samples"),
+        ([("a", "b", "c"), ("x", "y", "z")], 1, "could have 2 or 3 samples"),
         ([torch.ones(3, 8, 8)] * 6, 2, "could have 3 or 6 samples"),
         (([torch.ones(4, 5)] * 4, torch.ones(4)), 2, r"batch\[0\] has 4 items of 4"),
         ((torch.ones(2), [("a", "b"), ("c", "d")]), 1, "either could be the samples"),
@@ -61,7 +63,7 @@ def test_arrays_and_what_a_dataloader_gives():
     assert captions == [("2a", "3a"), ("2b", "3b"), ("2c", "3c")]
 
 
-@given(count=st.integers(2, 6), fields=st.integers(2, 3))
+@given(count=st.integers(2, 6), fields=st.integers(2, 5))
 def test_a_dataloaders_few_like_fields_are_fields_at_any_batch_size(count, fields):
     part = second_part([torch.arange(count)[:, None]] * fields, 1)
     assert [each.tolist() for each in part] == [[[1]]] * fields
@@ -76,6 +78,10 @@ def test_lists_of_samples_are_split_between_samples():
     assert [
         each["id"] for each in second_part([{"x": torch.ones(5), "id": n} for n in range(4)])
     ] == [2, 3]
+    assert second_part([{"x": torch.ones(5), "id": n} for n in range(3)])[0]["id"] == 2
+    assert (
+        second_part({"x": torch.ones(4), "box": [[n] * 4 for n in range(4)]})["box"][0] == [2] * 4
+    )
     assert second_part((["a", "b", "c"], [0, 1, 2])) == (["c"], [2])
 
 

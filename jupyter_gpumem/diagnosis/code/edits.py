@@ -4,19 +4,39 @@ import ast
 
 from .source import Place, Source
 
-_NEEDS_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)
+_NEEDS_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.GeneratorExp)
 
 
 def replace(source: Source, node: ast.expr, code: str) -> str:
-    place = Place(source, node.lineno)
-    if node.end_lineno != node.lineno:
-        return f"On {place} and the next, write `{' '.join(code.split())}`"
-    line = source.lines[node.lineno - 1].encode()  # the columns count bytes
+    """As a whole new line, where the expression is on one and the result is sound."""
+    place, line = Place(source, node.lineno), source.lines[node.lineno - 1].encode()
+    # The columns count bytes.
     changed = line[: node.col_offset].decode() + code + line[node.end_col_offset :].decode()
-    return f"Change {place} to `{changed.strip()}`"
+    lines = [*source.lines[: node.lineno - 1], changed, *source.lines[node.lineno :]]
+    if node.end_lineno == node.lineno and Source("", "\n".join(lines)).tree.body:
+        return f"Change {place} to `{changed.strip()}`"
+    return f"From {place} on, write `{_on_one_line(code)}` in place of `{ast.unparse(node)}`"
+
+
+def _on_one_line(code: str) -> str:
+    return "; ".join(map(ast.unparse, Source("", f"({code})").tree.body)) or code
 
 
 def put_before(place: Place, code: str) -> str:
+    """Before the innermost statement there."""
+    statements = place.statements
+    while len(statements) > 1 and Place(place.source, statements[-1].lineno).text.startswith(
+        "elif"
+    ):
+        statements.pop()
+    return put_before_statement(place.source, statements[-1], code)
+
+
+def put_before_statement(source: Source, statement: ast.stmt, code: str) -> str:
+    place = Place(source, statement.lineno)
+    if source.lines[statement.lineno - 1].encode()[: statement.col_offset].strip():
+        start = ast.unparse(statement).partition("\n")[0]
+        return f"On {place}, run `{code}` just before `{start}`, with a line for each"
     return f"Put `{code}` before {place}"
 
 

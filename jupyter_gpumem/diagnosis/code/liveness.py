@@ -1,98 +1,126 @@
-"""Which variables some code goes on to read, and which it replaces unread.
+"""Which variables some code goes on to read, and which it replaces without a look.
 
 In doubt a variable counts as read, so that no remedy takes away what the code needs.
 """
 
 import ast
+import enum
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
-from .source import Function, Place, called_name, spans
+from .source import Function, Place, Source, called_name, spans
 
-ADDING_METHODS = ("append", "appendleft", "extend", "add", "update")
 _RUN_STRINGS = ("run_cell_magic", "run_line_magic", "eval", "exec")
 _BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 
-ReadsOf = Callable[[str], Iterable[str]]  # what the function or object of a name reads in its turn
+
+class Access(enum.Enum):
+    """What code does with a variable."""
+
+    READ = enum.auto()
+    ADD = enum.auto()  # adds to it or asks for its length: the items could be anywhere
+    DELETE = enum.auto()
+    ASSIGN = enum.auto()
+
+
+Mention = tuple[str, Access]
+Expand = Callable[[Mention], Iterable[Mention]]  # with all that its value's code mentions in turn
 
 
 class Liveness(NamedTuple):
-    """A variable that is in neither is not used at all."""
+    """The memory under a variable that is in neither can be moved, but the variable must stay."""
 
     read: set[str]
-    replaced: set[str]
+    replaced: dict[str, int]  # each with the line that does it
 
 
 class _Use(NamedTuple):
-    name: str
-    is_read: bool  # else it is assigned or deleted
+    mention: Mention
     line: int  # the last of its statement, or of a compound statement's header
     statement: ast.stmt
 
 
-def from_the_start(place: Place, reads_of: ReadsOf) -> Liveness:
+def from_the_start(place: Place, expand: Expand) -> Liveness:
     """For another run of the cell that failed at this place."""
-    return _first_uses(_uses(place.body, place.line), reads_of)
+    return _first_uses(_uses(place.body, place.line), expand)
 
 
-def from_here(place: Place, reads_of: ReadsOf) -> Liveness:
+def from_here(place: Place, expand: Expand) -> Liveness:
     """For the rest of its cell or function, with the next rounds of the loops that it is in."""
     uses = list(_uses(place.body, place.line))
     # Which statement of the line failed is not known, so only the last is taken as still to run.
     last = place.statements[-1:]
-    onward = [use for use in uses if use.line == place.line and use.is_read]
+    onward = [use for use in uses if use.line == place.line and use.mention[1] is Access.READ]
     onward += [use for use in uses if use.line > place.line or use.statement in last]
-    found = _first_uses(onward, reads_of)
+    read, replaced = _first_uses(onward, expand)
     for loop in place.loops:
         rest = [use for use in onward if spans(loop, use.line)]
         again = [use for use in uses if loop.lineno <= use.line < place.line]
-        found.read.update(_first_uses(rest + again, reads_of).read)
-    return Liveness(found.read, found.replaced - found.read)
+        read |= _first_uses(rest + again, expand).read
+    return Liveness(read, {name: line for name, line in replaced.items() if name not in read})
 
 
-def names_read(node: ast.AST) -> list[str]:
-    """Adding to a container, or asking for its length, does not read what is in it."""
-    unread: set[ast.AST] = set()
-    found = []
+def mentions(node: ast.AST) -> Iterator[Mention]:
+    """All but assignments."""
+    added_to: set[ast.AST] = set()
     for each in ast.walk(node):  # parents come first
         if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Store):
-            unread.add(each.value)
+            added_to.add(each.value)
         elif isinstance(each, ast.AugAssign):
-            found += [n.id for n in ast.walk(each.target) if isinstance(n, ast.Name)]
-        elif isinstance(each, ast.Expr) and is_adding_call(each.value, ("append", "extend")):
-            unread.update(ast.iter_child_nodes(each.value.func))
+            yield from (
+                (n.id, Access.READ) for n in ast.walk(each.target) if isinstance(n, ast.Name)
+            )
+        elif isinstance(each, ast.Call) and called_name(each) in ("append", "extend"):
+            added_to.update(ast.iter_child_nodes(each.func))
         elif isinstance(each, ast.Call) and called_name(each) == "len":
-            unread.update(each.args)
+            added_to.update(each.args)
         elif isinstance(each, ast.Call) and called_name(each) in _RUN_STRINGS:
-            found += _IDENTIFIER.findall(ast.unparse(each).replace("\\n", " "))
-        elif isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load) and each not in unread:
-            found.append(each.id)
-    return found
+            code = ast.unparse(each).replace("\\n", " ")
+            yield from ((name, Access.READ) for name in _IDENTIFIER.findall(code))
+        elif isinstance(each, ast.Name) and isinstance(each.ctx, ast.Del):
+            yield each.id, Access.DELETE
+        elif isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load):
+            yield each.id, Access.ADD if each in added_to else Access.READ
 
 
-def is_local(name: str, function: Function) -> bool:
+def names_read(node: ast.AST) -> set[str]:
+    return {name for name, access in mentions(node) if access is Access.READ}
+
+
+def names_assigned(node: ast.AST) -> Iterator[str]:
+    """Not those of a comprehension, which has its own scope."""
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node.id
+    elif isinstance(node, ast.AnnAssign) and node.value is None:
+        return
+    elif not isinstance(node, ast.comprehension | ast.NamedExpr):
+        for child in ast.iter_child_nodes(node):
+            yield from names_assigned(child)
+
+
+def locals_of(function: Function) -> set[str]:
     nodes = list(ast.walk(function))
-    if any(isinstance(each, ast.Global) and name in each.names for each in nodes):
-        return False
-    is_argument = any(isinstance(each, ast.arg) and each.arg == name for each in nodes)
-    return is_argument or name in _names_assigned(function)
+    found = {each.arg for each in nodes if isinstance(each, ast.arg)}.union(
+        names_assigned(function)
+    )
+    return found - {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
 
 
-def is_adding_call(node: ast.AST, methods: tuple[str, ...] = ADDING_METHODS) -> TypeGuard[ast.Call]:
-    if not isinstance(node, ast.Call):
-        return False
-    return isinstance(node.func, ast.Attribute) and node.func.attr in methods
-
-
-def _first_uses(uses: Iterable[_Use], reads_of: ReadsOf) -> Liveness:
-    found = Liveness(set(), set())
+def _first_uses(uses: Iterable[_Use], expand: Expand) -> Liveness:
+    found, must_stay = Liveness(set(), {}), set()
     for use in uses:
-        if use.is_read:
-            found.read.update({use.name, *reads_of(use.name)} - found.replaced)
-        elif use.name not in found.read:
-            found.replaced.add(use.name)
+        name, access = use.mention
+        if access is Access.ASSIGN:
+            if name not in must_stay:
+                found.replaced.setdefault(name, use.line)
+            continue
+        for name, access in expand(use.mention):
+            if name not in found.replaced:
+                must_stay.add(name)
+                if access is Access.READ:
+                    found.read.add(name)
     return found
 
 
@@ -100,24 +128,46 @@ def _uses(statements: list[ast.stmt], line: int, is_certain: bool = True) -> Ite
     """In the order of running. An assignment counts only if it is certain to run."""
     for statement in statements:
         bodies = list(_bodies(statement))
-        header: list[ast.AST] = [statement]
+        has_failed = any(spans(each, line) for body in bodies for each in body)
+        header: list[ast.AST] = [*_timed(statement)]
         if bodies:
             header = [n for n in ast.iter_child_nodes(statement) if not isinstance(n, _BLOCKS)]
-        last = max(_last_line(each) for each in header) if header else statement.lineno
+        last = max(map(_last_line, header), default=0) if bodies else statement.end_lineno
+        last = last or statement.lineno
         for part in header:
-            yield from (_Use(name, True, last, statement) for name in names_read(part))
-        for part in header if is_certain else ():
-            yield from (_Use(name, False, last, statement) for name in _names_assigned(part))
+            yield from (_Use(each, last, statement) for each in mentions(part))
+        may_not_run = isinstance(statement, ast.For | ast.AsyncFor) and not has_failed
+        for part in header if is_certain and not may_not_run else ():
+            yield from (
+                _Use((name, Access.ASSIGN), last, statement) for name in names_assigned(part)
+            )
         if isinstance(statement, Function):
-            # Once it is defined, what it reads counts where its name is read.
-            unknown = names_read(statement) if statement.lineno > line else []
-            reads = [name for name in unknown if not is_local(name, statement)]
-            yield from (_Use(name, True, statement.lineno, statement) for name in reads)
+            yield from _uses_of_a_later_function(statement, line)
             continue
         for body in bodies:
             is_sure_to_run = isinstance(statement, ast.With) or any(spans(s, line) for s in body)
             is_own_scope = isinstance(statement, ast.ClassDef)
             yield from _uses(body, line, is_certain and is_sure_to_run and not is_own_scope)
+
+
+def _uses_of_a_later_function(function: Function, line: int) -> Iterator[_Use]:
+    """Once a function is defined, what it mentions counts where its own name is read."""
+    if function.lineno > line:
+        own = locals_of(function)
+        for mention in mentions(function):
+            if mention[0] not in own:
+                yield _Use(mention, function.lineno, function)
+
+
+def _timed(statement: ast.stmt) -> list[ast.stmt]:
+    """The statement itself, or the one that it runs if it is a `%time`."""
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    if isinstance(call, ast.Call) and called_name(call) == "run_line_magic":
+        words = [each.value for each in call.args if isinstance(each, ast.Constant)]
+        inside = Source("", str(words[1])).tree.body if words[:1] == ["time"] and words[1:] else []
+        if len(inside) == 1 and isinstance(inside[0], ast.Assign):
+            return inside
+    return [statement]
 
 
 def _bodies(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
@@ -130,14 +180,3 @@ def _bodies(statement: ast.stmt) -> Iterator[list[ast.stmt]]:
 
 def _last_line(node: ast.AST) -> int:
     return max((getattr(each, "end_lineno", 0) for each in ast.walk(node)), default=0)
-
-
-def _names_assigned(node: ast.AST) -> Iterator[str]:
-    """Not those of a comprehension, which has its own scope."""
-    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-        yield node.id
-    elif isinstance(node, ast.AnnAssign) and node.value is None:
-        return
-    elif not isinstance(node, ast.comprehension | ast.NamedExpr):
-        for child in ast.iter_child_nodes(node):
-            yield from _names_assigned(child)

@@ -4,13 +4,13 @@ import ast
 import linecache
 import os
 import warnings
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 _LONGEST_PARSED = 200_000  # characters
+_DEEPEST = 100  # levels of the tree, which `ast.unparse` goes down by recursion
 _LONGEST_QUOTED = 100
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -30,13 +30,27 @@ class Source:
 
     @cached_property
     def tree(self) -> ast.Module:
-        """Empty if the text is not Python, as when a file has been edited since."""
+        """Empty if the text is not Python, as when a file has been edited since, or is too much."""
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                return ast.parse(self.text if len(self.text) <= _LONGEST_PARSED else "")
+                tree = ast.parse(self.text if len(self.text) <= _LONGEST_PARSED else "")
         except (SyntaxError, ValueError, RecursionError):
             return ast.Module([], [])
+        level: list[ast.AST] = [tree]
+        for _ in range(_DEEPEST):
+            level = [child for node in level for child in ast.iter_child_nodes(node)]
+        return ast.Module([], []) if level else tree
+
+    @cached_property
+    def nodes_by_line(self) -> dict[int, list[ast.stmt | ast.expr]]:
+        """The statements and expressions that have some of each line, from the outermost."""
+        found: dict[int, list[ast.stmt | ast.expr]] = {}
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.stmt | ast.expr):
+                for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
+                    found.setdefault(line, []).append(node)
+        return found
 
     @cached_property
     def lines(self) -> list[str]:
@@ -87,17 +101,7 @@ class Place(NamedTuple):
 
     @property
     def nodes(self) -> list[ast.stmt | ast.expr]:
-        """The statements and expressions that have some of this line, from the outermost."""
-        found = []
-        pending: deque[ast.AST] = deque([self.source.tree])
-        while pending:
-            node = pending.popleft()
-            if isinstance(node, ast.stmt | ast.expr):
-                if not spans(node, self.line):
-                    continue
-                found.append(node)
-            pending.extend(ast.iter_child_nodes(node))
-        return found
+        return self.source.nodes_by_line.get(self.line, [])
 
     def calls(self) -> list[ast.Call]:
         return [node for node in self.nodes if isinstance(node, ast.Call)]
@@ -110,6 +114,12 @@ def spans(node: ast.stmt | ast.expr, line: int) -> bool:
 def called_name(call: ast.Call) -> str:
     """`cat`, for both `cat(…)` and `torch.cat(…)`."""
     return last_name(call.func)
+
+
+def is_method_call(node: ast.AST, *methods: str) -> TypeGuard[ast.Call]:
+    if not isinstance(node, ast.Call):
+        return False
+    return isinstance(node.func, ast.Attribute) and node.func.attr in methods
 
 
 def last_name(node: ast.expr) -> str:

@@ -4,12 +4,12 @@ import ast
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from ...interpreter.objects import is_a, sequence_items
+from ...interpreter.objects import is_a, items_of
 from ...pytorch import tensors
 from . import edits
-from .liveness import is_adding_call, names_read
-from .source import Place, Source, called_name, last_name
+from .source import Place, Source, called_name, is_method_call, last_name
 
+_ADDING = ("append", "appendleft", "extend", "add", "update")
 _JOINS = ("cat", "concat", "concatenate", "vstack", "hstack")
 
 
@@ -55,7 +55,11 @@ def stores_in(source: Source) -> Iterator[Store]:
 
 def _as_store(node: ast.Call | ast.Assign | ast.AugAssign, place: Place) -> Store | None:
     if isinstance(node, ast.Call):
-        if not is_adding_call(node) or not node.args or not isinstance(node.func, ast.Attribute):
+        if (
+            not is_method_call(node, *_ADDING)
+            or not node.args
+            or not isinstance(node.func, ast.Attribute)
+        ):
             return None
         is_many = node.func.attr in ("extend", "update")
         return Store(place, "items" if is_many else "item", node.func.value, node.args[0])
@@ -77,24 +81,6 @@ def _parts(call: ast.Call) -> list[ast.expr]:
     return [part for each in call.args for part in getattr(each, "elts", [each])]
 
 
-def backward_in(nodes: list[ast.stmt]) -> list[ast.Call]:
-    calls = [n for each in nodes for n in ast.walk(each) if isinstance(n, ast.Call)]
-    return [call for call in calls if called_name(call) == "backward"]
-
-
-def waits_for_backward(store: Store) -> ast.Call | None:
-    """The `backward()` that comes only after the loop, and so needs every round's graph."""
-    loops = store.place.loops
-    if not loops or backward_in([loops[-1]]):
-        return None
-    later = [call for call in backward_in(store.place.body) if call.lineno > store.place.line]
-    return later[0] if later else None
-
-
-def is_read_by(statement: ast.stmt, store: Store) -> bool:
-    return isinstance(store.target, ast.Name) and store.name in names_read(statement)
-
-
 def lighter(source: Source, node: ast.expr, sample: Any, graph_only: bool) -> str | None:
     """Code for the same value without its GPU memory, given one that the expression has given."""
     reader = tensors.reader()
@@ -106,12 +92,14 @@ def lighter(source: Source, node: ast.expr, sample: Any, graph_only: bool) -> st
         return source.code_of(node)
     if isinstance(node, ast.Tuple | ast.List | ast.Dict):
         return _each_lighter(source, node, sample, graph_only)
-    items = list(dict.values(sample)) if is_a(sample, dict) else sequence_items(sample)
+    items = items_of(sample)
     if not items or not all(is_a(each, reader.tensor_type) for each in items):
         return None
     calls = max((_calls(each, graph_only) for each in items), key=len)
     if not is_a(sample, dict):
-        return f"[each{calls} for each in {edits.with_calls(source, node, '')}]"
+        inside = f"each{calls} for each in {edits.with_calls(source, node, '')}"
+        # A generator that is the only argument has the call's own brackets.
+        return f"({inside})" if isinstance(node, ast.GeneratorExp) else f"[{inside}]"
     return f"{{key: each{calls} for key, each in {edits.with_calls(source, node, '.items()')}}}"
 
 
@@ -119,8 +107,11 @@ def _each_lighter(
     source: Source, node: ast.Tuple | ast.List | ast.Dict, sample: Any, graph_only: bool
 ) -> str | None:
     nodes = node.values if isinstance(node, ast.Dict) else node.elts
-    items = list(dict.values(sample)) if is_a(sample, dict) else sequence_items(sample)
-    if len(items) != len(nodes):
+    items = items_of(sample)
+    is_unpacked = None in getattr(node, "keys", ()) or any(
+        isinstance(n, ast.Starred) for n in nodes
+    )
+    if is_unpacked or len(items) != len(nodes):
         return None
     parts = []
     for position, (part, item) in enumerate(zip(nodes, items, strict=True)):

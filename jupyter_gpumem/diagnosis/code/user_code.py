@@ -2,16 +2,18 @@
 
 import dis
 import functools
+import gc
 import types
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...interpreter import frames
 from ...interpreter.objects import ancestry, is_a, own_attributes
-from .liveness import names_read
+from .liveness import Access, Mention, names_read
 from .source import Place, Sources
 
-_MOST_WRAPPERS = 8
+_MOST_WRAPPERS = 4
 
 
 class UserCode:
@@ -19,47 +21,48 @@ class UserCode:
 
     def __init__(self, namespace: dict[str, Any], sources: Sources) -> None:
         self._namespace, self._sources = namespace, sources
-        self._reads: dict[str, set[str]] = {}
+        self._by_name: dict[str, set[Mention]] = {}
 
-    def reads_of(self, name: str) -> set[str]:
-        """The variables that using this one may read, through any number of functions."""
-        if name in ("globals", "locals", "vars"):
-            return set(self._namespace)
-        found: set[str] = set()
-        pending = [name]
+    def expand(self, mention: Mention) -> set[Mention]:
+        """With all that using this variable may lead to, through any number of functions."""
+        if mention[0] in ("globals", "locals", "vars"):
+            return {(name, Access.READ) for name in list(self._namespace)}
+        found: set[Mention] = set()
+        pending = [mention]
         while pending:
-            for each in self._direct_reads(pending.pop()) - found:
-                found.add(each)
-                pending.append(each)
+            name, access = pending.pop()
+            if access is Access.ADD and not is_a(self._namespace.get(name), list, dict, deque):
+                access = Access.READ  # as of a tensor, which must be on the right device
+            if (name, access) not in found:
+                found.add((name, access))
+                pending += self._mentions_of(name) if access is Access.READ else ()
         return found
 
-    def reads_of_code(self, codes: Iterable[types.CodeType]) -> set[str]:
+    def mentioned_by(self, codes: Iterable[types.CodeType]) -> set[Mention]:
         """The same for these functions."""
-        found = set()
-        for code in (nested for each in codes for nested in _with_nested(each)):
-            for name in self._globals_read(code):
-                found |= {name, *self.reads_of(name)}
-        return found
+        direct = {each for code in codes for part in _with_nested(code) for each in self._own(part)}
+        return {each for mention in direct for each in self.expand(mention)}
 
     def words_in(self, names: set[str]) -> set[str]:
         """All the names and attributes that the code behind these variables mentions."""
         codes = [code for name in names for code in _codes(self._namespace.get(name))]
         return {word for code in codes for word in code.co_names}
 
-    def _globals_read(self, code: types.CodeType) -> set[str]:
-        loaded = {
-            each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"
-        }
-        source = self._sources.of_file(code.co_filename)
-        line = max(line or 0 for _, _, line in code.co_lines())
-        function = Place(source, line).function if source and loaded else None
-        return loaded.intersection(names_read(function)) if function else loaded
+    def _own(self, code: types.CodeType) -> set[Mention]:
+        """The globals that one function mentions. Only its source tells what it does with each."""
+        loads = [each for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+        names = {each.argval for each in loads}
+        source = self._sources.of_file(code.co_filename) if names else None
+        last_line = max(line or 0 for _, _, line in code.co_lines())
+        function = Place(source, last_line).function if source else None
+        read = names_read(function) if function else names
+        return {(name, Access.READ if name in read else Access.ADD) for name in names}
 
-    def _direct_reads(self, name: str) -> set[str]:
-        if name not in self._reads:
+    def _mentions_of(self, name: str) -> set[Mention]:
+        if name not in self._by_name:
             codes = _codes(self._namespace.get(name))
-            self._reads[name] = {each for code in codes for each in self._globals_read(code)}
-        return self._reads[name]
+            self._by_name[name] = {each for code in codes for each in self._own(code)}
+        return self._by_name[name]
 
 
 def _codes(value: Any) -> Iterator[types.CodeType]:
@@ -76,18 +79,21 @@ def _codes(value: Any) -> Iterator[types.CodeType]:
                 yield from _with_nested(function.__code__)
 
 
-def _unwrapped(value: Any) -> Iterator[types.FunctionType]:
-    for _ in range(_MOST_WRAPPERS):
-        if type(value) is types.FunctionType:
-            yield value
-        if type(value) is functools.partial:
-            value = value.func
-        elif type(value) is property:
-            value = value.fget
-        elif any(type(value) is each for each in (types.MethodType, staticmethod, classmethod)):
-            value = value.__func__
-        elif (value := own_attributes(value).get("__wrapped__")) is None:
-            return
+def _unwrapped(value: Any, depth: int = 0) -> Iterator[types.FunctionType]:
+    """The function, and those that it wraps. Any decorator has its function in a closure."""
+    inside = [own_attributes(value).get("__wrapped__")]
+    if type(value) is types.FunctionType:
+        yield value
+        inside += gc.get_referents(*(value.__closure__ or ()))
+    elif type(value) is functools.partial:
+        inside = [value.func]
+    elif type(value) is property:
+        inside = [value.fget]
+    elif any(type(value) is each for each in (types.MethodType, staticmethod, classmethod)):
+        inside = [value.__func__]
+    for each in inside if depth < _MOST_WRAPPERS else ():
+        if each is not None and each is not value:
+            yield from _unwrapped(each, depth + 1)
 
 
 def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:

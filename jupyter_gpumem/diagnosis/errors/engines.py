@@ -28,8 +28,7 @@ def _vllm_startup(_: str, message: str) -> Details | None:
     return Details(
         {"free": round(free), "total": round(total)},
         f"vLLM wants {found[3]} of the whole card, and {size(total - free)} of its {size(total)} "
-        "is "
-        "taken by other processes: often this notebook, or an earlier engine.",
+        "is taken by other processes: often this notebook, or an earlier engine.",
         (
             "End them: $processes lists them, and $release ends this kernel with its engines.",
             f"Or set `gpu_memory_utilization` under {math.floor(100 * free / total) / 100}.",
@@ -102,11 +101,11 @@ ENGINES = (
     family(
         "llama_cpp_oom",
         r"cudamalloc failed: out of memory|unable to allocate cuda\d{1,3} buffer"
-        r"|cuda error: out of memory",
+        r"|(?<!error:)cuda error: out of memory",
         f"llama.cpp is out of GPU memory. {_NOT_PYTORCHS}",
         "Lower `n_gpu_layers` or `n_ctx`.",
         _WHO,
-        near="ggml|llama_(?:model|kv|init|new)",
+        near="ggml|llama_(?:model_load|kv_cache|init_from|new_context)",
         read=_llama_cpp,
     ),
     family(

@@ -9,10 +9,11 @@ from ...errors import GpumemError
 from ...results.diagnoses import Explanation
 from ...results.fixes import Wording
 from . import facts as reading
-from . import log_text, oom_cause, vendors
+from . import general, log_text, oom_cause, vendors
 from .engines import ENGINES
-from .families import FAMILIES, GENERAL
+from .families import AFTER_THE_GENERAL, FAMILIES
 from .family import Facts, Family, squeeze
+from .general import GENERAL
 
 PYTORCH_OOM = ("cuda_oom", "hip_oom", "xpu_oom")
 _STATES_A_REQUEST = ("mps_oom", "cupy_oom", "jax_oom", "host_oom", "gpu_oom")
@@ -72,6 +73,8 @@ def _best_sightings(log: str) -> dict[Family, _Sighting]:
                     best[family] = sighting
     if is_empty:
         raise GpumemError("There is no text to explain.")
+    if best.keys() <= set(AFTER_THE_GENERAL) and general.is_reported_in(log):
+        best[GENERAL] = _Sighting({}, "", "")
     return {family: best[family] for family in FAMILIES if family in best}
 
 

@@ -2,16 +2,13 @@
 
 from .engines import ENGINES
 from .family import family
+from .general import GENERAL
 from .reports import REPORTS
 
 _WHO = "See who fills the card with $processes."
 _DOCTOR = "$doctor checks the build, the driver and the visible cards."
 _SMALLER = "Use a smaller batch or model."
 
-_A_GPU = (
-    "cuda|gpu|vram|nvidia|cudnn|cublas|tensorrt|vulkan|vk_?error|opencl|directml|rocm|hip ?error"
-    "|hipmalloc|xpu|ur_result|video memory|device memory|device_memory"
-)
 _INVALID_DEVICE = (
     "The code asks for a card that this process does not see.",
     "Visible cards are numbered from 0: with `$visible=3`, that card is `cuda:0`.",
@@ -23,17 +20,10 @@ _HOST_OOM = (
     "Check the shape that was asked for; on Windows, check the size of the page file.",
 )
 
-GENERAL = family(
-    "gpu_oom",
-    r"out_?of_?(?:device|gpu|video|cuda|v)?_?(?:memory|ram)(?!error(?!:|$))|(?:cuda|gpu)[:-]?oom(?!s)"
-    r"|(?:not enough|insufficient|no) (?:free |available )?(?:(?:gpu|device|video) memory|vram)"
-    r"|(?:not enough|insufficient) memory|(?:failed|unable|could not|cannot) (?:to )?allocate"
-    r"|alloc(?:ation)? fail|mem_object_allocation_failure|memory (?:is )?exhausted",
-    "A GPU is out of memory.",
-    "See who fills the card with $processes. In a notebook, $why says what holds PyTorch's part, "
-    "and $clean gives its cache back.",
-    "Then make the job smaller: its batch, its inputs' length or resolution, or its model.",
-    near=_A_GPU,
+# Any report of a full GPU outranks these.
+AFTER_THE_GENERAL = (
+    family("host_oom", r"std::bad_alloc|(?<!outof)(?<!except)memoryerror(?::|$)", *_HOST_OOM),
+    *REPORTS,
 )
 
 # Where a log has several, the earliest here is taken for the cause of the others.
@@ -235,10 +225,10 @@ FAMILIES = (
         r"defaultcpuallocator: (?:not enough|can't allocate) memory"
         r"|out of memory: kill(?:ed)? process"
         r"|unable to allocate [\d.]{1,12} [kmgtpe]ib for an array|is killed by signal: killed"
-        r"|paging file is too small|\[?errno 12\]? cannot allocate memory",
+        r"|paging file is too small|(?:\[?errno 12\]?|oserror:) cannot allocate memory"
+        r"|oom[-_]kill event",
         *_HOST_OOM,
     ),
     GENERAL,
-    family("host_oom", r"std::bad_alloc|(?<!outof)(?<!except)memoryerror(?::|$)", *_HOST_OOM),
-    *REPORTS,
+    *AFTER_THE_GENERAL,
 )

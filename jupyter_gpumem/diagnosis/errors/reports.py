@@ -11,6 +11,7 @@ _SMI_PROCESS = squeeze(
     r"(\d{1,2})(?:n/a n/a|(?:\|\d{1,3}){0,2}\|)(\d{1,8})"
     r"(?:c\+g|m\+c|c|g)[^|]{1,100}?\|?(\d{1,6})mib\|"
 )
+_SMI_NO_SIZE = squeeze(r"\d(?:c\+g|c|g)[^|]{1,100}n/a\|")
 _UNLISTED = 512 * MIB  # the driver's own reserve can be nearly this much
 _SUMMARY_ROWS = {
     "allocated": squeeze(rf"allocated memory \| {AMOUNT}"),
@@ -34,7 +35,9 @@ def _nvidia_smi(before: str, message: str) -> Details:
         ranked = sorted(here, key=lambda pid: -here[pid])
         meaning += f", by {listed([f'pid {pid} ({size(here[pid])})' for pid in ranked])}"
         advice.append("$processes names their notebooks. In your own, $why says what holds it.")
-    if used - sum(here.values()) > _UNLISTED and "processes:" in table:
+    if _SMI_NO_SIZE.search(table.partition("processes:")[2]):
+        meaning += ". Its processes are listed without their sizes, as on Windows"
+    elif used - sum(here.values()) > _UNLISTED and "processes:" in table:
         meaning += f". {size(used - sum(here.values()))} of that has no listed process"
         advice.append(
             "That is the surviving children of a killed process, or another container. "

@@ -30,10 +30,12 @@ def before_a_rerun(evidence: Evidence, more: Iterable[Fix] = ()) -> Fix:
         statements.update(dict.fromkeys(fix.statements))
         for verb, names in fix.commands:
             targets.setdefault(verb, {}).update(dict.fromkeys(names))
-    commands = [CLEAN]
+    commands, deleted = [CLEAN], set(targets["free"])
     for verb, wanted in targets.items():
-        gone = replaced if verb == "free" else targets["free"]
-        left = [n for n in wanted if start_of(str(n)) not in gone or (verb == "free" and n in gone)]
+        # A variable that has been deleted cannot be named again, nor can a path under it.
+        left = [name for name in wanted if start_of(str(name)) not in deleted]
+        if verb == "free":
+            left += [name for name in wanted if name == start_of(str(name))]
         if left:
             commands.append(Command(verb, tuple(left)))
     return Fix(tuple(commands), tuple(statements))

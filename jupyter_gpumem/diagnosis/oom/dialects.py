@@ -15,7 +15,7 @@ from ...interpreter.objects import (
     own_attributes,
     package_of,
 )
-from .piles import Growing
+from .growing import Growing
 from .stack import Call, Stack
 from .step import Step
 

@@ -12,11 +12,9 @@ from ...interpreter import frames
 from ...interpreter.frame_locals import local_variables
 from ...interpreter.objects import is_a
 from ..code import liveness
-from ..code.liveness import Liveness
+from ..code.liveness import Access, Liveness, Mention
 from ..code.source import Place, Source, Sources, called_name
 from ..code.user_code import UserCode
-
-_NOTHING = Liveness(set(), set())
 
 
 class Call(NamedTuple):
@@ -48,7 +46,7 @@ class Stack:
     ) -> None:
         self.namespace, self.sources = snapshot.namespace, sources
         self.code = UserCode(self.namespace, sources)
-        self._read_by_callbacks = self.code.reads_of_code(snapshot.callbacks())
+        self._of_callbacks = self.code.mentioned_by(snapshot.callbacks())
         self.calls: list[Call] = []
         # An error that was raised from another has the outer frames, and that one the inner.
         for frame, line in (x for each in errors for x in traceback.walk_tb(each.__traceback__)):
@@ -94,35 +92,49 @@ class Stack:
     @cached_property
     def on_a_rerun(self) -> Liveness:
         """The variables that the cell reads, and those that it replaces, when it is run again."""
-        found = liveness.from_the_start(self.cell, self.code.reads_of) if self.cell else _NOTHING
-        unnamed = self._read_by_callbacks | self._read_by_running_functions
-        return Liveness(found.read | (unnamed - found.replaced), found.replaced)
+        if self.cell is None:
+            return _with(Liveness(set(), {}), self._of_outer_code | self._of_callbacks)
+        found = liveness.from_the_start(self.cell, self.code.expand)
+        # What the cell has assigned by now, no unnamed code has read in its earlier form.
+        by_now = max((each.end_lineno or 0 for each in self.cell.statements[-1:]), default=0)
+        done = {name for name, line in found.replaced.items() if line <= by_now}
+        return _with(
+            found, {m for m in self._of_outer_code | self._of_callbacks if m[0] not in done}
+        )
 
     @cached_property
     def at_the_failure(self) -> Liveness:
         """The same for the rest of the run that failed."""
-        found = liveness.from_here(self.cell, self.code.reads_of) if self.cell else _NOTHING
-        unnamed = self._read_by_running_functions
-        if self.has("_call_impl", "_engine_run_backward"):  # a hook may be next
-            unnamed = unnamed | self._read_by_callbacks
-        read = found.read | unnamed | (self._read_by_callbacks - found.replaced)
-        return Liveness(read, found.replaced - read)
+        found = Liveness(set(), {})
+        if self.cell:
+            found = liveness.from_here(self.cell, self.code.expand)
+        callbacks = self._of_callbacks
+        if not self.has("_call_impl", "_engine_run_backward"):  # else a hook may be next
+            callbacks = {each for each in callbacks if each[0] not in self.on_a_rerun.replaced}
+        return _with(found, self._of_outer_code | callbacks)
 
     @cached_property
-    def _read_by_running_functions(self) -> set[str]:
-        if not any(call.name == "<module>" and place.statements for call, place in self.users):
-            return set(self.namespace)  # there is no telling what the cell does
+    def _of_outer_code(self) -> set[Mention]:
+        """What the running functions mention, and a cell that runs this one, as with `%run -i`."""
+        cells = [place for call, place in self.users if call.name == "<module>"]
+        if not cells or not all(place.statements for place in cells):
+            return {(name, Access.READ) for name in self.namespace}  # there is no telling
         ours = [call for call in self.calls if call.frame.f_globals is self.namespace]
-        return self.code.reads_of_code(
+        found = self.code.mentioned_by(
             call.frame.f_code for call in ours if call.name != "<module>"
         )
+        for call in ours:
+            if call.name == "<module>" and call.place and call.place is not self.cell:
+                others = [each for each in call.place.body if each not in call.place.statements]
+                found.update(m for each in others for m in liveness.mentions(each))
+        return found
 
     def in_function(self, call: Call) -> Liveness | None:
         """Of the locals of one of the user's functions."""
         function = call.place.function if call.place else None
         if call.place is None or function is None or function.name != call.name:
             return None
-        return liveness.from_here(call.place, lambda _: ())
+        return liveness.from_here(call.place, lambda mention: [mention])
 
     def live_values(self) -> Iterator[Any]:
         """The locals and variables that the failed code had a use for."""
@@ -145,3 +157,9 @@ class Stack:
                 if isinstance(node, ast.Name | ast.Attribute):
                     found.add(node.id if isinstance(node, ast.Name) else node.attr)
         return found
+
+
+def _with(found: Liveness, more: set[Mention]) -> Liveness:
+    read = found.read | {name for name, access in more if access is Access.READ}
+    staying = {name for name, _ in more}
+    return Liveness(read, {name: n for name, n in found.replaced.items() if name not in staying})

@@ -20,7 +20,8 @@ from ..code import edits
 from ..code.source import Place
 from . import piles
 from . import step as steps
-from .piles import Growing, Pile, PileMaker
+from .growing import Growing, find_growing
+from .piles import Pile, PileMaker
 from .stack import Stack
 from .step import Step
 
@@ -72,7 +73,7 @@ class Sorter:
 
     def sort(self, of_a_library: Growing | None) -> Surplus:
         moved_off = self._moved_off()
-        growing = piles.growing(self._stack, self._search)
+        growing = find_growing(self._stack, self._search)
         found = list(self._grown([of_a_library, *growing] if of_a_library else growing))
         needed = self._graph.blocks_under(self._live)
         found += self._stale(needed)
@@ -145,18 +146,18 @@ class Sorter:
         graph, earlier = self._graph, self._failure.earlier
         avoid = {each.node for each in growing} | graph.autograd_nodes
         in_use = graph.blocks_of(graph.below(self._live - avoid, avoid=avoid))
-        maker = PileMaker(self._stack, self._search, earlier, self._wording)
+        maker = PileMaker(self._stack, self._search, self._step.trains, earlier, self._wording)
         candidates = []
         for each in growing:
             blocks = graph.blocks_under([each.node])
             # A library that is adding to its own has parts of it in its locals.
             candidates.append((each, blocks if each.label else blocks - in_use))
         for each, blocks in sorted(candidates, key=lambda item: -self._size(item[1])):
-            if self._size(blocks - earlier) >= self._least:
-                yield maker.pile(each, blocks), self._claim(blocks)
+            if self._size(blocks - earlier) >= self._least and (pile := maker.pile(each, blocks)):
+                yield pile, self._claim(blocks)
         if self._step.phase in ("forward", "other"):
             gone = {at: n for at, n in self._unclaimed.items() if at in self._gone - earlier}
-            for pile in piles.in_a_comprehension(self._stack, gone):
+            for pile in piles.in_a_comprehension(self._stack, gone, self._step.trains):
                 if size := self._claim(pile.blocks):
                     yield pile, size
 
@@ -168,7 +169,7 @@ class Sorter:
             if use := stack.in_function(call):
                 scopes.append((place, {name: call.locals.get(name) for name in use.replaced}))
         if stack.cell:
-            names = stack.on_a_rerun.replaced - stack.at_the_failure.read
+            names = stack.on_a_rerun.replaced.keys() - stack.at_the_failure.read
             scopes.append((stack.cell, {name: stack.namespace.get(name) for name in names}))
         for place, variables in scopes:
             under = {n: graph.blocks_under(self._nodes([id(v)])) for n, v in variables.items()}
@@ -181,7 +182,7 @@ class Sorter:
         garbage = (self._blocks_of(RootSource.GARBAGE) | self._collected()) - self._failure.earlier
         if loops and self._size(garbage) >= self._least:
             place, loop = loops[0]
-            change = edits.put_before(Place(place.source, loop.body[0].lineno), self._collection)
+            change = edits.put_before_statement(place.source, loop.body[0], self._collection)
             what = "earlier rounds' garbage, which waits for the collector"
             yield Pile(what, frozenset(garbage), change), self._claim(garbage)
 
@@ -210,22 +211,21 @@ class Sorter:
 
     def _done_with(self, place: Place, names: list[str], blocks: set[int]) -> Pile:
         quoted = listed([f"`{name}`" for name in names])
-        start = Place(place.source, place.statements[-1].lineno if place.statements else place.line)
         is_graph = 2 * self._size(at for at in blocks if self._role.get(at) == GRAPH) > self._size(
             blocks
         )
-        if place is self._stack.cell and not self._stack.at_the_failure.replaced.issuperset(names):
+        if place is self._stack.cell and set(names) - self._stack.at_the_failure.replaced.keys():
             what = f"{quoted}, which this cell had made and no longer used"
             offload = self._wording.mention("offload", *names).strip("`")
             change = (
-                edits.put_before(start, offload) + f", or `del {', '.join(names)}` if you are done"
+                edits.put_before(place, offload) + f", or `del {', '.join(names)}` if you are done"
             )
         else:
             what = f"the last {'round' if place.loops else 'step'}'s {quoted}, about to be replaced"
             code = " = ".join([*names, "None"])
             if any(self._role.get(address) == PARAMETERS for address in blocks):
                 code += f"; {self._collection}"  # optimizers and trainers are in cycles
-            change = edits.put_before(start, code)
+            change = edits.put_before(place, code)
         return Pile(what, frozenset(blocks), change, is_graph=is_graph, is_stale=True)
 
     def _blocks_of(self, source: RootSource) -> set[int]:

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import re
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -14,15 +14,14 @@ from ...errors import GpumemError
 from ...heap import targets
 from ...heap.holders import Search
 from ...heap.roots import Root, RootProvider
-from ...interpreter.objects import is_a
+from ...interpreter.objects import is_a, package_of
 from ...pytorch import runtime, tensors
 from ...results.holders import PARAMETERS, Holders
 from ...tracking.nearby_tensors import nearby_tensors
-from ..code.liveness import is_adding_call
-from ..code.source import Source, last_name
+from ..code.source import Source, is_method_call, last_name
 
 _MAY_DELETE = re.compile(r"\bx?del\b|= *None\b|globals\(\)")
-_MAGIC_LINE = re.compile(r"^([ \t]*)(?:%xdel\b(.*)|[%!].*)$", re.MULTILINE)
+_MAGIC_LINE = re.compile(r"^([ \t]*)(?:%xdel\b(.*)|(?:[\w, ]+= *)?[%!].*)$", re.MULTILINE)
 _RECENT_CELLS = 3
 _MOST_NAMES, _MOST_STORAGES = 32, 24
 
@@ -59,15 +58,24 @@ class Deletions:
         if _MAY_DELETE.search(source):
             code = _MAGIC_LINE.sub(lambda m: f"{m[1]}del {m[2]}" if m[2] else f"{m[1]}pass", source)
             tree = Source("", code).tree
+            keepers = _keepers(tree)
             for path in islice(dict.fromkeys(_deleted_paths(tree)), _MOST_NAMES):
-                found.append(self._watch(path, _keepers(tree, path)))
+                found.append(self._watch(path, keepers.get(path, {})))
         self._recent.append(found)
 
     def take(self) -> "Survivors":
         """Those that are gone from their places, and may live on elsewhere."""
-        doomed = [each for cell in self._recent for each in cell if self._value(each.path) is None]
+        doomed = [each for cell in self._recent for each in cell if self._has_gone(each)]
         self._recent.clear()
         return Survivors([each for each in doomed if each.lives or each.blocks or each.kept_in])
+
+    def _has_gone(self, doomed: _Doomed) -> bool:
+        """Its name may be in use again, for a new value."""
+        value = self._value(doomed.path)
+        if value is None:
+            return True
+        doomed.kept_in = {}  # they may have the new one
+        return value is not doomed.itself() if doomed.itself else id(value) != doomed.node
 
     def _value(self, path: str) -> Any:
         if path.isidentifier() or not runtime.started():
@@ -123,7 +131,7 @@ class Survivors:
         is_alive = doomed.lives and doomed.node in snapshot.graph.parents
         above = snapshot.graph.roots_above([doomed.node]) if is_alive else []
         for share in attribution.shares:
-            if not share.blocks:
+            if not share.blocks or share.root.label == doomed.path:
                 continue
             root, is_model = share.root, snapshot.is_module(snapshot.node_of(share.root))
             roles = {
@@ -136,7 +144,10 @@ class Survivors:
                 yield root
             elif root.is_nameable and root.label in doomed.kept_in:
                 has_weights = any(attribution.role[n] == PARAMETERS for n in share.blocks.values())
-                if doomed.kept_in[root.label] or (has_weights and not is_model):
+                is_a_librarys = (
+                    package_of(type(snapshot.object(snapshot.node_of(root)))) != "__main__"
+                )
+                if doomed.kept_in[root.label] or (has_weights and is_a_librarys and not is_model):
                     yield root
 
 
@@ -151,27 +162,27 @@ def _deleted_paths(tree: ast.Module) -> Iterator[str]:
         yield from (each for each in strings if isinstance(each, str) and each.isidentifier())
 
 
-def _keepers(tree: ast.Module, name: str) -> dict[str, bool]:
-    """The variables that this same cell gives the value to, which cannot be watched beforehand.
-    True where they surely keep it, and False where it is only an argument, as to an optimizer."""
-    found: dict[str, bool] = {}
-    statements = [each for each in ast.walk(tree) if isinstance(each, ast.Assign | ast.Expr)]
-    for statement in sorted(statements, key=lambda each: (each.lineno, each.col_offset)):
-        value = statement.value
-        if isinstance(statement, ast.Expr):
-            if is_adding_call(value, ("append",)) and name in _direct_parts(value):
-                found[last_name(getattr(value.func, "value", value))] = True
+def _keepers(tree: ast.Module) -> dict[str, dict[str, bool]]:
+    """For each name, the variables that this same cell gives its value to. Such a value cannot be
+    watched beforehand. True for a variable that gets nothing else, and False where the value is
+    an argument, as of an optimizer or a trainer."""
+    mentions = Counter(each.id for each in ast.walk(tree) if isinstance(each, ast.Name))
+    found: dict[str, dict[str, bool]] = {}
+    for node in ast.walk(tree):
+        if is_method_call(node, "append") and isinstance(node.func, ast.Attribute):
+            keeper, parts, most = last_name(node.func.value), node.args, 2  # with its making
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
+            for part in (*node.value.args, *(each.value for each in node.value.keywords)):
+                if is_method_call(part, "parameters") and isinstance(part.func, ast.Attribute):
+                    part = part.func.value
+                if isinstance(part, ast.Name):
+                    found.setdefault(part.id, {})[last_name(node.targets[0])] = False
             continue
-        target = statement.targets[0]
-        if isinstance(target, ast.Name):
-            found.pop(target.id, None)
-        if name in _direct_parts(value):
-            found[last_name(target)] = not isinstance(value, ast.Call)
+        elif isinstance(node, ast.Assign):
+            parts = getattr(node.value, "elts", getattr(node.value, "values", [node.value]))
+            keeper, most = last_name(node.targets[0]), 1
+        else:
+            continue
+        if len(parts) == 1 and isinstance(parts[0], ast.Name) and mentions[keeper] <= most:
+            found.setdefault(parts[0].id, {})[keeper] = True
     return found
-
-
-def _direct_parts(value: ast.expr) -> list[str]:
-    parts = [value, *getattr(value, "elts", ()), *getattr(value, "values", ())]
-    if isinstance(value, ast.Call):
-        parts = [*value.args, *(each.value for each in value.keywords)]
-    return [ast.unparse(each).removesuffix(".parameters()") for each in parts]
