@@ -84,12 +84,22 @@ def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
     """What will not work as it did."""
     graph, above = snapshot.graph, snapshot.above_in_python(plan.moved)
     optimizers = [node for node in above if snapshot.is_optimizer(node)]
-    if state := graph.blocks_of(snapshot.below_in_python(optimizers) - plan.moved):
+    weights = {node for node in plan.moved if snapshot.is_weight(node)}
+    state = graph.blocks_of(snapshot.below_in_python(optimizers) - plan.moved)
+    if optimizers and not weights:
+        yield (
+            "The optimizer cannot step until its state is back: "
+            "`optimizer.load_state_dict(optimizer.state_dict())`."
+        )
+    elif state:
         yield (
             f"{size(snapshot.blocks.bytes_of(state))} of an optimizer's tensors stays on the card: "
             "it cannot step until the weights are back, or it is offloaded too."
         )
-    if any(map(snapshot.is_weight, plan.moved)) and any(map(snapshot.is_module, above)):
+    models = [node for node in snapshot.above_in_python(weights) if snapshot.is_module(node)]
+    if any(map(snapshot.is_weight, snapshot.below_in_python(models) - plan.moved)):
+        yield "That leaves a model on two devices, so it cannot run until `.cuda()` is called on it."
+    elif models:
         yield (
             "`.cuda()` brings back a model's parameters and buffers, but no tensors in its other "
             "attributes. A `.device` that a library keeps is stale until then."

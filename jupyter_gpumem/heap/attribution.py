@@ -1,5 +1,7 @@
 """Give each block to one root: the one that a person would name."""
 
+import types
+from collections import deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
@@ -78,9 +80,22 @@ class Attribution:
                 self._spread(self._shares[root], avoid=())
 
     def _spread(self, share: Share, avoid: Container[int]) -> None:
-        for node in share.nodes:  # the list grows during the loop
+        """A bound method is a poor way to name its object, so those are followed last."""
+        objects, position = self._snapshot.index.objects, 0
+        methods: deque[tuple[int, int]] = deque()
+        while position < len(share.nodes) or methods:
+            if position == len(share.nodes):
+                node, child = methods.popleft()
+                if child not in self.parent:
+                    self._take(share, node, child)
+                continue
+            node, position = share.nodes[position], position + 1
             for child in self._graph.children.get(node, ()):
-                if child not in self.parent and child not in avoid:
+                if child in self.parent or child in avoid:
+                    continue
+                if type(objects.get(child)) is types.MethodType:
+                    methods.append((node, child))
+                else:
                     self._take(share, node, child)
 
     def _take(self, share: Share, parent: int, node: int) -> None:

@@ -26,9 +26,7 @@ class Slot(NamedTuple):
         """By built-in means, which cannot fail half way."""
         if self.field is not None:
             return self.key == "grad" or "__slots__" in own_attributes(self.field.__objclass__)
-        if is_a(self.container, dict):
-            return self.is_attribute or inherits(self.container, "__delitem__")
-        return is_a(self.container, list, deque, type)
+        return is_a(self.container, dict, list, deque, type)
 
     def empty(self) -> None:
         """Only a dict's entry goes. Code may read an attribute, and later items keep their
@@ -43,6 +41,8 @@ class Slot(NamedTuple):
             base.__setitem__(self.container, self.key, None)
         elif self.is_attribute:
             self.container[self.key] = _blank_for(self.container[self.key])
+        elif not inherits(self.container, "__delitem__"):  # as transformers' outputs refuse it
+            dict.__setitem__(self.container, self.key, None)
         elif self.key in self.container:
             del self.container[self.key]
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from ..errors import GpumemError
-from ..interpreter.objects import sequence_items
+from ..interpreter.objects import own_attributes, sequence_items
 from ..pytorch import runtime, tensors
 from .attribution import Attribution
 from .members import Member, Slot, members
@@ -142,7 +142,7 @@ def _follow(namespace: dict[str, Any], variables: list[str], path: str) -> list[
         found = [(id(owner), member) for owner in owners for member in _matching(owner, step)]
         if not found:
             raise GpumemError(f"{so_far} has no {step}. (A property is not followed.)")
-        owners, so_far = [member.value for _, member in found], so_far + step
+        owners, so_far = list({id(m.value): m.value for _, m in found}.values()), so_far + step
     return found
 
 
@@ -159,7 +159,10 @@ def _matching(owner: object, step: str) -> Iterator[Member]:
         ) from None
     if type(key) is int and key < 0 and (items := sequence_items(owner)):
         key += len(items)
-    return (member for member in members(owner) if member.has_key(key))
+    found = [member for member in members(owner) if member.has_key(key)]
+    if found and type(key) is str and own_attributes(owner).get(key) is found[0].value:
+        found += _matching(owner, f".{key}")  # transformers' outputs keep each item twice
+    return iter(found)
 
 
 def _by_its_words(snapshot: HeapSnapshot, text: str) -> Target | None:

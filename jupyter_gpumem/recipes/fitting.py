@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +18,10 @@ from . import gradients
 _OUT_OF_MEMORY = ("cuda_oom", "hip_oom", "driver_oom", "cublas_init", "cudnn_init")
 _MOST_TRIALS = 16
 _LARGEST = 2**24
+_TRACEBACK = (
+    "The last error's traceback may hold memory that the trials need. "
+    "Run `jupyter_gpumem.clean()` first."
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ def fit_batch(
     torch.cuda.init()
     if allocator.why_no_counters():
         raise GpumemError(f"fit_batch cannot measure: {allocator.why_no_counters()}.")
+    if progress and _has_a_traceback():
+        print(_TRACEBACK)
     search = _Search(step, headroom, progress)
     with gradients.set_aside():
         best = search.run(min(start, wanted or start), wanted)
@@ -70,6 +77,12 @@ def fit_batch(
         accumulate = f"; accumulate {steps} steps for {wanted}" if steps and steps > 1 else ""
         print(f"Batch size {best} fits{accumulate}.")
     return BatchFit(best, steps, max(search.peaks[best].values()), tuple(search.trials))
+
+
+def _has_a_traceback() -> bool:
+    """`clean` drops the one that a shell keeps, if it holds GPU memory."""
+    error = getattr(sys, "last_value", None)
+    return isinstance(error, torch.OutOfMemoryError | GpumemError | KeyboardInterrupt)
 
 
 class _Search:
@@ -93,7 +106,8 @@ class _Search:
             if size <= fits:
                 break
         if not fits:
-            raise GpumemError("Not even a batch of 1 fits, so no batch size will help.")
+            why = _TRACEBACK if _has_a_traceback() else "No batch size will help."
+            raise GpumemError(f"Not even a batch of 1 fits. {why}")
         if wanted is None and too_large == math.inf and self._line() == math.inf:
             raise GpumemError("The step's memory does not grow with the batch size it is given.")
         return fits

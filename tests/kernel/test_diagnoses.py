@@ -4,7 +4,7 @@ import pytest
 from support.leaks import load
 from support.remedies import LIBRARY_SETTINGS
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.long]
 
 _LIBRARIES = ("peft", "torchmetrics", "torch.compile")
 
@@ -12,7 +12,7 @@ _LIBRARIES = ("peft", "torchmetrics", "torch.compile")
 def marks(case):
     found = [pytest.mark.simulated] if "cards" in case or "settings" in case else []
     if any(name in "".join(case["cells"]) for name in _LIBRARIES):
-        found += [pytest.mark.libraries, pytest.mark.long]
+        found.append(pytest.mark.libraries)
     return found
 
 

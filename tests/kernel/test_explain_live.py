@@ -191,6 +191,7 @@ def test_what_the_cell_only_adds_to_or_deletes_may_move_but_must_stay(kernel, ce
     [
         "def run(x):\n    outs = []\n    for n in range(99): outs.append(model(x).relu())\n"
         "    return torch.stack(outs).mean()\nloss = run(rows(scaled(200)))\nloss.backward()",
+        "z = torch.stack([model(rows(scaled(200))).mean(0) for n in range(99)])\nmodel(z).sum().backward()",
         "outs = [model(rows(scaled(200))) for n in range(99)]\nsum(outs).sum().backward()",
     ],
 )

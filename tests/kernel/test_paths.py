@@ -22,6 +22,7 @@ del block
         "box = nn.ModuleDict({'run-1': nn.Identity()}); box['run-1'].cache = mib(50)",
         "import collections; box = collections.deque([1, mib(50)])",
         "mib(50)",
+        "class Output(dict):\n    def __delitem__(self, key): 1 / 0\nbox = Output(x=mib(50)); box.x = box['x']",
         "class Store: cache, rate = mib(50), 1",
         "import types; made = sys.modules['made'] = types.ModuleType('made'); made.cache = mib(50)",
         "def fail():\n    held = mib(50)\n    1 / 0\nfail()",
@@ -92,6 +93,26 @@ def test_why_of_a_name_opens_it_up(kernel):
     ]
     assert kernel.json("why run['logs']")["holders"][0]["fix"] == "%gpumem offload run['logs']"
     assert kernel.json("why")["holders"][0]["contents"] == []
+
+
+def test_an_offload_of_a_part_says_what_will_not_run(kernel):
+    kernel.run("""
+        net = nn.Sequential(nn.Linear(2048, 2048), nn.Linear(2048, 2048)).cuda()
+        optimizer = torch.optim.Adam(net.parameters())
+        def step(): net(torch.ones(1, 2048, device="cuda")).sum().backward(); optimizer.step()
+        step()
+    """)
+    assert "load_state_dict" in kernel.run("%gpumem offload optimizer.state[*]").text
+    kernel.run("optimizer.load_state_dict(optimizer.state_dict()); step()")
+    assert "on two devices" in kernel.run("%gpumem offload net[0]").text
+
+
+def test_a_bound_method_is_not_the_way_to_its_object(kernel):
+    kernel.run("""
+        outer = nn.Sequential(nn.Sequential(nn.Linear(2048, 2048))).cuda()
+        outer.shortcut = outer[0][0].forward
+    """)
+    assert "shortcut" not in kernel.run("%gpumem why outer").text
 
 
 def test_a_suggested_free_says_what_else_goes(kernel):

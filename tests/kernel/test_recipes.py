@@ -70,6 +70,14 @@ def test_the_accumulation_that_it_prescribes_runs_and_wastes_little(kernel, step
     assert "OutOfMemory" in kernel.run(f"backward({int(size * 1.25)})", check=False).error
 
 
+def test_fit_batch_names_a_traceback_that_is_in_its_way(kernel):
+    kernel.run("def step(n): held = mib(scaled(4000)); mib(scaled(1000) * n)\nstep(9)", check=False)
+    failed = kernel.run("import jupyter_gpumem; jupyter_gpumem.fit_batch(step)", check=False)
+    assert "jupyter_gpumem.clean()" in failed.error
+    kernel.run("jupyter_gpumem.clean();")
+    assert "traceback" not in kernel.run("jupyter_gpumem.fit_batch(step);").stdout
+
+
 @pytest.mark.simulated
 def test_fit_batch_is_not_fooled_by_cudnns_search(machine):
     kernel = machine.kernel(SIMGPU_CUDNN_FFT_MIB=3000)

@@ -4,7 +4,7 @@ import pytest
 from support.machine import Machine
 from support.remedies import CASES, LIBRARY_SETTINGS, play
 
-pytestmark = [pytest.mark.cuda, pytest.mark.simulated]
+pytestmark = [pytest.mark.cuda, pytest.mark.simulated, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +23,17 @@ def kernels(tmp_path_factory):
     machine.close()
 
 
-def marks(case):
-    return [pytest.mark.libraries, pytest.mark.long] if "library" in case else []
+def cases(found):
+    libraries = ("transformers", "peft", "lightning", "torchmetrics")
+    params = []
+    for case in found:
+        has_library = any(name in "".join(case["cells"]) for name in libraries)
+        marks = [pytest.mark.libraries] if has_library else []
+        params.append(pytest.param(case, id=case["name"], marks=marks))
+    return params
 
 
-@pytest.mark.parametrize("case", [pytest.param(c, id=c["name"], marks=marks(c)) for c in CASES])
+@pytest.mark.parametrize("case", cases(CASES))
 def test_the_first_remedy_makes_the_cell_run(kernels, case):
     shown, remedy, after = play(kernels(case), case)
     assert [word for word in case["says"] if word not in shown] == [], shown

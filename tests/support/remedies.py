@@ -60,7 +60,8 @@ class Notebook:
         if remedy["code"]:
             self.kernel.run(remedy["code"])
             return self.run(last)
-        text, _, first_run = remedy["text"].partition(" Before you try again, run ")
+        first_run, _, text = remedy["text"].partition(" Then ")
+        text = text[0].upper() + text[1:]
         self.kernel.run("\n".join(re.findall(r"`([^`]+)`", first_run)))
         output = self.run(self._edit(text))
         if output.status == "error" and re.match(r"Halve .* until it runs", text):

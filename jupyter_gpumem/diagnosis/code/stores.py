@@ -10,6 +10,7 @@ from . import edits
 from .source import Place, Source, called_name, is_method_call, last_name
 
 _ADDING = ("append", "appendleft", "extend", "add", "update")
+_OFF_THE_CARD = ("item", "numpy", "tolist")
 _JOINS = ("cat", "concat", "concatenate", "vstack", "hstack")
 
 
@@ -39,7 +40,15 @@ class Store(NamedTuple):
 
     @property
     def code(self) -> str:
-        return self.place.source.code_of(self.target)
+        """`history['loss']`, but `table` for `table[key]`."""
+        is_by_key = isinstance(self.target, ast.Subscript) and not self.has_a_fixed_key
+        return ast.unparse(getattr(self.target, "value", self.target) if is_by_key else self.target)
+
+    @property
+    def has_a_fixed_key(self) -> bool:
+        return isinstance(self.target, ast.Subscript) and isinstance(
+            self.target.slice, ast.Constant
+        )
 
 
 def stores_in(source: Source) -> Iterator[Store]:
@@ -49,6 +58,8 @@ def stores_in(source: Source) -> Iterator[Store]:
             continue
         place = Place(source, node.lineno)
         store = _as_store(node, place)
+        if store and is_method_call(store.value, *_OFF_THE_CARD):
+            continue
         if store and store.name and (place.loops or place.function or store.is_in_a_lambda):
             yield store
 
@@ -62,7 +73,10 @@ def _as_store(node: ast.Call | ast.Assign | ast.AugAssign, place: Place) -> Stor
         ):
             return None
         is_many = node.func.attr in ("extend", "update")
-        return Store(place, "items" if is_many else "item", node.func.value, node.args[0])
+        target = node.func.value
+        if is_method_call(target, "setdefault") and isinstance(target.func, ast.Attribute):
+            target = ast.Subscript(target.func.value, target.args[0])
+        return Store(place, "items" if is_many else "item", target, node.args[0])
     if isinstance(node, ast.AugAssign):
         return Store(place, "sum", node.target, node.value)
     target, value = node.targets[0], node.value
@@ -84,6 +98,8 @@ def _parts(call: ast.Call) -> list[ast.expr]:
 def lighter(source: Source, node: ast.expr, sample: Any, graph_only: bool) -> str | None:
     """Code for the same value without its GPU memory, given one that the expression has given."""
     reader = tensors.reader()
+    if is_a(sample, reader.tensor_type) and is_method_call(node, "cpu"):
+        return edits.with_calls(source, node, ".detach()") if reader.requires_grad(sample) else None
     if is_a(sample, reader.tensor_type):
         return edits.with_calls(source, node, _calls(sample, graph_only))
     if is_a(sample, reader.module_type):

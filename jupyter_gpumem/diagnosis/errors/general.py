@@ -19,7 +19,8 @@ _FULL = re.compile(
     r"out[ _]?of[ _]?(?:\w{1,8} )?(?:memory|vram)|\boom\b"
     r"|(?:memory|vram) (?:is |was )?(?:full|exhausted)"
     r"|(?:not enough|insufficient) (?:\w{1,12} ){0,2}(?:memory|vram)"
-    r"|(?:failed|unable|not) (?:to )?allocate (?:\w{1,12} ){0,2}(?:memory|buffer|[\d.]{1,16} ?\w{0,2}b)"
+    r"|(?:failed|unable|not) (?:to )?allocate (?:\w{1,12} ){0,2}"
+    r"(?:memory|buffer|[\d.]{1,16} ?\w{0,2}b)"
     r"|(?:malloc|memory allocation) (?:fail|error)",
     re.IGNORECASE,
 )

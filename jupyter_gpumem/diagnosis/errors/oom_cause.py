@@ -76,8 +76,8 @@ def _summary(cause: Cause, facts: Facts) -> str:
         )
     what = "Live tensors fill the card" if allocated > requested else "The request is too large"
     return (
-        f"{what}: {size(allocated)} in use + {size(requested)} asked for = "
-        f"{size(allocated + requested)}, on a card of {size(total)} with {size(free)} free."
+        f"{what}: {size(requested)} was asked for, with {size(free)} free of {size(total)} and "
+        f"{size(allocated)} in tensors."
     )
 
 

@@ -41,15 +41,15 @@ def before_a_rerun(evidence: Evidence, more: Iterable[Fix] = ()) -> Fix:
     return Fix(tuple(commands), tuple(statements))
 
 
-def after_a_change(evidence: Evidence, wording: Wording) -> str:
-    """The end of a remedy that the user must carry out in their code."""
+def before_a_change(evidence: Evidence, wording: Wording) -> str:
+    """The start of a remedy that the user must carry out in their code."""
     piles = [pile for pile, _ in evidence.surplus.piles]
     kept = [p.emptying for p in piles if p.emptying and p.variable not in evidence.surplus.replaced]
+    kept += [Fix((), (pile.unhooking,)) for pile in piles if pile.unhooking]
     steps = wording.in_a_sentence(before_a_rerun(evidence, kept))
-    held = ""
-    if evidence.traceback_holds >= MIB:
-        held = f"The traceback now holds {evidence.sized(evidence.traceback_holds)}. "
-    return f"{held}Before you try again, run {steps}."
+    if evidence.traceback_holds < MIB:
+        return f"Run {steps}."
+    return f"The traceback now holds {evidence.sized(evidence.traceback_holds)}, so run {steps}."
 
 
 def of_earlier_cells(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:

@@ -67,15 +67,20 @@ def _pytorch(stack: Stack, step: Step) -> Dialect:
     if step.sized_call:
         measure = "`jupyter_gpumem.fit_batch({}, wanted={})`".format(*step.sized_call)
     else:
-        wanted = f", wanted={step.batch_size}" if step.batch_size else ""
-        measure = (
-            f"`jupyter_gpumem.fit_batch(step{wanted})`, where `step(n)` does this for n samples"
-        )
+        wanted = step.batch_size or "YOUR_BATCH_SIZE"
+        measure = f"`jupyter_gpumem.fit_batch(step, wanted={wanted})`, where `step(n)` does it all for n samples"
     if "jupyter_gpumem" not in stack.namespace:
         measure = f"`import jupyter_gpumem`, then {measure}"
     then = "Then run the model on parts of that size, and collect the results on the CPU."
     if step.trains:
         then = "`jupyter_gpumem.micro_batches` then splits your batch, for gradient accumulation."
+    smaller = f"Measure the largest batch that fits: {measure}. {then}"
+    if "micro_batches" in stack.words:
+        smaller = (
+            "Give `micro_batches` a smaller size. If `fit_batch` chose it, this loop keeps more "
+            "than "
+            "its `step` did, such as an output in a variable: fit with `wanted=…, headroom=0.25`."
+        )
     checkpointing = "Recompute activations in the backward pass, with `torch.utils.checkpoint`."
     fewer = "Freeze most layers, with `layer.requires_grad_(False)`, or use a smaller model."
     if step.is_transformers_model:
@@ -83,7 +88,7 @@ def _pytorch(stack: Stack, step: Step) -> Dialect:
         fewer = "Train adapters only: `peft.get_peft_model(model, peft.LoraConfig(…))`."
     return Dialect(
         batch_size=step.batch_size,
-        smaller_batch=f"Measure the largest batch that fits: {measure}. {then}",
+        smaller_batch=smaller,
         shorter_inputs="Use shorter or smaller inputs.",
         autocast='Run the forward pass under `with torch.autocast("cuda"):`.',
         checkpointing=checkpointing,
@@ -205,7 +210,8 @@ def _contrastive(trainer: Any) -> str:
 
 def _lightning(dialect: Dialect, package: str, trainer: Any, stack: Stack, step: Step) -> Dialect:
     owners = stack.owners(object)
-    smaller = _halve("the DataLoader's `batch_size`", step.batch_size)
+    stages = [each for each in ("validation", "test", "predict") if stack.has(f"{each}_step")]
+    smaller = _halve(" ".join(["the", *stages, "DataLoader's `batch_size`"]), step.batch_size)
     models = [each for each in owners if descends_from(each, package, "LightningModule")]
     if step.trains and any(
         map(_has_a_batch_size, [*models, own_attributes(trainer).get("datamodule")])

@@ -19,6 +19,7 @@ from ..code.gradient_flow import Flow
 from ..code.source import Place, called_name
 from ..code.stores import Store
 from .growing import Growing
+from .hooks import hooks_from
 from .stack import Stack
 
 _KEEP_LESS = "keep only the tensors that you need, each with `.detach().cpu()`"
@@ -34,6 +35,7 @@ class Pile:
     emptying: Fix | None = None  # what drops this run's part, where `clean` does not
     variable: str | None = None  # that it is under
     is_graph: bool = False
+    unhooking: str | None = None  # a statement that removes the hook which would go on adding to it
     is_stale: bool = False  # nothing adds to it: it is only the last round's
 
 
@@ -62,12 +64,17 @@ class PileMaker:
         else:
             how_many = f"{counted(len(items_of(value)), 'item')}, " if items_of(value) else ""
             graphs = "with autograd graphs, " if is_graph else ""
-            what = f"`{store.code}` ({how_many}{graphs}which {store.place} adds to)"
+            is_plain = variable and not store.is_of_a_variable and "._" not in path.text
+            what = f"`{path.text if is_plain else store.code}` ({how_many}{graphs}which {store.place} adds to)"
             change = self._change(store, each.node, own_share < 0.05, path if variable else None)
         if change is None:
             return None
         emptying = self._emptying(value, path, blocks, is_graph) if variable else None
-        return Pile(what, frozenset(blocks), change, emptying, variable, is_graph)
+        hooks = hooks_from(store.place, self._stack, self._search) if store else None
+        if hooks and not hooks.removal:
+            change += ". Remove the old hook with its handle, or it will go on collecting"
+        removal = hooks.removal if hooks else None
+        return Pile(what, frozenset(blocks), change, emptying, variable, is_graph, removal)
 
     def _emptying(self, value: Any, path: RetentionPath, blocks: set[int], is_graph: bool) -> Fix:
         """Only what this run has added may be thrown away."""
@@ -137,9 +144,7 @@ class PileMaker:
 
 def _last_stored(store: Store, value: Any) -> Any:
     """For `table[key].append(…)`, the value is the table."""
-    is_nested = isinstance(store.target, ast.Subscript) and not isinstance(
-        store.target.slice, ast.Constant
-    )
+    is_nested = isinstance(store.target, ast.Subscript) and not store.has_a_fixed_key
     inner = [each for each in items_of(value) if items_of(each)] if is_nested else []
     return items_of(inner[-1] if inner else value)[-1]
 

@@ -35,6 +35,7 @@ class Step:
     weights_are_known: bool = True  # not for a model that is being built
     optimizer: OptimizerUse | None = None
     trains: bool = False
+    copies_weights: bool = False  # with `load_state_dict`
     in_eval_mode: bool = False
     builds_a_graph: bool = False
     # What is in use already:
@@ -71,6 +72,7 @@ def read(stack: Stack, request: Request) -> Step:
         or any(calls.loads_weights(c.frame) for c in stack.calls),
         optimizer=max(uses, key=lambda each: each.trained, default=None),
         trains=trains or (request.grad_enabled and not _DIFFERENTIATES.isdisjoint(stack.words)),
+        copies_weights="load_state_dict" in stack.words,
         in_eval_mode=bool(in_use) and own_attributes(in_use[0]).get("training") is False,
         builds_a_graph=request.grad_enabled or phase == "backward",
         half_weights=2 * halves > models.total_bytes(weights) or _converts_to_half(stack, phase),

@@ -34,18 +34,9 @@ def explanation(evidence: Evidence, wording: Wording) -> Explanation:
     found, surplus = evidence.from_message, evidence.surplus
     remedies = _in_order(evidence, wording)
     if remedies[0].code is None:
-        text = f"{remedies[0].text} {clearing.after_a_change(evidence, wording)}"
+        text = f"{clearing.before_a_change(evidence, wording)} Then {_lower(remedies[0].text)}"
         remedies[0] = replace(remedies[0], text=text)
-    summary, findings = found.summary, [_the_step(evidence)]
-    if surplus.bytes:
-        summary = (
-            f"{evidence.sized(surplus.bytes)} on the card was of no use to the step that failed"
-        )
-        summary = f"{summary[0].upper()}{summary[1:]}: {_the_surplus(evidence)}."
-        if not _is_enough(evidence, surplus.bytes):
-            summary += " Freeing that is unlikely to be enough."
-            if found.cause != "tensors":
-                findings.append(found.summary)
+    summary, *findings = _findings(evidence)
     remarks = list(_remarks(evidence, wording))
     split = {role: surplus.needed.get(role, 0) for role in MODEL_ROLES}
     split |= {
@@ -65,6 +56,21 @@ def explanation(evidence: Evidence, wording: Wording) -> Explanation:
     )
 
 
+def _findings(evidence: Evidence) -> list[str]:
+    """The first is the headline."""
+    found, surplus, step = evidence.from_message, evidence.surplus, _the_step(evidence)
+    if not surplus.bytes:
+        return [found.summary, step]
+    unneeded = f"{evidence.sized(surplus.bytes)} on the card was of no use to the step that failed"
+    unneeded = f"{unneeded[0].upper()}{unneeded[1:]}: {_the_surplus(evidence)}."
+    if _is_enough(evidence, surplus.bytes):
+        return [unneeded, step]
+    unneeded += " Freeing that is unlikely to be enough."
+    if surplus.bytes < evidence.room / 10 or found.cause == "request_exceeds_card":
+        return [found.summary, unneeded, step]
+    return [unneeded, step] if found.cause == "tensors" else [unneeded, step, found.summary]
+
+
 def _in_order(evidence: Evidence, wording: Wording) -> list[Remedy]:
     surplus, no_grad = evidence.surplus, list(shrinking.no_grad(evidence))
     making_room = list(clearing.of_earlier_cells(evidence, wording))
@@ -77,12 +83,18 @@ def _in_order(evidence: Evidence, wording: Wording) -> list[Remedy]:
     saves = sum(each.saves for each in making_room) - useless
     for_the_cause = list(clearing.for_the_cause(evidence, wording))
     card, smaller = list(clearing.freer_card(evidence, wording)), list(shrinking.remedies(evidence))
+    if (
+        evidence.step.phase == "checkpoint"
+    ):  # that remedy costs nothing, where the weights are copied
+        return smaller + making_room if evidence.step.copies_weights else making_room + smaller
     if _is_enough(evidence, saves, useless) and not (no_grad and surplus.new_graph > saves):
         # A loop that has gone round has shown that its step fits. So have weights of a known size.
         is_sure = bool(surplus.piles) or evidence.step.phase not in ("forward", "backward")
         further = [] if is_sure else [_prefixed("If that is not enough", each) for each in smaller]
         return [*making_room, *no_grad, *further, *card]
-    if evidence.from_message.cause != "outside_pytorch":
+    if evidence.from_message.cause == "fragmentation" and not _would_fit_without_gaps(evidence):
+        for_the_cause, smaller = smaller[:1] + for_the_cause, smaller[1:]
+    elif evidence.from_message.cause != "outside_pytorch":
         card, smaller = smaller[:1] + card, smaller[1:]
     helps = [_prefixed(f"For {size(each.saves)} more", each) for each in making_room if saves]
     return [*no_grad, *for_the_cause, *card, *smaller, *helps]
@@ -99,8 +111,18 @@ def _is_enough(evidence: Evidence, saves: int, already_gone: int = 0) -> bool:
     return step.phase not in ("forward", "backward") or saves >= evidence.working / 4
 
 
+def _would_fit_without_gaps(evidence: Evidence) -> bool:
+    """In a model, a layer's output is usually followed by another as large."""
+    spare = evidence.room - evidence.least_need - evidence.surplus.bytes
+    return evidence.step.phase not in ("forward", "backward") or spare >= evidence.requested
+
+
 def _prefixed(condition: str, remedy: Remedy) -> Remedy:
-    return replace(remedy, text=f"{condition}: {remedy.text[0].lower()}{remedy.text[1:]}")
+    return replace(remedy, text=f"{condition}: {_lower(remedy.text)}")
+
+
+def _lower(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
 
 
 def _the_surplus(evidence: Evidence) -> str:

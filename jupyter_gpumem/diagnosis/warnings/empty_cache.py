@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...heap.advice import ENDS_THE_KERNEL
 from ...pytorch.cache_calls import CacheCalls
 from ...pytorch.memory_map import Cache
 from ...results.accounts import DeviceAccount
@@ -71,10 +72,7 @@ def only_the_context(calls: CacheCalls, in_use: list[DeviceAccount], wording: Wo
         "empty_cache",
         f"{_outcome(calls)}: no tensors are left, only the CUDA context{amount}.",
         cause=("context",),
-        notes=(
-            f"It goes only with the process: {release}, which ends the kernel and loses your "
-            "variables.",
-        ),
+        notes=(f"It goes only with the process: {release}, {ENDS_THE_KERNEL}.",),
     )
 
 
