@@ -98,7 +98,7 @@ def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
         )
     models = [node for node in snapshot.above_in_python(weights) if snapshot.is_module(node)]
     if any(map(snapshot.is_weight, snapshot.below_in_python(models) - plan.moved)):
-        yield "That leaves a model on two devices, so it cannot run until `.cuda()` is called on it."
+        yield "That leaves a model on two devices, so it cannot run before its `.cuda()`."
     elif models:
         yield (
             "`.cuda()` brings back a model's parameters and buffers, but no tensors in its other "

@@ -68,7 +68,8 @@ def _pytorch(stack: Stack, step: Step) -> Dialect:
         measure = "`jupyter_gpumem.fit_batch({}, wanted={})`".format(*step.sized_call)
     else:
         wanted = step.batch_size or "YOUR_BATCH_SIZE"
-        measure = f"`jupyter_gpumem.fit_batch(step, wanted={wanted})`, where `step(n)` does it all for n samples"
+        measure = f"`jupyter_gpumem.fit_batch(step, wanted={wanted})`"
+        measure += ", where `step(n)` does it all for n samples"
     if "jupyter_gpumem" not in stack.namespace:
         measure = f"`import jupyter_gpumem`, then {measure}"
     then = "Then run the model on parts of that size, and collect the results on the CPU."

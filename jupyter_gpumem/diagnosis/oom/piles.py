@@ -65,7 +65,8 @@ class PileMaker:
             how_many = f"{counted(len(items_of(value)), 'item')}, " if items_of(value) else ""
             graphs = "with autograd graphs, " if is_graph else ""
             is_plain = variable and not store.is_of_a_variable and "._" not in path.text
-            what = f"`{path.text if is_plain else store.code}` ({how_many}{graphs}which {store.place} adds to)"
+            name = path.text if is_plain else store.code
+            what = f"`{name}` ({how_many}{graphs}which {store.place} adds to)"
             change = self._change(store, each.node, own_share < 0.05, path if variable else None)
         if change is None:
             return None
