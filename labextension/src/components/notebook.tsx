@@ -127,7 +127,13 @@ function Loaded(props: IStateProps): JSX.Element {
         <Note text={trans.__('`%1` lists them all.', '%gpumem why')} />
       )}
       {unexplained > 0 && (
-        <Note text={trans.__('%1 has no Python object; %2 says what frees it.', size(unexplained), '%gpumem why')} />
+        <Note
+          text={trans.__(
+            '%1 has no Python object; %2 says what frees it.',
+            size(unexplained),
+            '%gpumem why'
+          )}
+        />
       )}
       {!holders.length && !model.holdersProblem && (
         <Note
