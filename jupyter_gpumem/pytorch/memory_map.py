@@ -51,11 +51,10 @@ class Segment:
 
 
 class Cache(NamedTuple):
-    """The bytes that are reserved and unused."""
+    """The bytes that are reserved and unused, outside private pools."""
 
     releasable: int = 0
     unreleasable: int = 0  # in a segment that also has a live block
-    private_pools: int = 0
 
 
 class MemoryMap:
@@ -81,18 +80,14 @@ class MemoryMap:
 
     def cache(self, dying: Collection[int] = (), device: int | None = None) -> Cache:
         """The unused bytes on one card or on all, as they would be with the `dying` blocks gone."""
-        releasable = unreleasable = pools = 0
+        releasable = unreleasable = 0
         for segment in self.segments:
-            if device not in (None, segment.device):
-                continue
-            unused = segment.size - sum(n for at, n in segment.blocks.items() if at not in dying)
-            if segment.pool:
-                pools += unused
-            else:
+            if device in (None, segment.device) and not segment.pool:
+                used = sum(n for address, n in segment.blocks.items() if address not in dying)
                 released = segment.releasable(dying)
                 releasable += released
-                unreleasable += unused - released
-        return Cache(releasable, unreleasable, pools)
+                unreleasable += segment.size - used - released
+        return Cache(releasable, unreleasable)
 
     @cached_property
     def stragglers(self) -> dict[int, int]:

@@ -24,8 +24,8 @@ def sample_count(batch: Any, known: int | None) -> int:
         raise ValueError(f"the batch needs tensors of one length in their first dimension; {found}")
     if known is not None or len(counts) == 1:
         return known or min(counts)
-    if isinstance(batch, list) and _lengths(batch) and not _is_array(batch[0]):
-        return len(batch)  # a dict or a tuple for each sample
+    if isinstance(batch, list) and _is_a_record(batch[0]):
+        return len(batch)
     raise ValueError(
         f"the batch could have {' or '.join(map(str, sorted(counts)))} samples. Stack samples that "
         "have one shape, and give fields as a tuple or a dict."
@@ -86,6 +86,11 @@ def _is_array(value: object) -> bool:
     """A tensor, or NumPy's or pandas' like, with at least one dimension."""
     shape = getattr(value, "shape", None)
     return isinstance(shape, tuple) and len(shape) > 0
+
+
+def _is_a_record(value: Any) -> bool:
+    """A dict, or a tuple of unlike things such as an image and its label."""
+    return _fields(value) is not None or (isinstance(value, tuple) and not _are_alike(value))
 
 
 def _is_tuple_of_fields(value: object) -> bool:

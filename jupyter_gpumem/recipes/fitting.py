@@ -80,9 +80,9 @@ def fit_batch(
 
 
 def _has_a_traceback() -> bool:
-    """`clean` drops the one that a shell keeps, if it holds GPU memory."""
+    """That of an out-of-memory error, which a shell keeps until the next error."""
     error = getattr(sys, "last_value", None)
-    return isinstance(error, torch.OutOfMemoryError | GpumemError | KeyboardInterrupt)
+    return isinstance(error, torch.OutOfMemoryError)
 
 
 class _Search:

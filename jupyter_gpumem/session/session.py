@@ -85,9 +85,9 @@ class Session:
             self._note_levels(span.peaks.before, self._running_count())
         self.origins.catch_up()
         self.origins.before_cell(source)
-        self.warner.deletions.before_cell(source)
         self._open[span] = Reporter(span, self.frontend, self.warner)
         self._sampler.reschedule()
+        self.warner.deletions.before_cell(source)
         return span
 
     def watch(self, span: Span, lines: bool) -> None:

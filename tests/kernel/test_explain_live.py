@@ -221,6 +221,24 @@ def test_the_edit_suits_what_is_stored(kernel, store, changed):
     assert f"`{changed}`" in found["remedies"][0]["text"]
 
 
+def test_a_remedy_says_when_it_loses_what_the_run_has_done(kernel):
+    kernel.run("old = mib(scaled(3000))")
+    output, _ = fail(kernel, "result = mib(scaled(2000))\nx = mib(scaled(3000))\nresult.add_(1)")
+    assert "loses what this run has done to `result`" in output.text
+
+
+def test_another_librarys_training_loop_is_not_told_no_grad(kernel):
+    kernel.run(DEEP)
+    kernel.run("""
+        library = {}
+        exec(compile("def fit(model, x): return model(x)", "site-packages/loop.py", "exec"), library)
+    """)
+    output, _ = fail(
+        kernel, "library['fit'](model, torch.ones(scaled(128_000), 2048, device='cuda'))"
+    )
+    assert "no_grad" not in output.text and "fit_batch" in output.text
+
+
 def test_a_very_deep_expression_breaks_no_later_diagnosis(kernel):
     kernel.run("for n in range(1): y = None; y = " + "+".join(["n"] * 400))
     assert fail(kernel, "mib(10**7)")[1]["remedies"]

@@ -14,7 +14,7 @@ UNPROVABLE = {"checkpointed-graph"}  # PyTorch does not show a saved tensor's pa
 def test_leak(kernel, case):
     origin = play(kernel, case)
     held = pytest.approx(case["held"] * MIB, rel=0.02)
-    answer, text = kernel.json("why"), kernel.run("%gpumem why").text
+    answer, text = kernel.why()
     assert sum(h["bytes"] for h in answer["holders"]) + answer["unexplained"] == kernel.allocated()
     assert [word for word in case["holder"] if word not in text] == [], text
     if case.get("fix") == "":

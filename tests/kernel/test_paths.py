@@ -24,9 +24,7 @@ del block
         "mib(50)",
         "class Output(dict):\n    def __delitem__(self, key): 1 / 0\nbox = Output(x=mib(50)); box.x = box['x']",
         "class Store: cache, rate = mib(50), 1",
-        "import types; made = sys.modules['made'] = types.ModuleType('made'); made.cache = mib(50)",
         "def fail():\n    held = mib(50)\n    1 / 0\nfail()",
-        "import types; made = sys.modules['made'] = types.ModuleType('made'); made.cache = [mib(50)]; del made",
     ],
 )
 @pytest.mark.parametrize("verb", ["offload", "free"])
@@ -38,7 +36,14 @@ def test_an_action_takes_any_path_that_why_prints(kernel, cell, verb):
     assert kernel.json(f"{verb} {typed} --dry-run")["allocated_freed"] == 50 * MIB
     assert kernel.json(f"{verb} {typed}")["allocated_freed"] == 50 * MIB
     assert kernel.value("'box' in globals()") == ("box" in cell)
-    kernel.run("sys.modules.pop('made', None);")
+
+
+@pytest.mark.parametrize("then", ["pass", "del made"])
+def test_free_takes_a_modules_global(kernel, then):
+    kernel.run(f"made = sys.modules['made'] = type(sys)('made'); made.cache = [mib(50)]; {then}")
+    freed = kernel.json("free made.cache[0]")["allocated_freed"]
+    kernel.run("del sys.modules['made']")
+    assert freed == 50 * MIB
 
 
 def test_free_leaves_every_other_path_meaning_what_it_did(kernel):

@@ -1,46 +1,80 @@
-"""Each notebook runs out of memory, and runs once the first remedy has been followed."""
+"""Ordinary notebooks get the right answer, and run once the first remedy has been followed."""
 
 import pytest
+from support.leaks import load
 from support.machine import Machine
 from support.remedies import CASES, LIBRARY_SETTINGS, play
 
 pytestmark = [pytest.mark.cuda, pytest.mark.simulated, pytest.mark.long]
 
-
-@pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
-    """Libraries are slow to import, so a kernel serves for as long as it comes clean."""
-    machine = Machine(tmp_path_factory.mktemp("remedies"), SIMGPU_MIB=3072, **LIBRARY_SETTINGS)
-    kept = []
-
-    def clean_kernel(case):
-        if case.get("changes_the_process") or not (kept and kept[0].reset()):
-            machine.close()
-            kept[:] = [machine.kernel()]
-        return kept.pop() if case.get("changes_the_process") else kept[0]
-
-    yield clean_kernel
-    machine.close()
+LIBRARIES = ("transformers", "peft", "lightning", "torchmetrics")
+USUAL_CARD = "3072"
 
 
 def cases(found):
-    libraries = ("transformers", "peft", "lightning", "torchmetrics")
-    params = []
+    """Those without libraries first, since a larger heap makes every search slower."""
+    plain, others = [], []
     for case in found:
-        has_library = any(name in "".join(case["cells"]) for name in libraries)
-        marks = [pytest.mark.libraries] if has_library else []
-        params.append(pytest.param(case, id=case["name"], marks=marks))
-    return params
+        if any(name in "".join(case["cells"]) for name in LIBRARIES):
+            others.append(pytest.param(case, id=case["name"], marks=pytest.mark.libraries))
+        else:
+            plain.append(pytest.param(case, id=case["name"]))
+    return plain + others
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    machine = Machine(
+        tmp_path_factory.mktemp("remedies"), SIMGPU_MIB=USUAL_CARD, **LIBRARY_SETTINGS
+    )
+    yield machine, []
+    machine.close()
+
+
+@pytest.fixture
+def notebook(case, shared, machine):
+    """Libraries are slow to import, so a kernel serves for as long as it comes clean."""
+    cards, settings = case.get("cards", USUAL_CARD), case.get("settings", {})
+    if case.get("changes_the_process") or cards != USUAL_CARD or settings:
+        return machine.kernel(SIMGPU_MIB=cards, **LIBRARY_SETTINGS, **settings)
+    usual, kept = shared
+    if not (kept and kept[0].reset()):
+        usual.close()
+        kept[:] = [usual.kernel()]
+    return kept[0]
+
+
+def assert_words(case, shown):
+    assert [word for word in case.get("says", []) if word not in shown] == [], shown
+    assert [word for word in case.get("never", []) if word in shown] == [], shown
 
 
 @pytest.mark.parametrize("case", cases(CASES))
-def test_the_first_remedy_makes_the_cell_run(kernels, case):
-    shown, remedy, after = play(kernels(case), case)
-    assert [word for word in case["says"] if word not in shown] == [], shown
-    assert [word for word in case.get("never", []) if word in shown] == [], shown
+def test_the_first_remedy_makes_the_cell_run(notebook, case):
+    shown, remedy, after = play(notebook, case)
+    assert_words(case, shown)
     assert case["first"] in (remedy["code"] or remedy["text"]), shown
     assert after.status == "ok" and "OutOfMemory" not in after.error, (
         shown,
         after.text,
         after.error,
     )
+
+
+@pytest.mark.parametrize("case", cases(load("diagnoses.toml")))
+def test_the_answer_is_right(notebook, case):
+    counts = []
+    for cell in case["cells"]:
+        if cell == "FIX":
+            answer = notebook.json("why")
+            entries = [*answer["holders"], *answer["unexplained_parts"], *answer["unreleasable"]]
+            cell = max(entries, key=lambda each: each["bytes"])["fix"]
+        output = notebook.run(cell, check=False)
+        counts.append(output.count)
+    says = [word.format(*counts) for word in case.get("says", [])]
+    assert_words(case | {"says": says}, output.text)
+    if "check" in case:
+        assert notebook.value(case["check"]) is True, output.text
+    if case.get("mended"):
+        notebook.run(notebook.json("explain")["remedies"][0]["code"])
+        notebook.run(cell)

@@ -18,6 +18,10 @@ def mib(n, card=0): return torch.empty(n * 2**20, dtype=torch.uint8, device=f"cu
 def rows(n): return torch.empty(n * 256, 1024, device="cuda")  # n MiB of float32
 """
 UNHURRIED = "__import__('jupyter_gpumem').heap.holders.AUTOMATIC_SECONDS = 60"
+WHY = """
+(lambda found, show: (show(found), show(found, as_json=True)))(
+    __import__("jupyter_gpumem").why(), __import__("jupyter_gpumem").api.current_session().frontend.show);
+"""
 RESET = """
 get_ipython().run_line_magic("unload_ext", "jupyter_gpumem")
 get_ipython().run_line_magic("reset", "-f")
@@ -143,6 +147,11 @@ class Kernel:
 
     def json(self, command=""):
         return json.loads(self.run(f"%gpumem {command} --json").stdout)
+
+    def why(self):
+        """The JSON and the text of one search, which can take seconds."""
+        output = self.run(WHY, silent=True)
+        return json.loads(output.stdout), output.text
 
     def value(self, expression):
         """Evaluate without leaving a cell or a result behind."""

@@ -331,7 +331,9 @@ def test_fuzz(junk):
         assert found.summary and all(n >= 0 for n in found.facts.values())
 
 
-@pytest.mark.parametrize("filler", ["step 1 loss 0.25 lr 3e-4\n", "9"])
+@pytest.mark.parametrize(
+    "filler", ["step 1 " + "loss=0.25;" * 20 + "\n", "9"], ids=["lines", "digits"]
+)
 def test_a_long_log_is_not_copied_again(filler):
     half = filler * (2_000_000 // len(filler))
     log = f"{half}{half}\n{MESSAGE}\n{half}{half}"

@@ -41,6 +41,7 @@ def test_accumulated_gradients_equal_the_whole_batchs(length, size, padded):
         ((torch.ones(4), numpy.ones(3)), 2, r"\[3, 4\]"),
         ([torch.ones(3, 8, 8)] * 2, 1, "could have 2 or 3 samples"),
         ([("a", "b", "c"), ("x", "y", "z")], 1, "could have 2 or 3 samples"),
+        ([(torch.ones(5),) * 4] * 2, 1, "could have"),
         ([torch.ones(3, 8, 8)] * 6, 2, "could have 3 or 6 samples"),
         (([torch.ones(4, 5)] * 4, torch.ones(4)), 2, r"batch\[0\] has 4 items of 4"),
         ((torch.ones(2), [("a", "b"), ("c", "d")]), 1, "either could be the samples"),

@@ -70,8 +70,8 @@ def _triton(_: str, message: str) -> Details | None:
         return None
     meaning = (
         f"One kernel wants {size(int(found[1]))} of on-chip shared memory, and this card has "
-        f"{size(int(found[2]))}. That is neither GPU memory nor RAM, so freeing memory does "
-        "nothing."
+        f"{size(int(found[2]))}. That is neither GPU memory nor RAM: "
+        "freeing memory does nothing."
     )
     return Details({}, meaning, ())
 

@@ -50,8 +50,7 @@ FAMILIES = (
         "device-side assert triggered|illegal memory access|unspecified launch failure"
         "|error: misaligned address|illegal instruction was encountered|uncorrectable ecc error"
         "|launch timed out and was terminated",
-        "A kernel has failed on the GPU, and every $runtime call in this process will fail from "
-        "now on.",
+        "A GPU kernel has failed, and every $runtime call in this process will fail from now on.",
         "Only a new process mends that: $release.",
         "The usual cause is an index out of range, such as a label that is not below the number "
         "of classes, or a token beyond the embedding.",

@@ -21,9 +21,8 @@ _OUTCOMES = {
 }
 
 
-def before_a_rerun(evidence: Evidence, more: Iterable[Fix] = ()) -> Fix:
+def _before_a_rerun(replaced: Sequence[str], more: Iterable[Fix]) -> Fix:
     """`clean`, for the traceback; `free`, for what the cell would make a second time; and more."""
-    replaced = evidence.surplus.replaced
     statements: dict[str, None] = {}
     targets: dict[str, dict[str | int, None]] = {"free": dict.fromkeys(replaced)}
     for fix in more:
@@ -43,13 +42,21 @@ def before_a_rerun(evidence: Evidence, more: Iterable[Fix] = ()) -> Fix:
 
 def before_a_change(evidence: Evidence, wording: Wording) -> str:
     """The start of a remedy that the user must carry out in their code."""
-    piles = [pile for pile, _ in evidence.surplus.piles]
-    kept = [p.emptying for p in piles if p.emptying and p.variable not in evidence.surplus.replaced]
-    kept += [Fix((), (pile.unhooking,)) for pile in piles if pile.unhooking]
-    steps = wording.in_a_sentence(before_a_rerun(evidence, kept))
-    if evidence.traceback_holds < MIB:
-        return f"Run {steps}."
-    return f"The traceback now holds {evidence.sized(evidence.traceback_holds)}, so run {steps}."
+    piles, replaced = [pile for pile, _ in evidence.surplus.piles], evidence.surplus.replaced.names
+    fixes = [each.emptying for each in piles if each.emptying and each.variable not in replaced]
+    fixes += [Fix((), (each.unhooking,)) for each in piles if each.unhooking]
+    steps = wording.in_a_sentence(_before_a_rerun((), fixes))
+    text = f"Run {steps}."
+    if evidence.traceback_holds >= MIB:
+        text = (
+            f"The traceback now holds {evidence.sized(evidence.traceback_holds)}, so run {steps}."
+        )
+    if replaced:
+        free = wording.mention("free", *replaced)
+        text += (
+            f" If you will run the cell from its start, and so lose what it has done, also {free}."
+        )
+    return text
 
 
 def of_earlier_cells(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:
@@ -69,27 +76,30 @@ def of_earlier_cells(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:
 
 
 def _goes_anyway(holder: Holder, evidence: Evidence) -> bool:
-    surplus = evidence.surplus
-    return holder._root in surplus.replaced and holder._root not in surplus.still_held
+    replaced = evidence.surplus.replaced
+    return holder._root in replaced.names and holder._root not in replaced.still_held
 
 
 def _command(
     saves: int, fixes: list[Fix], effects: list[str], evidence: Evidence, wording: Wording
 ) -> Remedy:
     """With all that it does, in words. `effects` has those of its statements."""
-    fix, replaced = before_a_rerun(evidence, fixes), evidence.surplus.replaced
-    done, way_back = list(effects), ""
+    replaced, made = evidence.surplus.replaced.names, evidence.surplus.replaced.of_this_run
+    fix = _before_a_rerun(replaced, fixes)
+    done, afterword = list(effects), ""
     if replaced:
         done.append(f"deletes {_quoted(replaced)} (which the cell makes anew)")
+    if made:
+        afterword = f" That loses what this run has done to {_quoted(made)}."
     for verb, targets in fix.commands:
         names = [name for name in targets if isinstance(name, str) and name not in replaced]
         if names:
             done.append(_OUTCOMES[verb].format(_quoted(names)))
         for optimizer in (n.removesuffix(_STATE) for n in names if n.endswith(_STATE)):
-            way_back = f" To train on: `{optimizer}.load_state_dict({optimizer}.state_dict())`."
+            afterword += f" To train on: `{optimizer}.load_state_dict({optimizer}.state_dict())`."
     what = listed(done, len(done)) or "touches none of your variables"
     return Remedy(
-        saves, f"Run this, and then the cell again. It {what}.{way_back}", wording.code(fix)
+        saves, f"Run this, and then the cell again. It {what}.{afterword}", wording.code(fix)
     )
 
 
@@ -122,7 +132,7 @@ def _orphans(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:
 
 
 def _fragmentation(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:
-    facts, replaced = evidence.from_message.facts, evidence.surplus.replaced
+    facts, replaced = evidence.from_message.facts, evidence.surplus.replaced.names
     pinning = [h for h in evidence.holders.holders if h._compactable and h._root not in replaced]
     pinning = [each for each in pinning if each.pins >= evidence.requested / 20]
     saves = sum(each.pins for each in pinning)

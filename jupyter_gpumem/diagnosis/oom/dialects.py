@@ -79,8 +79,8 @@ def _pytorch(stack: Stack, step: Step) -> Dialect:
     if "micro_batches" in stack.words:
         smaller = (
             "Give `micro_batches` a smaller size. If `fit_batch` chose it, this loop keeps more "
-            "than "
-            "its `step` did, such as an output in a variable: fit with `wanted=…, headroom=0.25`."
+            "than its `step` did, such as an output in a variable. Fit again with "
+            "`wanted=…, headroom=0.25`."
         )
     checkpointing = "Recompute activations in the backward pass, with `torch.utils.checkpoint`."
     fewer = "Freeze most layers, with `layer.requires_grad_(False)`, or use a smaller model."

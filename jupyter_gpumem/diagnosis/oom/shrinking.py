@@ -19,7 +19,11 @@ def weights_do_not_fit(evidence: Evidence) -> bool:
     step = evidence.step
     if step.phase == "backward" and step.optimizer is None:
         return 2 * evidence.surplus.needed.get(PARAMETERS, 0) > evidence.room
-    return step.phase == "optimizer" or (step.trains and evidence.fixed_need > evidence.room)
+    if step.trains and evidence.fixed_need > evidence.room:
+        return True
+    # The batch's outputs may be what is in the optimizer's way.
+    temporary = step.optimizer.temporary if step.optimizer else 0
+    return step.phase == "optimizer" and evidence.working - temporary < evidence.room / 10
 
 
 def remedies(evidence: Evidence) -> Iterator[Remedy]:
@@ -52,12 +56,11 @@ def no_grad(evidence: Evidence) -> Iterator[Remedy]:
     place = step.cell or step.place
     if place and place.statements and saves > (evidence.working + evidence.requested) / 5:
         start = Place(place.source, (place.loops or place.statements[-1:])[0].lineno)
-        why = "the model is in eval mode" if step.in_eval_mode else "the cell has no `backward()`"
-        yield Remedy(
-            saves,
-            f"Put the statement on {start} under `with torch.no_grad():`. It keeps activations "
-            f"for a backward pass, although {why}.",
-        )
+        change = f"Put the statement on {start} under `with torch.no_grad():`"
+        why = ", unless a later cell calls `backward()`. It keeps activations for that."
+        if step.in_eval_mode:
+            why = ". It keeps activations for a backward pass, although the model is in eval mode."
+        yield Remedy(saves, change + why)
 
 
 def _read_onto_the_cpu(evidence: Evidence) -> Remedy:

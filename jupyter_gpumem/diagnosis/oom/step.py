@@ -18,6 +18,7 @@ Phase = Literal["checkpoint", "loading", "forward", "backward", "optimizer", "ot
 
 _HALF = {"half", "float16", "bfloat16"}
 _CHECKPOINTING = {"checkpoint", "checkpoint_sequential", "gradient_checkpointing_enable"}
+_TRAINS = ("fit", "train", "train_step", "train_epoch")
 _DIFFERENTIATES = {"backward", "manual_backward", "autograd", "jacobian", "jacrev", "vjp"}
 
 
@@ -71,7 +72,7 @@ def read(stack: Stack, request: Request) -> Step:
         weights_are_known=phase != "loading"
         or any(calls.loads_weights(c.frame) for c in stack.calls),
         optimizer=max(uses, key=lambda each: each.trained, default=None),
-        trains=trains or (request.grad_enabled and not _DIFFERENTIATES.isdisjoint(stack.words)),
+        trains=trains or (request.grad_enabled and _will_differentiate(stack)),
         copies_weights="load_state_dict" in stack.words,
         in_eval_mode=bool(in_use) and own_attributes(in_use[0]).get("training") is False,
         builds_a_graph=request.grad_enabled or phase == "backward",
@@ -104,6 +105,14 @@ def _phase(stack: Stack) -> Phase:
         if call.name == "__init__" and is_a(owner, reader.module_type):
             return "loading"
     return "loading" if loaders else "other"
+
+
+def _will_differentiate(stack: Stack) -> bool:
+    """The user's code says so, or a library's training loop is running it."""
+    if not _DIFFERENTIATES.isdisjoint(stack.words):
+        return True
+    libraries = [call for call in stack.calls if not call.place and call.package != "torch"]
+    return any(c.name in _TRAINS or "backward" in c.frame.f_code.co_names for c in libraries)
 
 
 def models_in_use(stack: Stack, phase: Phase) -> list[Any]:

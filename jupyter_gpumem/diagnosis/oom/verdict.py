@@ -83,9 +83,8 @@ def _in_order(evidence: Evidence, wording: Wording) -> list[Remedy]:
     saves = sum(each.saves for each in making_room) - useless
     for_the_cause = list(clearing.for_the_cause(evidence, wording))
     card, smaller = list(clearing.freer_card(evidence, wording)), list(shrinking.remedies(evidence))
-    if (
-        evidence.step.phase == "checkpoint"
-    ):  # that remedy costs nothing, where the weights are copied
+    if evidence.step.phase == "checkpoint":
+        # Where the weights are copied anyway, reading them onto the CPU costs nothing.
         return smaller + making_room if evidence.step.copies_weights else making_room + smaller
     if _is_enough(evidence, saves, useless) and not (no_grad and surplus.new_graph > saves):
         # A loop that has gone round has shown that its step fits. So have weights of a known size.
@@ -141,7 +140,7 @@ def _the_surplus(evidence: Evidence) -> str:
 
 def _idle(holder: Holder, evidence: Evidence) -> str:
     name = holder.path if holder.path == "unreachable cycles" else f"`{holder.path}`"
-    if holder._root in evidence.surplus.replaced:
+    if holder._root in evidence.surplus.replaced.names:
         name = f"the earlier {name}"
     return name if holder.origin is None else f"{name} from In[{holder.origin}]"
 
@@ -176,15 +175,11 @@ def _remarks(evidence: Evidence, wording: Wording) -> Iterator[str]:
         yield from found.advice
     if evidence.surplus.bytes >= evidence.shortfall:
         return
+    is_known = step.weights_are_known and evidence.fixed_need > evidence.room
+    sizes = f": they take {need} of the {room} there is" if is_known else ""
     if step.phase == "loading":
-        sizes = f": they take {need} of the {room} there is" if step.weights_are_known else ""
         yield f"The weights do not fit, so no batch size will help{sizes}."
     elif shrinking.weights_do_not_fit(evidence):
-        sizes = (
-            f": they take {need} of the {room} there is"
-            if evidence.fixed_need > evidence.room
-            else ""
-        )
         what = "The weights, gradients and optimizer state"
         yield f"{what} do not fit, so no batch size will help{sizes}."
 

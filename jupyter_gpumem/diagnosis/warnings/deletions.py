@@ -78,7 +78,8 @@ class Deletions:
         return value is not doomed.itself() if doomed.itself else id(value) != doomed.node
 
     def _value(self, path: str) -> Any:
-        if path.isidentifier() or not runtime.started():
+        has_steps = not path.isidentifier() and targets.start_of(path) in self._roots.namespace
+        if not has_steps or not runtime.started():
             return self._roots.namespace.get(path)
         with contextlib.suppress(GpumemError), tensors.undisturbed():
             return targets.value_at(self._roots, path)

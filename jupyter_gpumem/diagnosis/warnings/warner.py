@@ -62,7 +62,10 @@ class Warner:
         if (survivors := self.deletions.take()) and may_show:
             with self._finder.automatic_search() as search:
                 found = survivors.marked_in(search)
-            if alert := empty_cache.still_held(evidence, found, self._wording):
+            if any(each._just_deleted for each in found.holders):
+                self._last_shown.pop("empty_cache", None)  # a new deletion is news
+            alert = empty_cache.still_held(evidence, found, self._wording)
+            if alert or evidence.needs_holders:
                 return alert
         if not evidence.needs_holders:
             is_empty = blocks.workspaces(blocks.sizes) == blocks.sizes.keys()
