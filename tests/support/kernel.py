@@ -35,6 +35,7 @@ if torch.cuda.is_initialized():
     torch._C._cuda_clearCublasWorkspaces()
     for name in ("once", "twice"): torch.cuda.memory_allocated() and gc.collect()
     torch.cuda.empty_cache(); torch.cuda.reset_peak_memory_stats()
+gc.collect(); gc.freeze()  # or each later collection would go through the libraries' objects again
 del shell, name
 """
 

@@ -66,7 +66,7 @@ class Notebook:
         output = self.run(self._edit(text))
         if output.status == "error" and re.match(r"Halve .* until it runs", text):
             again = self.kernel.json("explain")["remedies"][0]
-            return self.follow(again) if again["text"].startswith("Halve") else output
+            return self.follow(again) if " Then halve " in again["text"] else output
         return output
 
     def _edit(self, text):

@@ -10,7 +10,7 @@ from ..code import edits
 from ..code.source import Place, called_name
 from .evidence import Evidence
 
-_USABLE = 0.95  # of the room; the allocator's rounding and the libraries' workspaces take the rest
+_USABLE = 0.95  # the allocator's rounding and the libraries' workspaces take the rest
 _MAY_NOT_DO = " By itself that may not be enough."
 
 
@@ -80,7 +80,7 @@ def _read_onto_the_cpu(evidence: Evidence) -> Remedy:
 def _smaller_weights(evidence: Evidence) -> Iterator[Remedy]:
     step = evidence.step
     half = max(step.weights, evidence.surplus.needed.get(PARAMETERS, 0)) // 2
-    if not step.half_weights and evidence.fixed_need - half <= evidence.room * _USABLE:
+    if not step.half_weights and evidence.fixed_need - half * _USABLE <= evidence.room:
         outcome = f": they then take {size(half)}" if step.weights_are_known else ""
         yield Remedy(
             half, f"{_in_half_precision(evidence)}, for weights in half precision{outcome}."

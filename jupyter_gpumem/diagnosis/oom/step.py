@@ -68,7 +68,10 @@ def read(stack: Stack, request: Request) -> Step:
         else meaning.of(request.size, stack, in_use),
         batch_size=batch_size,
         sized_call=_sized_call(stack, batch_size),
-        weights=models.total_bytes(weights),
+        # transformers first asks for all of them at once, and has not yet tied those that are one.
+        weights=request.size
+        if stack.has("caching_allocator_warmup")
+        else models.total_bytes(weights),
         weights_are_known=phase != "loading"
         or any(calls.loads_weights(c.frame) for c in stack.calls),
         optimizer=max(uses, key=lambda each: each.trained, default=None),
