@@ -60,7 +60,7 @@ class HeapSnapshot:
 
     @cached_property
     def why_workspaces_stay(self) -> str | None:
-        return caches.why_workspaces_stay(self.blocks)
+        return caches.why_workspaces_stay(self.blocks, self.pool_owners)
 
     @cached_property
     def autocast_may_cache(self) -> bool:

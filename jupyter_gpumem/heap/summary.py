@@ -108,7 +108,7 @@ class HolderSummary:
             return f"{listed(makers)}, {what}" if makers else what
         if len(self.dispensable) < len(self.role_of) and (strays := self.narrow_paths()):
             narrow = [f"{path} ({size(n)})" for path, n in strays.items()]
-            return f"{what}; not its weights: {listed(narrow)}"
+            return f"{what}; mostly {listed(narrow)}"
         parts = []
         for node, paths in self.paths_to_parts.items():
             if paths[-1].text != self.path:

@@ -5,7 +5,8 @@ import os
 from ..interpreter import frames
 from . import allocator, runtime
 from .cuda_graphs import captures
-from .memory_map import MemoryMap
+from .memory_map import MemoryMap, PoolId
+from .pools import Owners
 
 
 def autocast_is_open() -> bool:
@@ -18,11 +19,12 @@ def clear_autocast() -> None:
     runtime.loaded().clear_autocast_cache()
 
 
-def why_workspaces_stay(blocks: MemoryMap) -> str | None:
+def why_workspaces_stay(blocks: MemoryMap, owners: dict[PoolId, Owners]) -> str | None:
     """cuBLAS and cuFFT use their memory by its address, so it may go only while nothing does."""
     if not hasattr(runtime.loaded()._C, "_cuda_clearCublasWorkspaces"):
         return "this PyTorch cannot clear them"
-    if blocks.pools or captures.blocks_in_use(blocks):
+    mem_pools = {pool for pool, each in owners.items() if each.kind == "mem_pool"}
+    if blocks.pools - mem_pools or captures.blocks_in_use(blocks):
         return "a CUDA graph may use them"
     if another_thread_may_compute():
         return "another thread may be using them"

@@ -66,7 +66,7 @@ def why(result: Holders, wording: Wording) -> Document:
             )
             blocks += _fix(part.fix, "", part.advice)
         for each in stuck:
-            blocks.append(Text(f"{size(each.bytes)}  unused: {each.description}"))
+            blocks.append(Text(f"{size(each.bytes)}  unused, {each.description}"))
             blocks += _fix(each.fix, "", each.advice)
     return Document(blocks)
 

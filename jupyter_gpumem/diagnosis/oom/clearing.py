@@ -51,6 +51,12 @@ def before_a_change(evidence: Evidence, wording: Wording) -> str:
         text = (
             f"The traceback now holds {evidence.sized(evidence.traceback_holds)}, so run {steps}."
         )
+    if any(
+        each.emptying and each.emptying.statements
+        for each in piles
+        if each.variable not in replaced
+    ):
+        text += " That drops what this run has collected."
     if replaced:
         free = wording.mention("free", *replaced)
         text += (
