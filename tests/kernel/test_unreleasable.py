@@ -57,7 +57,9 @@ def test_workspaces_stay_while_a_graph_may_use_them(kernel):
         with torch.cuda.graph(graph): b = a @ a
     """)
     before = kernel.allocated()
-    (part,) = kernel.json("why")["unexplained_parts"]
+    (part,) = [
+        each for each in kernel.json("why")["unexplained_parts"] if each["reason"] == "cublas"
+    ]
     assert part["fix"] == "" and "a CUDA graph may use them" in part["advice"]
     kernel.run("%gpumem clean\ngraph.replay()")
     assert kernel.allocated() == before

@@ -25,7 +25,8 @@ class Call(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.frame.f_code.co_name
+        name = self.frame.f_code.co_name
+        return "<module>" if name.startswith("<cell line:") else name  # as older IPython has it
 
     @property
     def package(self) -> str:
