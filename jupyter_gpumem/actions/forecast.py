@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..heap.attribution import Attribution
-from ..heap.paths import retention_paths, without_internals
+from ..heap.paths import without_internals
 from ..heap.plans import Plan, Planner
 from ..heap.roots import Root, Source
 from ..heap.snapshot import HeapSnapshot
@@ -127,7 +127,7 @@ def _left(snapshot: HeapSnapshot, plan: Plan, named: list[Target]) -> tuple[Left
     for (root, reason), nodes in groups.items():
         path = root.label
         if len(nodes) == 1:
-            paths = retention_paths(snapshot, *attribution.chain_to(nodes[0]))
+            paths = attribution.paths_to(nodes[0])
             path = without_internals(snapshot, paths)[-1].text
         blocks = graph.blocks_of(nodes) or graph.blocks_of(graph.below(nodes))
         found.append(Left(path, snapshot.blocks.bytes_of(blocks), reason))

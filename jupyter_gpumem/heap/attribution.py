@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..pytorch import tensors
 from ..results.holders import GRADIENTS, GRAPH, OPTIMIZER_STATE, PARAMETERS, TENSORS
+from .paths import RetentionPath, retention_paths
 from .roots import Root, Source
 from .snapshot import HeapSnapshot
 
@@ -44,6 +45,10 @@ class Attribution:
             chain.append(node)
             node = self.parent[node]
         return self._graph.roots[node], chain[::-1]
+
+    def paths_to(self, node: int) -> list[RetentionPath]:
+        """From the node's root, shortest first."""
+        return retention_paths(self._snapshot, *self.chain_to(node))
 
     def _variables_in_order(self) -> list[Root]:
         """Models keep their weights, so they go first. Loose tensors go last: one is often a

@@ -20,7 +20,7 @@ from .attribution import Attribution, Share
 from .contents import Contents, Group
 from .cycles import makers_of_cycles
 from .kinds import Kind
-from .paths import RetentionPath, retention_paths, without_internals
+from .paths import RetentionPath, without_internals
 from .roots import Source
 from .snapshot import HeapSnapshot
 
@@ -132,7 +132,7 @@ class HolderSummary:
         parts.sort(key=lambda node: -self._bytes_below[node])
         found = {}
         for node in parts:
-            paths = retention_paths(self._snapshot, *self._attribution.chain_to(node))
+            paths = self._attribution.paths_to(node)
             found[node] = without_internals(self._snapshot, paths)
         return found
 

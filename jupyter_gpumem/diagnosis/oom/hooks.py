@@ -4,7 +4,6 @@ import types
 from typing import NamedTuple
 
 from ...heap.holders import Search
-from ...heap.paths import retention_paths
 from ...interpreter.objects import own_attributes
 from ...pytorch import models, tensors
 from ..code.source import Place
@@ -28,7 +27,7 @@ def hooks_from(place: Place, stack: Stack, search: Search) -> Hooks | None:
             return None
         if not all(are_ours) or id(model) not in search.attribution.parent:
             return Hooks(None)
-        code = retention_paths(search.snapshot, *search.attribution.chain_to(id(model)))[-1].code
+        code = search.attribution.paths_to(id(model))[-1].code
         return Hooks(code and f"{code}.apply(lambda layer: layer._forward_hooks.clear());")
     return None
 

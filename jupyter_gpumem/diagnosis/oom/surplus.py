@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from ...heap import targets
 from ...heap.holders import Search
-from ...heap.paths import retention_paths
 from ...heap.plans import Planner
 from ...heap.roots import Source
 from ...results.fixes import Wording
@@ -142,7 +141,7 @@ class Sorter:
         attribution, ledger = self._search.attribution, self._ledger
         for model in steps.models_in_use(self._stack, self._step.phase)[:1]:
             if id(model) in attribution.parent:
-                code = retention_paths(self._snapshot, *attribution.chain_to(id(model)))[-1].code
+                code = attribution.paths_to(id(model))[-1].code
                 blocks = self._graph.blocks_under([id(model)]) & ledger.earlier
                 if code and (size := ledger.claim(ledger.with_role(blocks, GRADIENTS))):
                     return code, size
