@@ -1,7 +1,7 @@
 /* Runtime and driver calls that only compute or order work: here they succeed and do nothing. */
 #define NOOP(name) int name() { return 0; }
 
-NOOP(__cudaGetKernel) NOOP(cudaLaunchKernelExC)
+NOOP(cudaLaunchKernelExC)
 NOOP(cudaFuncSetAttribute) NOOP(cudaKernelSetAttributeForDevice) NOOP(cudaEventQuery)
 NOOP(cudaEventRecord) NOOP(cudaEventRecordWithFlags) NOOP(cudaEventSynchronize)
 NOOP(cudaStreamDestroy) NOOP(cudaStreamQuery) NOOP(cudaStreamSynchronize)

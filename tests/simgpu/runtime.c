@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "graphs.h"
+#include "launches.h"
 #include "ledger.h"
 
 typedef struct { void *address; size_t bytes; int device; } Allocation;
@@ -135,6 +136,12 @@ int is_device_address(const void *address) {
   return found;
 }
 
+/* A real card reports the fault at the next synchronisation, and at every call after that. */
+int touch(const void *address) {
+  if (!is_device_address(address)) sticky_error = cudaErrorIllegalAddress;
+  return sticky_error ? fail(sticky_error) : 0;
+}
+
 static void remember(void *address, size_t bytes) {
   Allocation *made = malloc(sizeof *made);
   *made = (Allocation){address, bytes, current};
@@ -201,6 +208,7 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
 }
 
 cudaError_t cudaMemset(void *to, int value, size_t bytes) {
+  if (bytes && touch(to)) return last_error;
   size_t pages = value || (uintptr_t)to % 4096 ? 0 : bytes & ~4095ul;
   if (pages) madvise(to, pages, MADV_DONTNEED); /* zeroes, without using host memory */
   memset((char *)to + pages, value, bytes - pages);
@@ -208,6 +216,10 @@ cudaError_t cudaMemset(void *to, int value, size_t bytes) {
 }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind kind) {
+  int from_card = kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice;
+  int to_card = kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice;
+  if (setting("SIMGPU_STICKY_ERROR", 0)) return fail(setting("SIMGPU_STICKY_ERROR", 0));
+  if (n && ((from_card && touch(from)) || (to_card && touch(to)))) return last_error;
   if (kind == cudaMemcpyDeviceToHost && n <= 8) memset(to, 0, n); /* a scalar: no kernel made it */
   else if (kind != cudaMemcpyDeviceToDevice || n <= 64 * MIB) memmove(to, from, n);
   return 0;
@@ -268,14 +280,13 @@ cudaError_t cudaStreamEndCapture(cudaStream_t s, cudaGraph_t *out) {
   return broken ? fail(cudaErrorStreamCaptureInvalidated) : 0;
 }
 
-/* A real card reports the fault at the next synchronisation, and at every call after that. */
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t s) {
   return graph_is_stale(graph) ? fail(sticky_error = cudaErrorIllegalAddress) : 0;
 }
 
 cudaError_t cudaLaunchKernel(const void *f, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t s) {
   if (is_captured(s)) graph_uses_arguments(arguments);
-  return 0;
+  return launch_is_illegal(f, arguments) ? last_error : 0;
 }
 
 cudaError_t __cudaLaunchKernel(const void *f, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t s) {
