@@ -17,10 +17,12 @@ from .api import (
     free,
     kill,
     offload,
+    park,
     pick,
     processes,
     quiet,
     release,
+    resume,
     why,
 )
 from .errors import GpumemError
@@ -46,10 +48,12 @@ __all__ = [
     "kill",
     "micro_batches",
     "offload",
+    "park",
     "pick",
     "processes",
     "quiet",
     "release",
+    "resume",
     "why",
     "widget",
 ]

@@ -9,13 +9,15 @@ from typing import Any, ParamSpec, TypeVar
 from .actions import kill as killing
 from .actions import pick as picking
 from .actions import release as releasing
+from .actions.park import Parker
 from .actions.reclaim import reclaim
+from .actions.resume import Resumer
 from .diagnosis.doctor import check_up
 from .diagnosis.errors.explain import explain_text
 from .errors import GpumemError
 from .render.wording import MAGICS, PYTHON
 from .results.accounts import Account, Residents
-from .results.actions import Killed, Picked, Reclaimed, Release, Verb
+from .results.actions import Killed, Parked, Picked, Reclaimed, Release, Resumed, Verb
 from .results.cells import History
 from .results.diagnoses import Checkup, Explanation
 from .results.fixes import Wording
@@ -122,6 +124,25 @@ def offload(*names: str, dry_run: bool = False) -> Reclaimed:
 def free(*names: str, dry_run: bool = False) -> Reclaimed:
     """Delete these variables and the hidden references to their memory."""
     return _reclaim("free", names, dry_run)
+
+
+@_leaving_no_trace
+def park(*, dry_run: bool = False) -> Parked:
+    """Move all of this process's tensors off the cards, until `resume`."""
+    session = current_session()
+    frontend = session.frontend
+    parker = Parker(frontend.roots, session.origins, frontend.wording, frontend.show_progress)
+    return parker.park(dry_run)
+
+
+@_leaving_no_trace
+def resume(*names: str, dry_run: bool = False) -> Resumed:
+    """Bring back what `park` or `offload` moved: all of it, or what is under these names."""
+    _check_names(names)
+    session = current_session()
+    frontend = session.frontend
+    resumer = Resumer(frontend.roots, session.origins, frontend.wording, frontend.show_progress)
+    return resumer.resume(names, dry_run)
 
 
 def release(*, dry_run: bool = False) -> Release:

@@ -32,7 +32,7 @@ class Script:
     def as_text(self, result: object) -> str:
         return text.render(document_for(result, self.wording))
 
-    def show_progress(self, looked_at: int) -> None:
+    def show_progress(self, line: str) -> None:
         """A function that returns its answer prints nothing."""
 
     def note_change(self) -> None:

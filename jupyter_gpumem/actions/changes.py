@@ -3,7 +3,7 @@
 import gc
 from typing import Any
 
-from ..errors import GpumemError
+from ..errors import GpumemError, first_line
 from ..heap import obstacles
 from ..heap.members import Slot
 from ..heap.plans import Plan
@@ -11,10 +11,11 @@ from ..heap.roots import HiddenReference, RootProvider
 from ..heap.snapshot import HeapSnapshot
 from ..heap.targets import Target
 from ..interpreter.objects import is_a
-from ..pytorch import allocator, caches, detaching, layouts, runtime, tensors
+from ..pytorch import allocator, caches, detaching, layouts, moved, runtime, tensors
 from ..pytorch.allocator import Counters
 from ..pytorch.detaching import Detachment
 from ..pytorch.host_copies import HostCopy
+from ..pytorch.moved import Moved
 from ..results.actions import Left, Verb
 from ..units import counted, listed
 
@@ -48,10 +49,11 @@ class Changes:
                 self._variables.append(target.label)
 
     def add_hidden(self, references: list[HiddenReference]) -> None:
-        self.hidden = [each for each in references if each.kind != "traceback"]
-        if len(self.hidden) < len(references):  # `%debug` expects all of these or none
+        if any(each.kind == "traceback" for each in references):  # `%debug` expects all or none
             everyone = self._roots.hidden_references()
-            self.hidden += [each for each in everyone if each.kind == "traceback" and each.is_set]
+            references += [each for each in everyone if each.kind == "traceback" and each.is_set]
+        unique = {(id(each.mapping), each.key): each for each in (*self.hidden, *references)}
+        self.hidden = list(unique.values())
 
     def add_plan(self, snapshot: HeapSnapshot, plan: Plan) -> None:
         self.add_hidden([root.hidden for root in plan.hidden if root.hidden])
@@ -73,7 +75,7 @@ class Changes:
                     runtime.loaded().cuda.synchronize(device)  # other streams may still be writing
                 self._copies = [HostCopy(group) for group in self._groups]
         except (RuntimeError, MemoryError) as error:
-            cause = str(error).partition("\n")[0] or "out of memory"
+            cause = first_line(error)
             raise GpumemError(f"Copying to the host failed, and nothing changed: {cause}") from None
         self._groups = []
 
@@ -100,6 +102,8 @@ class Changes:
             for copy in self._copies:
                 with tensors.undisturbed():
                     copy.move_to_host()
+                    if self.verb == "offload":
+                        self._note_offload(copy)
             allocator.empty_cache()
             if self.verb == "clean" and runtime.started():
                 self.pinned_freed = caches.empty_host_cache()
@@ -107,6 +111,11 @@ class Changes:
             if self.verb == "compact":
                 self._return_to_the_card()
         return left
+
+    def _note_offload(self, copy: HostCopy) -> None:
+        handles = frozenset(tensor._cdata for tensor in copy.members)
+        entry = Moved(copy.device.index, copy.bytes, "offload", None, handles, tuple(self.names))
+        moved.add(copy.members[0].untyped_storage(), entry)
 
     def _free(self) -> None:
         for name in self._variables:

@@ -87,10 +87,7 @@ def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
     weights = {node for node in plan.moved if snapshot.is_weight(node)}
     state = graph.blocks_of(snapshot.below_in_python(optimizers) - plan.moved)
     if optimizers and not weights:
-        yield (
-            "The optimizer cannot step until its state is back: "
-            "`optimizer.load_state_dict(optimizer.state_dict())`."
-        )
+        yield "The optimizer cannot step until its state is back."
     elif state:
         yield (
             f"{size(snapshot.blocks.bytes_of(state))} of an optimizer's tensors stays on the card: "
@@ -98,12 +95,9 @@ def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
         )
     models = [node for node in snapshot.above_in_python(weights) if snapshot.is_module(node)]
     if any(map(snapshot.is_weight, snapshot.below_in_python(models) - plan.moved)):
-        yield "That leaves a model on two devices, so it cannot run before its `.cuda()`."
+        yield "That leaves a model on two devices, so it cannot run until it is back."
     elif models:
-        yield (
-            "`.cuda()` brings back a model's parameters and buffers, but no tensors in its other "
-            "attributes. A `.device` that a library keeps is stale until then."
-        )
+        yield "A `.device` that a library keeps is stale until the model is back."
     bases = {base for view, base in snapshot.index.base_of.items() if view in plan.moved}
     if bases - plan.dying - plan.moved:
         yield "On the CPU, a view is a copy that no longer follows its base."

@@ -3,27 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..errors import GpumemError
+from ..errors import GpumemError, InterruptedTooLate
+from ..heap import moved_holders, targets
 from ..heap import snapshot as snapshots
-from ..heap import targets
 from ..heap.clock import Clock, Progress
 from ..heap.plans import Planner
 from ..heap.roots import RootProvider
 from ..interpreter import interrupts
-from ..pytorch import allocator, memory_map, runtime
+from ..pytorch import allocator, memory_map, moved, runtime
 from ..results.actions import Reclaimed, Verb
 from ..units import listed
 from . import forecast, room
 from .changes import Changes
-
-
-class InterruptedTooLate(KeyboardInterrupt):
-    """The interrupt came when the action could no longer stop, so it was finished first."""
-
-    def __init__(self, result: Reclaimed) -> None:
-        changed = listed(result.dropped, 20) or "nothing"
-        super().__init__(f"{result.command} had gone too far to stop, and has changed {changed}.")
-        self.result = result
 
 
 def reclaim(
@@ -41,7 +32,7 @@ def reclaim(
         targets.check_early(roots, name)
     if allocator.capturing:
         raise GpumemError("A CUDA graph is being captured. Try again when that has ended.")
-    before = allocator.counters()
+    before, parked_before = allocator.counters(), moved.parked_bytes()
     try:
         changes, result = _plan(roots, verb, names, progress)
         if dry_run:
@@ -53,14 +44,21 @@ def reclaim(
     with interrupts.deferred() as interrupted:
         left = changes.commit()
         result = replace(
-            result, dry_run=False, left=(*result.left, *left), _pinned_freed=changes.pinned_freed
+            result,
+            dry_run=False,
+            left=(*result.left, *left),
+            _pinned_freed=changes.pinned_freed,
+            _parked_freed=parked_before - moved.parked_bytes(),
         )
         if not allocator.why_no_counters():
             old, new = allocator.total(before), allocator.total(allocator.counters())
             freed, allocated_freed = old.reserved - new.reserved, old.allocated - new.allocated
             result = replace(result, freed=freed, allocated_freed=allocated_freed)
     if interrupted.is_set():
-        raise InterruptedTooLate(result)
+        changed = listed(result.dropped, 20) or "nothing"
+        raise InterruptedTooLate(
+            f"{verb} had gone too far to stop, and has changed {changed}.", result
+        )
     return result
 
 
@@ -75,6 +73,8 @@ def _plan(
         starts = [targets.start_of(name) for name in names]
         changes.add_hidden(snapshots.hidden_references_without_a_map(roots, starts))
         return changes, forecast.without_a_map(changes, freed=None)
+    if verb not in ("clean", "free"):
+        _refuse_if_parked(roots, names)
     with snapshots.take(roots, Clock(progress=progress)) as snapshot:
         if not snapshot.complete:
             raise GpumemError("Another thread is in a long backward pass. Try again after it.")
@@ -83,6 +83,14 @@ def _plan(
         planner = Planner(snapshot)
         plan = planner.plan(verb, named)
         changes.add_plan(snapshot, plan)
+        if verb in ("clean", "free"):
+            changes.add_hidden(moved_holders.hidden_references(roots, names))
         room.check_host(changes.host_bytes)
         room.check_cards(snapshot.blocks, plan)
         return changes, forecast.of_plan(snapshot, planner, plan, named, changes)
+
+
+def _refuse_if_parked(roots: RootProvider, names: list[str]) -> None:
+    for name in names:
+        if moved_holders.parked_holders(roots, name, Clock()):
+            raise GpumemError(f"{name} is parked, so it is off the card already. Resume it first.")

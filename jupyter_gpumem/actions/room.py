@@ -1,11 +1,13 @@
 """Refuse a move before it starts, if the host or a card would have no room for it."""
 
+from pathlib import Path
+
 from ..errors import GpumemError
 from ..heap.plans import Plan
 from ..pytorch import allocator, memory_map
 from ..pytorch.memory_map import MemoryMap
-from ..system import host_memory
-from ..units import size
+from ..system import folders, host_memory
+from ..units import listed, size
 
 _HOST_MARGIN = 1.1  # the kernel's own work needs some too
 
@@ -19,6 +21,26 @@ def check_host(needed: int) -> None:
             f"That needs {size(needed)} of host RAM and a tenth to spare, and {size(room.bytes)} "
             f"is free {room.limit}. Nothing was changed."
         )
+
+
+def place_to_park(needed: int, may_spill: bool) -> Path | None:
+    """A folder, or None for RAM. Parked data stays long, so it leaves half of the RAM if it can."""
+    room = host_memory.available()
+    if needed <= room.bytes / 2:
+        return None
+    disks = {each: folders.free_space(each) for each in folders.for_spilling() if may_spill}
+    for folder, free in disks.items():
+        if needed * _HOST_MARGIN <= free:
+            return folder
+    if needed * _HOST_MARGIN <= room.bytes:
+        return None
+    rooms = [f"{size(room.bytes)} of RAM is free {room.limit}"]
+    rooms += [f"{size(free)} in {folder}" for folder, free in disks.items()]
+    hint = f" {folders.FOLDER} can name another folder." if may_spill else ""
+    raise GpumemError(
+        f"Parking needs {size(needed)} and a tenth to spare, but {listed(rooms)}. "
+        f"Nothing was moved.{hint}"
+    )
 
 
 def check_cards(blocks: MemoryMap, plan: Plan) -> None:

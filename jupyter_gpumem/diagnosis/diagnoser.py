@@ -8,16 +8,15 @@ from ..heap.holders import HolderFinder
 from ..heap.roots import RootProvider
 from ..interpreter.objects import class_name, is_a
 from ..pytorch import allocator, memory_map, runtime
-from ..results.accounts import Resident
 from ..results.diagnoses import Explanation
 from ..results.fixes import Wording
 from ..system import nvml_thread
 from ..system.mask import MASK
-from ..system.nvml import Reading
-from ..tracking import gpu_processes, own_account
+from ..tracking import own_account
 from ..tracking.failure import Failure
 from ..tracking.span import Span
 from ..units import counted, listed, size
+from . import offloaded
 from .code.source import Sources
 from .errors.explain import explain_text
 from .oom import dialects, verdict
@@ -63,6 +62,8 @@ class Diagnoser:
             is_repeat = span.source == self._last_source
             evidence = self._evidence(found, errors, span.failure, is_repeat)
             explained = verdict.explanation(evidence, self._wording)
+        elif found.family == "device_mismatch":
+            explained = offloaded.explanation(found, error, self._roots, self._wording) or found
         else:
             explained = replace(found, advice=(*_present_state(found.family), *found.advice))
         self.last = replace(explained, cell=span.count if span else None)
@@ -102,7 +103,7 @@ class Diagnoser:
             dialect,
             holders,
             cards=own_account.devices(reading),
-            neighbours=_neighbours(request.device, reading) if is_crowded else (),
+            neighbours=own_account.neighbours(request.device, reading) if is_crowded else (),
             torch=torch,
             can_expand=not is_expandable and os.name != "nt",
             is_repeat=is_repeat,
@@ -114,12 +115,6 @@ def _chained(error: BaseException | None) -> Iterator[int]:
         if error is not None:
             yield id(error)
             error = error.__cause__ or error.__context__
-
-
-def _neighbours(device: int, reading: Reading) -> list[Resident]:
-    uuid, aliases = allocator.devices()[device].uuid, own_account.aliases(reading)
-    everyone = gpu_processes.identify(reading, aliases).processes
-    return [each for each in everyone if each.uuid == uuid and each.pid not in aliases]
 
 
 def _present_state(family: str | None) -> list[str]:

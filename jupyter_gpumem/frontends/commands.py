@@ -40,6 +40,12 @@ SUBCOMMANDS = (
     Subcommand("compact", "Copy these out of the large storages or segments that they pin", _NAMES),
     Subcommand("offload", "Move every tensor under these names to the CPU", _NAMES),
     Subcommand("free", "Delete these variables and their hidden references", _NAMES),
+    Subcommand("park", "Move all tensors off the cards, until resume", _DRY_RUN),
+    Subcommand(
+        "resume",
+        "Bring back what park or offload moved",
+        {"names": {"nargs": "*", "metavar": "NAME"}, **_DRY_RUN},
+    ),
     Subcommand("release", "End this kernel's process and all that it started", _DRY_RUN),
     Subcommand("processes", "Who is on the cards", {}, _BOTH),
     Subcommand(

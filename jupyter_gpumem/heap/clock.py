@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import Callable
 
-Progress = Callable[[int], None]  # takes the number of objects looked at so far
+Progress = Callable[[str], None]  # takes a line that says how far the work is
 
-_PROGRESS_EVERY = 1.0  # seconds
+PROGRESS_EVERY = 1.0  # seconds
 _REPORTING_PER_NODE = 2e-5  # seconds that each tensor or autograd node costs after the walk
 
 
@@ -20,7 +20,7 @@ class Clock:
     def __init__(self, seconds: float = math.inf, progress: Progress | None = None) -> None:
         self._started = time.monotonic()
         self._deadline = self._started + seconds
-        self._progress, self._next_progress = progress, self._started + _PROGRESS_EVERY
+        self._progress, self._next_progress = progress, self._started + PROGRESS_EVERY
 
     @property
     def elapsed(self) -> float:
@@ -35,5 +35,5 @@ class Clock:
         if now + to_report * _REPORTING_PER_NODE >= self._deadline:
             raise OutOfTime
         if self._progress and now >= self._next_progress:
-            self._next_progress = now + _PROGRESS_EVERY
-            self._progress(looked_at)
+            self._next_progress = now + PROGRESS_EVERY
+            self._progress(f"Searching the heap: {looked_at:,} objects so far…")

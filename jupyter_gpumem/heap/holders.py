@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 
+from ..errors import GpumemError
 from ..pytorch import runtime
 from ..results.fixes import Wording
 from ..results.holders import Holder, Holders, Reason
 from ..tracking.origins import BEFORE_TRACKING, Origins
+from . import moved_holders, targets
 from . import snapshot as snapshots
-from . import targets
 from .attribution import Attribution, Share
 from .block_metadata import BlockMetadata
 from .clock import Clock, Progress
@@ -46,8 +47,18 @@ class HolderFinder:
             targets.check_early(self._roots, name)
         if not runtime.started():
             return Holders(_name=name)
+        clock = Clock(seconds, progress)
+        parked = moved_holders.parked_holders(self._roots, name, clock)
+        try:
+            return replace(self._on_the_cards(name, is_former, clock), parked=parked)
+        except GpumemError:  # a path such as `Out[7]` is known only by what it holds
+            if not parked or name is None:
+                raise
+            return Holders(parked=parked, _name=name)
+
+    def _on_the_cards(self, name: str | None, is_former: bool, clock: Clock) -> Holders:
         variables = self._roots.variable_names()
-        with self._searching(Clock(seconds, progress)) as search:
+        with self._searching(clock) as search:
             if name is None:
                 return search.holders()
             if is_former and self._roots.namespace.get(name) is None:

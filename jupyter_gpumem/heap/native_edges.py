@@ -4,20 +4,24 @@ from collections.abc import Container
 from typing import Any
 
 from ..pytorch import autograd, tensors
+from ..pytorch.moved import MovedBlocks
 from .index import HeapIndex
 
 
 class NativeEdges:
     """Adds them to the index. Each method returns the objects that it found, to be walked next."""
 
-    def __init__(self, index: HeapIndex, blocks: Container[int] | None) -> None:
+    def __init__(
+        self, index: HeapIndex, blocks: Container[int] | None, moved: MovedBlocks | None
+    ) -> None:
         self._index, self._reader = index, tensors.reader()
+        self._locator = moved or self._reader
         self._blocks = blocks  # None where the allocator has no map: then any GPU address counts
 
     def of_tensor(self, node: int, tensor: Any, referents: list[Any]) -> list[Any]:
         index, reader = self._index, self._reader
         index.tensors.add(node)
-        if (storage := reader.gpu_storage(tensor)) is not None:
+        if (storage := self._locator.gpu_storage(tensor)) is not None:
             self.of_storage(node, storage)
             if not reader.is_ordinary(tensor):
                 index.special_tensors.add(node)
@@ -43,7 +47,7 @@ class NativeEdges:
 
     def of_storage(self, node: int, storage: Any) -> None:
         """`node` is the storage itself, or a tensor that uses it."""
-        address = self._reader.address(storage)
+        address = self._locator.address(storage)
         if address and (self._blocks is None or address in self._blocks):
             self._index.block_of[node] = address
             self._index.storage_of[node] = id(storage)

@@ -19,14 +19,19 @@ IN_A_GRAPH = "an autograd graph or a hook on its gradient would lose track of it
 BLOCK_STAYS = "something else keeps its block, so a copy would only add to the memory in use"
 
 
+def may_be_exported(snapshot: HeapSnapshot, node: int) -> bool:
+    """DLPack refuses a tensor that requires grad, so that one's user is a graph, which follows."""
+    is_used = node in snapshot.unseen.from_cpp
+    return is_used and not tensors.reader().requires_grad(snapshot.object(node))
+
+
 def to_any_move(snapshot: HeapSnapshot, moving: AbstractSet[int]) -> Reasons:
     index, reasons = snapshot.index, {}
     for node in moving & index.base_of.keys():
         if not detaching.can_detach(snapshot.detachment(node)):
             reasons[node] = BOUND_VIEW
     for node in moving & snapshot.unseen.from_cpp:
-        # DLPack refuses a tensor that requires grad, so that one's user is a graph, which follows.
-        if not tensors.reader().requires_grad(index.objects[node]):
+        if may_be_exported(snapshot, node):
             reasons[node] = EXPORTED
     for node in moving & index.special_tensors:
         reasons[node] = SPECIAL

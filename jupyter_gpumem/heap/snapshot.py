@@ -15,6 +15,7 @@ from ..pytorch import caches, cuda_graphs, memory_map, pools, runtime, tensors
 from ..pytorch.detaching import Detachment
 from ..pytorch.layouts import Layout, layout_of
 from ..pytorch.memory_map import MemoryMap, PoolId
+from ..pytorch.moved import Moved, MovedBlocks
 from .clock import Clock, OutOfTime
 from .graph import Cuts, ReferenceGraph
 from .index import HeapIndex
@@ -148,6 +149,16 @@ def take(
             yield search.snapshot(passing)
 
 
+@contextlib.contextmanager
+def take_moved(
+    provider: RootProvider, entries: dict[int, Moved], clock: Clock, passing: Iterable[int] = ()
+) -> Iterator[HeapSnapshot]:
+    """Its blocks are these storages, which are off the cards."""
+    moved = MovedBlocks(entries)
+    with collector.paused(), _Search(provider, moved.map, clock, moved) as search:
+        yield search.snapshot(passing)
+
+
 def hidden_references_without_a_map(
     provider: RootProvider, names: list[str]
 ) -> list[HiddenReference]:
@@ -162,13 +173,19 @@ def hidden_references_without_a_map(
 
 
 class _Search(contextlib.ExitStack):
-    def __init__(self, provider: RootProvider, blocks: MemoryMap | None, clock: Clock) -> None:
+    def __init__(
+        self,
+        provider: RootProvider,
+        blocks: MemoryMap | None,
+        clock: Clock,
+        moved: MovedBlocks | None = None,
+    ) -> None:
         super().__init__()
         self._provider, self._roots = provider, Roots(provider)
         self._blocks = blocks or MemoryMap([])
         self._index = HeapIndex(self._roots.fences)
         self._kinds = Kinds(self._index)
-        native = NativeEdges(self._index, blocks.sizes if blocks else None)
+        native = NativeEdges(self._index, blocks.sizes if blocks else None, moved)
         self._walk = Walk(self._index, self._kinds, native, clock)
         self.callback(self._index.objects.clear)
         self.callback(self._walk.close)

@@ -4,7 +4,15 @@ from types import FrameType
 
 from ..interpreter import frames
 
-_LOADERS = ("_apply", "load", "load_file", "load_state_dict", "from_pretrained")
+_LOADERS = (
+    "_apply",
+    "load",
+    "load_file",
+    "load_state_dict",
+    "from_pretrained",
+    "resume",
+    "restore",
+)
 
 
 def loads_weights(frame: FrameType) -> bool:

@@ -5,11 +5,9 @@ Use it inside `undisturbed()`.
 
 from typing import Any
 
-from ..units import MIB
 from . import runtime
 from .layouts import Layout, extent_of, layout_of
-
-PIECE = 16 * MIB  # the most that a strided copy needs besides its result
+from .transfers import PIECE
 
 
 class HostCopy:
@@ -38,17 +36,24 @@ class HostCopy:
         self._assign(self._data.to(self.device))
 
     def _assign(self, data: Any) -> None:
-        storage = data.untyped_storage()
         for tensor, layout in zip(self.members, self._layouts, strict=True):
-            strides = [stride // layout.item_size for stride in layout.strides]
-            with runtime.loaded().inference_mode(tensor.is_inference()):
-                twin = runtime.loaded().empty(0, dtype=tensor.dtype, device=data.device)
-                twin.set_(storage, layout.start // layout.item_size, layout.shape, strides)
-                if tensor.is_conj():
-                    twin = twin.conj()
-                if tensor.is_neg():
-                    twin = twin._neg_view()
-                tensor.data = twin
+            point_at(tensor, data.untyped_storage(), layout)
+
+
+def point_at(tensor: Any, storage: Any, layout: Layout | None = None) -> None:
+    """Give the tensor another storage, on any device. With no layout, it keeps its own."""
+    offset, strides = tensor.storage_offset(), tensor.stride()
+    if layout:
+        offset = layout.start // layout.item_size
+        strides = [stride // layout.item_size for stride in layout.strides]
+    with runtime.loaded().inference_mode(tensor.is_inference()):
+        twin = runtime.loaded().empty(0, dtype=tensor.dtype, device=storage.device)
+        twin.set_(storage, offset, tensor.shape, strides)
+        if tensor.is_conj():
+            twin = twin.conj()
+        if tensor.is_neg():
+            twin = twin._neg_view()
+        tensor.data = twin
 
 
 def _gather(tensor: Any, layout: Layout, into: Any) -> Layout:

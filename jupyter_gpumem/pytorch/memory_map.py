@@ -57,6 +57,13 @@ class Cache(NamedTuple):
     unreleasable: int = 0  # in a segment that also has a live block
 
 
+class Packed(NamedTuple):
+    """Bytes in each kind of segment."""
+
+    small: int
+    large: int
+
+
 class MemoryMap:
     """All segments at one moment. A block is known by its address."""
 
@@ -185,6 +192,13 @@ def reserved_for(sizes: Collection[int]) -> int:
     medium = sum(n for n in sizes if SMALL_BLOCK < n < _MEDIUM_BLOCK)
     large = sum(_round_up(n, _SMALL_SEGMENT) for n in sizes if n >= _MEDIUM_BLOCK)
     return _round_up(small, _SMALL_SEGMENT) + _round_up(medium, _MEDIUM_SEGMENT) + large
+
+
+def packed_size(requests: Collection[int]) -> Packed:
+    """The least that the allocator could reserve for these."""
+    small = sum(block_size(n) for n in requests if n <= SMALL_BLOCK)
+    large = sum(block_size(n) for n in requests if n > SMALL_BLOCK)
+    return Packed(_round_up(small, _SMALL_SEGMENT), _round_up(large, _SMALL_SEGMENT))
 
 
 def _round_up(n: int, unit: int) -> int:

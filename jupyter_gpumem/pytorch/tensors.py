@@ -54,7 +54,7 @@ class TensorReader:
         self._tensor_uses = getattr(tensor, "_use_count", None)
         self._storage_device = storage.device.__get__
         self._storage_address = storage.data_ptr
-        self._storage_handle = storage._cdata.__get__
+        self.handle = storage._cdata.__get__
         self._storage_uses = getattr(native, "_storage_Use_Count", None)
         # For storages. A Python weak reference would make `swap_tensors` refuse the tensor.
         reductions = sys.modules.get("torch.multiprocessing.reductions")
@@ -92,6 +92,13 @@ class TensorReader:
         except RuntimeError:
             return None
 
+    def dense_storage(self, tensor: Any) -> Any:
+        """On any device. None for a sparse tensor."""
+        try:
+            return self._storage(tensor)
+        except RuntimeError:
+            return None
+
     def sparse_storages(self, tensor: Any) -> list[Any]:
         """The storages of a sparse tensor on a GPU, else none."""
         if not self._is_cuda(tensor):
@@ -116,7 +123,7 @@ class TensorReader:
 
     def storage_users(self, storage: Any) -> int:
         """How many tensors use this storage."""
-        return self._storage_uses(self._storage_handle(storage)) - 1 if self._storage_uses else 0
+        return self._storage_uses(self.handle(storage)) - 1 if self._storage_uses else 0
 
     def visible_bytes(self, tensor: Any) -> int:
         """The size of the tensor's elements, whatever the size of its storage."""

@@ -7,7 +7,7 @@ from ..results import accounts, actions, diagnoses
 from ..results.cells import Footer, History, Watched
 from ..results.fixes import Wording
 from ..results.holders import Holders
-from . import cards, cells, findings, holders, reclaimed
+from . import cards, cells, findings, holders, moves, reclaimed
 from .document import Document
 
 _VIEWS: dict[type, Callable[[Any, Wording], Document]] = {
@@ -15,9 +15,11 @@ _VIEWS: dict[type, Callable[[Any, Wording], Document]] = {
     accounts.Residents: cards.processes,
     actions.Autoload: cards.autoload,
     actions.Killed: cards.killed,
+    actions.Parked: moves.parked,
     actions.Picked: cards.picked,
     actions.Reclaimed: reclaimed.reclaimed,
     actions.Release: cards.release,
+    actions.Resumed: moves.resumed,
     diagnoses.Alert: holders.alert,
     diagnoses.Brief: findings.brief,
     diagnoses.Checkup: findings.checkup,

@@ -11,14 +11,14 @@ from .document import Bar, Block, Document, Part, Table, Text
 _LONGEST_COMMAND = 80
 
 
-def account(result: Account, _: Wording) -> Document:
-    blocks = [block for device in result.devices for block in card(device)]
+def account(result: Account, wording: Wording) -> Document:
+    blocks = [block for device in result.devices for block in card(device, wording)]
     blocks += [Text(f"Not shown: {note}.", "muted") for note in result.notes]
     used = "" if result.host_used is None else f"{size(result.host_used)} in this process, "
     return Document([*blocks, Text(f"Host RAM: {used}{size(result.host_available)} available")])
 
 
-def card(device: DeviceAccount) -> Iterator[Block]:
+def card(device: DeviceAccount, wording: Wording) -> Iterator[Block]:
     renumbered = None not in (device.index, device.nvml_index) and device.index != device.nvml_index
     number = f" (nvidia-smi's {device.nvml_index})" if renumbered else ""
     yield Text(f"{device.label}{number} · {device.name} · {size(device.total)}", "strong")
@@ -41,6 +41,11 @@ def card(device: DeviceAccount) -> Iterator[Block]:
         rest.append(Part("unattributed", "unattributed", device.unattributed))
     rest.append(Part("free", "free", device.free))
     yield Bar([*own, *rest] if any(part.bytes != 0 for part in own) else rest)
+    if device.parked:
+        waiting = (
+            f"{size(device.parked)} is parked off this card, until {wording.mention('resume')}."
+        )
+        yield Text(waiting, indented=True)
     yield from (Text(f"{note}.", "muted", indented=True) for note in device.notes)
 
 

@@ -13,11 +13,12 @@ _MOST_LINES = 15
 
 
 def footer(result: Footer, _: Wording) -> Document:
-    lines = [_footer_line(each, result.free.get(each.index)) for each in result.devices]
+    lines = [_footer_line(each, result) for each in result.devices]
     return Document([Text(line, "muted") for line in lines])
 
 
-def _footer_line(device: CellDevice, free: int | None) -> str:
+def _footer_line(device: CellDevice, footer: Footer) -> str:
+    free = footer.free.get(device.index)
     change = f"{signed(device.allocated_delta)} → {size(device.allocated)}"
     parts = [
         f"GPU {device.index}  {change} in tensors",
@@ -26,6 +27,8 @@ def _footer_line(device: CellDevice, free: int | None) -> str:
     ]
     if not device.allocated_delta and device.reserved_delta:
         parts.insert(1, f"cache {signed(device.reserved_delta)}")
+    if parked := footer.parked.get(device.index):
+        parts.append(f"{size(parked)} parked")
     return " · ".join(parts)
 
 

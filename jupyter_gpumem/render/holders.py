@@ -37,8 +37,24 @@ def alert(warning: Alert, wording: Wording) -> Document:
 
 
 def why(result: Holders, wording: Wording) -> Document:
+    return Document([*_on_the_cards(result, wording), *_parked(result, wording)])
+
+
+def _parked(result: Holders, wording: Wording) -> Iterator[Block]:
+    for device in sorted({each.device for each in result.parked}):
+        here = [each for each in result.parked if each.device == device]
+        total, resume = size(sum(each.bytes for each in here)), wording.mention("resume")
+        yield Text(f"Parked off GPU {device}, until {resume}: {total}", "strong")
+        rows = [(size(each.bytes), each.path, each.description) for each in here[:_MOST_HOLDERS]]
+        yield Table(("number", "code", "text"), rows)
+        if rest := here[_MOST_HOLDERS:]:
+            amount = size(sum(each.bytes for each in rest))
+            yield Text(f"{amount} in {counted(len(rest), 'smaller holder')}", "muted")
+
+
+def _on_the_cards(result: Holders, wording: Wording) -> list[Block]:
     if result._name and not result.holders:
-        return Document([Text(f"`{result._name}` holds no GPU memory.")])
+        return [Text(f"`{result._name}` holds no GPU memory.")]
     parts = () if result._name else result.unexplained_parts
     entries: list[Holder | Unexplained | Unreleasable] = [
         *result.holders,
@@ -47,7 +63,7 @@ def why(result: Holders, wording: Wording) -> Document:
     ]
     if not entries:
         rest = f"{wording.mention('')} shows the rest."
-        return Document([Text(f"PyTorch has no GPU memory allocated. {rest}")])
+        return [Text(f"PyTorch has no GPU memory allocated. {rest}")]
     blocks: list[Block] = []
     for device in sorted({each.device for each in entries}):
         holders = [each for each in result.holders if each.device == device]
@@ -68,7 +84,7 @@ def why(result: Holders, wording: Wording) -> Document:
         for each in stuck:
             blocks.append(Text(f"{size(each.bytes)}  unused, {each.description}"))
             blocks += _fix(each.fix, "", each.advice)
-    return Document(blocks)
+    return blocks
 
 
 def _largest_in_full(holders: list[Holder], least: int) -> Iterator[Block]:

@@ -36,7 +36,8 @@ class _Python(_Magics):
         return f"import jupyter_gpumem{separator}{super().code(fix)}"
 
     def _command(self, verb: str, targets: tuple[str | int, ...]) -> str:
-        return f"jupyter_gpumem.{verb or 'account'}({', '.join(map(repr, targets))})"
+        arguments = ["keep=True" if each == "--keep" else repr(each) for each in targets]
+        return f"jupyter_gpumem.{verb or 'account'}({', '.join(arguments)})"
 
 
 MAGICS, TERMINAL, PYTHON = _Magics(), _Terminal(), _Python()

@@ -22,6 +22,7 @@ class DeviceAccount:
     free: int | None
     releasable: int | None = None  # the part of `cached` that empty_cache() would give back
     notes: tuple[str, ...] = ()  # why something is unknown
+    parked: int = 0  # this process's tensors that are off the card, and so no part of the sum
 
     @property
     def label(self) -> str:

@@ -38,7 +38,35 @@ class Reclaimed:
     _variables: tuple[str, ...] = field(default=(), repr=False)  # those named, and then
     _aliases: tuple[str, ...] = field(default=(), repr=False)  # others that have the same tensors
     _pinned_freed: int = field(default=0, repr=False)  # of the host's RAM
+    _parked_freed: int = field(default=0, repr=False)
     _notes: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Parked:
+    """The result of `park`."""
+
+    dry_run: bool
+    bytes: int  # that this call moved
+    freed: int
+    allocated_freed: int
+    left: tuple[Left, ...] = ()
+    on_disk: str | None = None  # the folder, if the RAM had no room
+    _earlier: int = field(default=0, repr=False)  # bytes that were parked already
+    _threads: tuple[str, ...] = field(default=(), repr=False)  # that may use what was parked
+    _is_guarded: bool = field(default=True, repr=False)
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The result of `resume`."""
+
+    dry_run: bool
+    bytes: int
+    left: tuple[Left, ...] = ()
+    _cards: tuple[int, ...] = field(default=(), repr=False)
+    _still_parked: int = field(default=0, repr=False)
+    _still_offloaded: int = field(default=0, repr=False)
 
 
 @dataclass(frozen=True)

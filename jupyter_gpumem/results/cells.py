@@ -66,10 +66,11 @@ class History:
 
 @dataclass(frozen=True)
 class Footer:
-    """The cards that a cell changed, and what is free on each."""
+    """The cards that a cell changed, with what is free on each and parked from each."""
 
     devices: tuple[CellDevice, ...]
     free: dict[int, int | None]
+    parked: dict[int, int]
 
 
 @dataclass(frozen=True)

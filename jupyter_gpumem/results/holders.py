@@ -80,6 +80,16 @@ class Unreleasable:
 
 
 @dataclass(frozen=True)
+class ParkedHolder:
+    """One root's tensors that are off one card, until `resume`."""
+
+    path: str
+    device: int
+    bytes: int
+    description: str
+
+
+@dataclass(frozen=True)
 class Holders:
     """Largest first. With `unexplained`, they sum to what is allocated."""
 
@@ -88,4 +98,5 @@ class Holders:
     unexplained_parts: tuple[Unexplained, ...] = ()
     complete: bool = True
     unreleasable: tuple[Unreleasable, ...] = ()
+    parked: tuple[ParkedHolder, ...] = ()
     _name: str | None = field(default=None, repr=False)

@@ -36,8 +36,8 @@ class Frontend(Protocol):
     def as_text(self, result: object) -> str:
         """What `show` would say."""
 
-    def show_progress(self, looked_at: int) -> None:
-        """A search that the user asked for is taking long."""
+    def show_progress(self, line: str) -> None:
+        """Work that the user asked for is taking long."""
 
     def note_change(self) -> None:
         """The session's figures have moved."""

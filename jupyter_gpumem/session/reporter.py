@@ -8,7 +8,7 @@ from ..diagnosis.warnings import imbalance
 from ..diagnosis.warnings.growth import GrowthDetector
 from ..diagnosis.warnings.warner import Warner
 from ..heap.holders import HolderFinder
-from ..pytorch import allocator, memory_map
+from ..pytorch import allocator, memory_map, moved
 from ..pytorch.allocator import Counters
 from ..results.cells import (
     Cell,
@@ -73,7 +73,7 @@ class Reporter:
         changed = tuple(device for device in devices if device.changed)
         is_wanted = self._frontend.settings.footers and not self._span.prints_json
         if changed and is_wanted and not self._span.timeline:
-            self._frontend.show(Footer(changed, free()))
+            self._frontend.show(Footer(changed, free(), moved.parked_by_card()))
 
     def warn_at_the_end(self, devices: Sequence[CellDevice]) -> None:
         span, warner = self._span, self._warner

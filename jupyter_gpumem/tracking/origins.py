@@ -72,6 +72,15 @@ class Origins:
             self._levels, self._sizes, self._cells, self._watched = levels, sizes, cells, watched
             self._watch(pending.source)
 
+    def restore(self, cells: dict[int, int | None]) -> None:
+        """These new blocks have the data of older ones, and so their cells."""
+        with self._lock:
+            self.catch_up()
+            sizes = memory_map.read().sizes if cells else {}
+            for address in cells.keys() & sizes.keys():
+                self._sizes[address], self._cells[address] = sizes[address], cells[address]
+                self._watched.pop(address, None)
+
     def before_cell(self, source: str) -> None:
         """Remember what a cell is about to delete, to recognise it if it lives on."""
         if self._sizes and _DROPS_A_NAME.search(source):

@@ -3,11 +3,12 @@
 import os
 from dataclasses import replace
 
-from ..pytorch import allocator, memory_map, runtime
+from ..pytorch import allocator, memory_map, moved, runtime
 from ..pytorch.allocator import Counters
-from ..results.accounts import Account, DeviceAccount
+from ..results.accounts import Account, DeviceAccount, Resident
 from ..system import host_memory, nvml_thread
 from ..system.nvml import Reading
+from . import gpu_processes
 from .account import Use, balance
 from .own_entry import OwnEntry
 
@@ -29,7 +30,11 @@ def uses(levels: list[Counters] | None = None) -> list[Use]:
 
 def devices(reading: Reading) -> tuple[DeviceAccount, ...]:
     ours = uses()
-    return balance(reading, ours, entry.identify(reading, ours))
+    accounts, parked = balance(reading, ours, entry.identify(reading, ours)), moved.parked_by_card()
+    return tuple(
+        each if each.index is None else replace(each, parked=parked[each.index])
+        for each in accounts
+    )
 
 
 def aliases(reading: Reading) -> dict[int, int]:
@@ -37,6 +42,13 @@ def aliases(reading: Reading) -> dict[int, int]:
     ours = uses()
     listed = entry.identify(reading, ours) if ours else None
     return {listed: os.getpid()} if listed else {}
+
+
+def neighbours(device: int, reading: Reading) -> list[Resident]:
+    """The other processes on one of our cards, largest first."""
+    uuid, ours = allocator.devices()[device].uuid, aliases(reading)
+    everyone = gpu_processes.identify(reading, ours).processes
+    return [each for each in everyone if each.uuid == uuid and each.pid not in ours]
 
 
 def read() -> Account:

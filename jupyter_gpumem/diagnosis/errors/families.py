@@ -46,12 +46,19 @@ FAMILIES = (
         "The GPU is out of memory.",
     ),
     family(
+        "parked_tensor",
+        "this tensor is parked: its data is off the gpu",
+        "That tensor is parked. Its values are safe, off the card.",
+        "Run $resume, and then the cell again.",
+    ),
+    family(
         "sticky_error",
         "device-side assert triggered|illegal memory access|unspecified launch failure"
         "|error: misaligned address|illegal instruction was encountered|uncorrectable ecc error"
         "|launch timed out and was terminated",
         "A GPU kernel has failed, and every $runtime call in this process will fail from now on.",
-        "Only a new process mends that: $release.",
+        "Only a new process mends that. $keep saves the variables that are on the host or parked, "
+        "and ends this one; $restore brings them back.",
         "The usual cause is an index out of range, such as a label that is not below the number "
         "of classes, or a token beyond the embedding.",
         "To find the line, run it on the CPU, or set `$blocking` before $runtime starts.",
@@ -160,7 +167,7 @@ FAMILIES = (
         r"|to have the same device as tensor for argument"
         r"|expected device (?:cuda|cpu).{0,24}but got device"
         r"|but got \w{1,24} is on (?:cuda|cpu)"
-        r"|tensors (?:must|should) be on the same (?:gpu|device)"
+        r"|tensors (?:of the same index )?(?:must|should) be on the same (?:gpu|device)"
         r"|tensors are not at the same device|is on cpu, but expected (?:it|them) to be on gpu",
         "One operation got tensors on different devices.",
         "Move each with `x = x.to(device)`: for a tensor, unlike a model, `.to` returns a copy.",

@@ -48,4 +48,5 @@ def of(text: str) -> Vendor:
 
 def worded(text: str, vendor: Vendor, wording: Wording) -> str:
     """Any other `$name` is one of our commands."""
+    vendor = vendor | {"keep": wording.mention("release", "--keep")}
     return re.sub(r"\$(\w+)", lambda name: vendor.get(name[1]) or wording.mention(name[1]), text)

@@ -102,7 +102,7 @@ def _command(
         if names:
             done.append(_OUTCOMES[verb].format(_quoted(names)))
         for optimizer in (n.removesuffix(_STATE) for n in names if n.endswith(_STATE)):
-            afterword += f" To train on: `{optimizer}.load_state_dict({optimizer}.state_dict())`."
+            afterword += f" To train on: {wording.mention('resume', optimizer)}."
     what = listed(done, len(done)) or "touches none of your variables"
     return Remedy(
         saves, f"Run this, and then the cell again. It {what}.{afterword}", wording.code(fix)

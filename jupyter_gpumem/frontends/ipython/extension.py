@@ -41,6 +41,8 @@ def load(shell: Any) -> None:
     shell.register_magics(_loaded.magics)
     frontend.session.start()
     hooks.install()
+    frontend.settings.observe(lambda _: frontend.idle.reschedule(), "park_after_minutes")
+    frontend.idle.reschedule()
     with logging_our_faults():
         frontend.panel.start()
 
@@ -52,6 +54,7 @@ def unload(shell: Any) -> None:
     frontend, hooks, magics = _loaded
     _loaded = Session.current = None
     hooks.remove()
+    frontend.idle.stop()
     frontend.panel.stop()
     frontend.session.stop()
     shell.magics_manager.registry.pop(GpuMemMagics.__name__, None)

@@ -9,7 +9,7 @@ from ...actions import release
 from ...render import document_for, text
 from ...render.wording import MAGICS
 from ...results import to_json
-from ...session import Session
+from ...session import IdleParking, Session
 from .output import Output
 from .panel import Panel
 from .roots import ShellRoots
@@ -33,6 +33,7 @@ class ShellFrontend:
         self.roots, self.wording, self.settings = ShellRoots(shell), MAGICS, GpuMem(parent=shell)
         self.output = Output(shell)
         self.session = Session(self)
+        self.idle = IdleParking(self.session, lambda: self.settings.park_after_minutes)
         self.panel = Panel(self.session, shell)
 
     def cells(self) -> list[str]:
@@ -47,8 +48,8 @@ class ShellFrontend:
     def as_text(self, result: object) -> str:
         return text.render(document_for(result, self.wording))
 
-    def show_progress(self, looked_at: int) -> None:
-        self.output.show_progress(f"Searching the heap: {looked_at:,} objects so far…")
+    def show_progress(self, line: str) -> None:
+        self.output.show_progress(line)
 
     def note_change(self) -> None:
         self.panel.publish()

@@ -1,6 +1,7 @@
 """Make each cell a span. A subshell's cells run on a thread of their own."""
 
 import contextlib
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +14,9 @@ from ...tracking.span import Span
 from . import watch
 from .frontend import ShellFrontend
 
+# A cell that only does this has no need of an idle kernel's tensors on the card first.
+_MOVES_MEMORY = re.compile(r"\s*%gpumem +(?:park|resume|release)\b[^\n]*\s*$")
+
 
 class Hooks:
     """A cell that runs inside another, as under `%%capture`, is a part of the outer one."""
@@ -24,6 +28,7 @@ class Hooks:
         self.on_change: Callable[[], None] | None = None
         self._events: dict[str, Callable[..., None]] = {
             "pre_execute": self._before_any_execution,
+            "post_execute": frontend.idle.end,
             "pre_run_cell": self._before_cell,
             "post_run_cell": self._after_cell,
         }
@@ -34,6 +39,7 @@ class Hooks:
         self._shell.input_transformers_cleanup.append(self._strip_gpuwatch)
         with logging_our_faults():
             if _is_inside_cell() and (result := _running_result()):  # the rest of it counts too
+                self._frontend.idle.begin(by_the_user=True)
                 self._begin(result.info)
 
     def remove(self) -> None:
@@ -52,9 +58,15 @@ class Hooks:
             self._session.watch(span, options.lines)
 
     def _before_any_execution(self) -> None:
-        """What a silent execution allocates is not the last cell's."""
+        """A cell, a front end's hidden request, or a message to a widget."""
         with logging_our_faults():
-            self._session.origins.catch_up()
+            result = _running_result()
+            by_the_user = _count_of(result) is not None if result else _is_widget_event()
+            self._frontend.idle.begin(by_the_user)
+            self._session.origins.catch_up()  # what a silent one allocates is not the last cell's
+            if by_the_user and not (result and _MOVES_MEMORY.match(result.info.raw_cell)):
+                with self._frontend.output.showing_progress():
+                    self._frontend.idle.resume()
 
     def _before_cell(self, info: Any) -> None:
         with logging_our_faults():
@@ -118,6 +130,16 @@ def _running_result() -> Any:
         if frame.f_code.co_name == "run_cell_async" and "result" in frame.f_code.co_cellvars:
             return local_variables(frame).get("result")
     return None
+
+
+def _is_widget_event() -> bool:
+    """A click or a new value, as against a reloaded page's request for the widgets' state."""
+    for frame in frames.outwards(sys._getframe(1)):
+        if frame.f_code.co_name == "handle_msg":
+            message: Any = local_variables(frame).get("msg", {})
+            data = message.get("content", {}).get("data")
+            return isinstance(data, dict) and data.get("method") in ("update", "custom")
+    return False
 
 
 def _count_of(result: Any) -> int | None:

@@ -10,8 +10,7 @@ from IPython.display import display
 
 from ... import api
 from ...actions import release
-from ...actions.reclaim import InterruptedTooLate
-from ...errors import GpumemError
+from ...errors import GpumemError, InterruptedTooLate
 from ...heap.targets import BRACKETS
 from .. import commands
 from . import watch
@@ -56,6 +55,8 @@ class GpuMemMagics(Magics):
         %gpumem compact NAME...  Copy these out of the large storages or segments that they pin
         %gpumem offload NAME...  Move every tensor under these names to the CPU
         %gpumem free NAME...     Delete these variables and their hidden references
+        %gpumem park             Move all tensors off the cards, until resume
+        %gpumem resume [NAME...] Bring back what park or offload moved
         %gpumem release          End this kernel's process and all that it started
         %gpumem kill PID         End a GPU process of yours, or what keeps an orphan
 

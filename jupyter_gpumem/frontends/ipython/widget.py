@@ -47,7 +47,7 @@ class MemoryWidget:
         session, wording = self._session, self._frontend.wording
         accounts = own_account.devices(nvml_thread.read(min(seconds / 10, 1)))
         used = [each for each in accounts if each.allocated or each.cached] or accounts
-        blocks: list[Block] = [block for each in used for block in cards.card(each)]
+        blocks: list[Block] = [block for each in used for block in cards.card(each, wording)]
         if not blocks:
             blocks.append(Text(session.notices.given or "No GPU is in sight."))
         if warning := session.warner.current:

@@ -1,0 +1,26 @@
+"""Follow a long copy: show how far it is, and stop it between two pieces."""
+
+import threading
+import time
+
+from ..heap.clock import PROGRESS_EVERY, Progress
+from ..units import size
+
+
+class Meter:
+    """Its `advance` goes to the functions of `transfers`."""
+
+    def __init__(
+        self, doing: str, total: int, progress: Progress | None, stop: threading.Event | None = None
+    ) -> None:
+        self._doing, self._total, self._progress, self._stop = doing, total, progress, stop
+        self._done = 0
+        self._next_progress = time.monotonic() + PROGRESS_EVERY
+
+    def advance(self, n: int) -> None:
+        self._done += n
+        if self._stop and self._stop.is_set():
+            raise KeyboardInterrupt
+        if self._progress and (now := time.monotonic()) >= self._next_progress:
+            self._next_progress = now + PROGRESS_EVERY
+            self._progress(f"{self._doing}: {size(self._done)} of {size(self._total)}…")

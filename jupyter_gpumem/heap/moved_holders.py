@@ -1,0 +1,69 @@
+"""What holds the storages that are off the cards."""
+
+from collections.abc import Iterator, Sequence
+
+from ..errors import GpumemError
+from ..pytorch import moved
+from ..results.holders import ParkedHolder
+from . import snapshot as snapshots
+from . import targets
+from .attribution import Attribution
+from .clock import Clock
+from .roots import HiddenReference, RootProvider
+from .snapshot import HeapSnapshot
+from .summary import HolderSummary
+
+
+def parked_holders(roots: RootProvider, name: str | None, clock: Clock) -> tuple[ParkedHolder, ...]:
+    """Largest first: all, or those of one variable or path."""
+    if not (parked := moved.parked()):
+        return ()
+    with snapshots.take_moved(roots, parked, clock) as snapshot:
+        target = _resolve(snapshot, roots, name) if name else None
+        if name and not (target and target.root):
+            return ()
+        found = list(_holders(snapshot, target))
+    return tuple(sorted(found, key=lambda each: -each.bytes))
+
+
+def _holders(snapshot: HeapSnapshot, target: targets.Target | None) -> Iterator[ParkedHolder]:
+    attribution = Attribution(snapshot, first=[target.root] if target and target.root else [])
+    wanted = snapshot.graph.blocks_under(target.nodes) if target else snapshot.blocks.sizes.keys()
+    device_of = snapshot.blocks.device_of
+    for share in attribution.shares:
+        blocks = [address for address in share.blocks if address in wanted]
+        for device in {device_of[address] for address in blocks}:
+            here = [address for address in blocks if device_of[address] == device]
+            summary = HolderSummary(snapshot, attribution, share, here)
+            path = target.label if target else summary.path
+            yield ParkedHolder(path, device, summary.bytes, summary.description)
+
+
+def _resolve(snapshot: HeapSnapshot, roots: RootProvider, name: str) -> targets.Target | None:
+    try:
+        return targets.resolve(snapshot, roots.variable_names(), name)
+    except GpumemError:  # it may still name something on a card
+        return None
+
+
+def hidden_references(roots: RootProvider, names: Sequence[str]) -> list[HiddenReference]:
+    """Those that lead to parked storages; with `names`, to ones that these lead to."""
+    if not (parked := moved.parked()):
+        return []
+    with snapshots.take_moved(roots, parked, Clock()) as snapshot:
+        graph = snapshot.graph
+        blocks = set(graph.users)
+        if names:
+            named = [target for name in names if (target := _resolve(snapshot, roots, name))]
+            blocks = graph.blocks_under(targets.nodes_of(named))
+        return [root.hidden for root in graph.roots_holding(blocks) if root.hidden]
+
+
+def blocks_to_resume(snapshot: HeapSnapshot, roots: RootProvider, names: Sequence[str]) -> set[int]:
+    """Those under these names. A weight brings its whole model, which could not run otherwise."""
+    named = [targets.resolve(snapshot, roots.variable_names(), name) for name in names]
+    below = snapshot.graph.below(targets.nodes_of(named))
+    in_modules = snapshot.below_in_python(node for node in below if snapshot.is_module(node))
+    loose = [node for node in below - in_modules if snapshot.is_weight(node)]
+    models = [node for node in snapshot.above_in_python(loose) if snapshot.is_module(node)]
+    return snapshot.graph.blocks_under([*below, *models])
