@@ -22,6 +22,7 @@ from .api import (
     processes,
     quiet,
     release,
+    restore,
     resume,
     why,
 )
@@ -53,6 +54,7 @@ __all__ = [
     "processes",
     "quiet",
     "release",
+    "restore",
     "resume",
     "why",
     "widget",

@@ -1,14 +1,17 @@
 """Each command as a function that returns its result: thin calls on the current session."""
 
 import functools
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+from .actions import keep as keeping
 from .actions import kill as killing
 from .actions import pick as picking
 from .actions import release as releasing
+from .actions import restore as restoring
 from .actions.park import Parker
 from .actions.reclaim import reclaim
 from .actions.resume import Resumer
@@ -17,7 +20,7 @@ from .diagnosis.errors.explain import explain_text
 from .errors import GpumemError
 from .render.wording import MAGICS, PYTHON
 from .results.accounts import Account, Residents
-from .results.actions import Killed, Parked, Picked, Reclaimed, Release, Resumed, Verb
+from .results.actions import Killed, Parked, Picked, Reclaimed, Release, Restored, Resumed, Verb
 from .results.cells import History
 from .results.diagnoses import Checkup, Explanation
 from .results.fixes import Wording
@@ -145,14 +148,36 @@ def resume(*names: str, dry_run: bool = False) -> Resumed:
     return resumer.resume(names, dry_run)
 
 
-def release(*, dry_run: bool = False) -> Release:
-    """End this process and its descendants. Only a dry run returns."""
-    frontend = current_session().frontend
-    result = releasing.plan(frontend.roots, dry_run)
+@_leaving_no_trace
+def release(*, dry_run: bool = False, keep: bool = False) -> Release:
+    """End this process and its descendants. Only a dry run returns.
+
+    With `keep`, the variables are written to disk first, for `restore`.
+    """
+    result, frontend = prepare_release(dry_run, keep), current_session().frontend
     if not dry_run:
         frontend.show(result)
         frontend.end_process()
     return result
+
+
+@_leaving_no_trace
+def prepare_release(dry_run: bool, keep: bool) -> Release:
+    """All of a release but its report and the end."""
+    frontend = current_session().frontend
+    result = releasing.plan(frontend.roots, dry_run)
+    if not keep:
+        return result
+    cells, identity = frontend.cells(), frontend.identity()
+    return keeping.keep(result, frontend.roots, cells, identity, frontend.show_progress)
+
+
+@_leaving_no_trace
+def restore(path: str | os.PathLike[str] | None = None, *, dry_run: bool = False) -> Restored:
+    """Read back the variables that a release has kept: this notebook's newest, or this file's."""
+    frontend = current_session().frontend
+    identity = frontend.identity()
+    return restoring.restore(path, frontend.roots, identity, dry_run, frontend.show_progress)
 
 
 def processes() -> Residents:

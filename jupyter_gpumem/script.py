@@ -1,10 +1,12 @@
 """The front end that a session has when there is no other: a plain Python script's."""
 
+import os
 import sys
 from dataclasses import dataclass
 
 from .actions import release
 from .heap.roots import RootProvider
+from .keeping.files import Identity
 from .render import document_for, text
 from .render.wording import PYTHON
 from .results import to_json
@@ -25,6 +27,9 @@ class Script:
 
     def cells(self) -> list[str]:
         return []
+
+    def identity(self) -> Identity:
+        return Identity(self.roots.namespace.get("__file__"), None, os.getcwd())
 
     def show(self, result: object, as_json: bool = False) -> None:
         print(to_json(result) if as_json else self.as_text(result), file=sys.stderr, flush=True)

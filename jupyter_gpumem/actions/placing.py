@@ -1,6 +1,7 @@
 """Get room on the cards for many storages at once, or say what is missing and who has it."""
 
 import contextlib
+import gc
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -42,9 +43,15 @@ def new_storages(requests: Sequence[Request]) -> Iterator[list[Any]]:
         yield storages
     except BaseException as error:
         storages.clear()
-        traceback.clear_frames(error.__traceback__)
-        allocator.empty_cache()
+        give_back(error)
         raise
+
+
+def give_back(error: BaseException) -> None:
+    """The frames of the work that it stopped still have the new storages."""
+    traceback.clear_frames(error.__traceback__)
+    gc.collect()
+    allocator.empty_cache()
 
 
 def _allocate(card: int, sizes: list[int]) -> list[Any]:
@@ -76,11 +83,11 @@ def _shortage(card: int, sizes: list[int]) -> str:
     room = max(0, allocator.capacity(card) - held)
     return (
         f"GPU {card} has room for {size(room)} of the {size(needed)} that is needed: "
-        f"{size(max(needed - room, _LEAST_MISSING))} is missing. {_who_has(card, held)}"
+        f"{size(max(needed - room, _LEAST_MISSING))} is missing. {who_has(card, held)}"
     )
 
 
-def _who_has(card: int, held: int) -> str:
+def who_has(card: int, held: int = 0) -> str:
     others = own_account.neighbours(card, nvml_thread.read())
     users = [f"{_name(each)} has {size(each.bytes)}" for each in others]
     if held >= _LEAST_MISSING:

@@ -11,7 +11,11 @@ class Meter:
     """Its `advance` goes to the functions of `transfers`."""
 
     def __init__(
-        self, doing: str, total: int, progress: Progress | None, stop: threading.Event | None = None
+        self,
+        doing: str,
+        total: int | None,
+        progress: Progress | None,
+        stop: threading.Event | None = None,
     ) -> None:
         self._doing, self._total, self._progress, self._stop = doing, total, progress, stop
         self._done = 0
@@ -21,6 +25,11 @@ class Meter:
         self._done += n
         if self._stop and self._stop.is_set():
             raise KeyboardInterrupt
-        if self._progress and (now := time.monotonic()) >= self._next_progress:
-            self._next_progress = now + PROGRESS_EVERY
-            self._progress(f"{self._doing}: {size(self._done)} of {size(self._total)}…")
+        if time.monotonic() >= self._next_progress:
+            self._next_progress = time.monotonic() + PROGRESS_EVERY
+            of_all = f" of {size(max(self._total, self._done))}" if self._total else ""
+            self.say(f"{self._doing}: {size(self._done)}{of_all}…")
+
+    def say(self, line: str) -> None:
+        if self._progress:
+            self._progress(line)

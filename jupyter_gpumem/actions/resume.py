@@ -137,9 +137,13 @@ def _guarded(entries: dict[int, Moved]) -> Iterator[_Return]:
 
 def _tensors_that_moved(snapshot: HeapSnapshot, handle: int, entry: Moved) -> list[int]:
     """A view or an array that was taken on the CPU stays there, as it would after `.cuda()`."""
+    if entry.copy is not None:
+        return []
     users = [n for n in snapshot.graph.users.get(handle, ()) if n in snapshot.index.tensors]
     if users and not tensors.reader().dense_storage(snapshot.object(users[0])).resizable():
         users = [node for node in users if node not in snapshot.unseen.from_python]  # NumPy's own
+    if entry.tensors is None:
+        return users
     return [node for node in users if snapshot.object(node)._cdata in entry.tensors]
 
 

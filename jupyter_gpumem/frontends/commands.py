@@ -46,7 +46,16 @@ SUBCOMMANDS = (
         "Bring back what park or offload moved",
         {"names": {"nargs": "*", "metavar": "NAME"}, **_DRY_RUN},
     ),
-    Subcommand("release", "End this kernel's process and all that it started", _DRY_RUN),
+    Subcommand(
+        "release",
+        "End this kernel's process and all that it started",
+        {**_DRY_RUN, "--keep": _FLAG},
+    ),
+    Subcommand(
+        "restore",
+        "Read back the variables that release --keep wrote to disk",
+        {**_optional("path", "PATH"), **_DRY_RUN},
+    ),
     Subcommand("processes", "Who is on the cards", {}, _BOTH),
     Subcommand(
         "kill",

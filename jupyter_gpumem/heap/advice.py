@@ -18,7 +18,7 @@ COMPACT = "Keeps the values, in copies of their own and without autograd graphs.
 OFFLOAD = "Keeps the values, on the CPU and without autograd graphs."
 _MOST_MEMBERS, _MOST_LOOKED_INTO = 1000, 8
 WORTH_A_RELEASE = 64 * MIB
-ENDS_THE_KERNEL = "which ends the kernel and loses your variables"
+ENDS_THE_KERNEL = "which ends the kernel and brings your variables to the next"
 
 
 def for_free(snapshot: HeapSnapshot, targets: list[Target]) -> str:
@@ -71,7 +71,7 @@ def without_a_fix(holding: list[Root], size: int, wording: Wording) -> str:
     advice = advice or "No one step frees this: drop each reference to it."
     if size < WORTH_A_RELEASE:
         return advice
-    return f"{advice} Failing that: {wording.mention('release')}, {ENDS_THE_KERNEL}."
+    return f"{advice} Failing that: {wording.mention('release', '--keep')}, {ENDS_THE_KERNEL}."
 
 
 def _by_its_keeper(root: Root) -> str | None:

@@ -33,6 +33,7 @@ def unexplained_part(
     if reason == "native" and not autograd.reader().shows_saved_tensors:
         description = _BEFORE_GRAPHS_SHOW + wording.mention("detach", "NAME")
     verb, advice = _step(snapshot, reason, size)
+    flags = ("--keep",) if verb == "release" else ()
     return Unexplained(
         reason=reason,
         device=device,
@@ -40,7 +41,7 @@ def unexplained_part(
         origin=None if origin == BEFORE_TRACKING else origin,
         before_tracking=origin == BEFORE_TRACKING,
         description=description,
-        fix=wording.code(Fix((Command(verb),))) if verb else "",
+        fix=wording.code(Fix((Command(verb, flags),))) if verb else "",
         advice=advice,
         _ends_the_kernel=verb == "release",
     )

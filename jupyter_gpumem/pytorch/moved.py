@@ -22,7 +22,7 @@ class Moved:
     bytes: int
     by: Mover
     copy: Any = None  # of a guarded storage: a host storage, or an extent of a spill file
-    tensors: frozenset[int] = frozenset()  # of a host storage: the handles of those that moved
+    tensors: frozenset[int] | None = None  # of a host storage: those that moved, if not all
     names: tuple[str, ...] = ()  # as they were given to `offload`
     origin: int | None = None  # the cell of its block
     storage: "weakref.ref[Any]" = field(init=False)

@@ -7,7 +7,7 @@ from ..results import accounts, actions, diagnoses
 from ..results.cells import Footer, History, Watched
 from ..results.fixes import Wording
 from ..results.holders import Holders
-from . import cards, cells, findings, holders, moves, reclaimed
+from . import cards, cells, findings, holders, keeping, moves, reclaimed
 from .document import Document
 
 _VIEWS: dict[type, Callable[[Any, Wording], Document]] = {
@@ -18,7 +18,8 @@ _VIEWS: dict[type, Callable[[Any, Wording], Document]] = {
     actions.Parked: moves.parked,
     actions.Picked: cards.picked,
     actions.Reclaimed: reclaimed.reclaimed,
-    actions.Release: cards.release,
+    actions.Release: keeping.release,
+    actions.Restored: keeping.restored,
     actions.Resumed: moves.resumed,
     diagnoses.Alert: holders.alert,
     diagnoses.Brief: findings.brief,

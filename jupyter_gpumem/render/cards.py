@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from ..results.accounts import Account, DeviceAccount, Resident, Residents
-from ..results.actions import Autoload, Killed, Picked, Release
+from ..results.actions import Autoload, Killed, Picked
 from ..results.fixes import Wording
-from ..units import counted, listed, size
+from ..units import listed, size
 from .document import Bar, Block, Document, Part, Table, Text
 
 _LONGEST_COMMAND = 80
@@ -87,18 +87,6 @@ def killed(result: Killed, _: Wording) -> Document:
     if result.freed == 0:
         return Document([Text(f"Ended {ended}, but NVML still lists its memory.")])
     return Document([Text(f"Ended {ended}. The card got back {size(result.freed)}.")])
-
-
-def release(result: Release, _: Wording) -> Document:
-    verb = "Would end" if result.dry_run else "Ending"
-    amount = "all of its GPU memory" if result.bytes is None else size(result.bytes)
-    children, named = "", []
-    if result.descendants:
-        children = f" and {counted(len(result.descendants), 'descendant')}"
-        named = [Text(f"Descendants: {_pids(result.descendants, 30)}.")]
-    headline = Text(f"{verb} process {result.pid}{children}, to release {amount}.", "strong")
-    lost = Text(f"Variables lost: {listed(result.variables, 30) or 'none'}.")
-    return Document([headline, *named, lost])
 
 
 def picked(result: Picked, _: Wording) -> Document:

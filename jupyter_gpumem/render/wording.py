@@ -18,6 +18,13 @@ class _Magics:
     def code(self, fix: Fix) -> str:
         return "\n".join([*fix.statements, *(self._command(*each) for each in fix.commands)])
 
+    def after_a_release(self, has_kept: bool) -> str:
+        step = self.mention("restore") if has_kept else "the cells that you need"
+        return (
+            "Your front end will say that the kernel has died, and start a new one or offer to. "
+            f"In that, run `%load_ext jupyter_gpumem`, and then {step}."
+        )
+
     def _command(self, verb: str, targets: tuple[str | int, ...]) -> str:
         return " ".join(["%gpumem", verb, *map(str, targets)]).strip()
 
@@ -34,6 +41,11 @@ class _Python(_Magics):
     def code(self, fix: Fix) -> str:
         separator = "; " if fix.is_one_line else "\n"
         return f"import jupyter_gpumem{separator}{super().code(fix)}"
+
+    def after_a_release(self, has_kept: bool) -> str:
+        if has_kept:
+            return f"In the next run, {self.mention('restore')} brings the variables back."
+        return "No more of the script will run."
 
     def _command(self, verb: str, targets: tuple[str | int, ...]) -> str:
         arguments = ["keep=True" if each == "--keep" else repr(each) for each in targets]

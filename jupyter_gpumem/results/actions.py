@@ -70,6 +70,14 @@ class Resumed:
 
 
 @dataclass(frozen=True)
+class Skipped:
+    """A variable that could not be kept, or was not restored."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Release:
     """What ends with this process."""
 
@@ -78,6 +86,23 @@ class Release:
     bytes: int | None  # on all cards: this process's and its descendants'
     descendants: tuple[int, ...]
     variables: tuple[str, ...]
+    kept: str | None = None  # the file that they were written to
+    lost: tuple[Skipped, ...] = ()  # those that are not in it
+    _kept_names: tuple[str, ...] = field(default=(), repr=False)
+    _kept_bytes: int = field(default=0, repr=False)
+    _with_graphs: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Restored:
+    """The result of `restore`."""
+
+    path: str
+    dry_run: bool
+    restored: tuple[str, ...]
+    skipped: tuple[Skipped, ...]
+    _bytes: int = field(default=0, repr=False)
+    _notes: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

@@ -35,3 +35,6 @@ class Wording(Protocol):
 
     def code(self, fix: Fix) -> str:
         """Code to run as it stands."""
+
+    def after_a_release(self, has_kept: bool) -> str:
+        """What the user will see, and what to run next."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from ..heap.roots import RootProvider
+from ..keeping.files import Identity
 from ..results.fixes import Wording
 
 
@@ -29,6 +30,9 @@ class Frontend(Protocol):
 
     def cells(self) -> Sequence[str]:
         """The code of each cell that has been run, by its count."""
+
+    def identity(self) -> Identity:
+        """By which the next process finds the variables that this one keeps."""
 
     def show(self, result: object, as_json: bool = False) -> None:
         """Put a result before the user. The sampler's thread may call this."""

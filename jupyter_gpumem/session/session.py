@@ -7,6 +7,7 @@ import time
 from collections import deque
 from typing import ClassVar
 
+from ..actions import restore
 from ..diagnosis.diagnoser import Diagnoser
 from ..diagnosis.notices import Notices
 from ..diagnosis.warnings.warner import Warner
@@ -62,6 +63,9 @@ class Session:
         self._undo.callback(runtime.ImportWatch(self._attach).remove)
         with logging_our_faults():
             if notice := self.notices.at_start():
+                self.frontend.show(notice)
+        with logging_our_faults():
+            if notice := restore.notice(self.frontend.identity(), self.frontend.wording):
                 self.frontend.show(notice)
 
     def stop(self) -> None:

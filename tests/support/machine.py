@@ -62,6 +62,7 @@ class Machine:
             "JUPYTER_RUNTIME_DIR": str(self.folder / "runtime"),
             "JUPYTER_CONFIG_DIR": str(self.folder / "config"),
             "JUPYTER_DATA_DIR": str(self.folder / "data"),
+            "JUPYTER_GPUMEM_DIR": str(self.folder / "kept"),
             "JUPYTER_GPUMEM_DEBUG": "1",
             "PYTHONDONTWRITEBYTECODE": "",  # or each kernel would compile the package anew
             "PYDEVD_DISABLE_FILE_VALIDATION": "1",

@@ -67,7 +67,7 @@ def still_held(evidence: Evidence, found: Holders, wording: Wording) -> Alert | 
 def only_the_context(calls: CacheCalls, in_use: list[DeviceAccount], wording: Wording) -> Alert:
     overheads = [card.overhead for card in in_use if card.overhead is not None]
     amount = f" ({size(sum(overheads))})" if len(overheads) == len(in_use) else ""
-    release = wording.mention("release")
+    release = wording.mention("release", "--keep")
     return Alert(
         "empty_cache",
         f"{_outcome(calls)}: no tensors are left, only the CUDA context{amount}.",

@@ -1,17 +1,20 @@
 """What a session needs from IPython."""
 
 import contextlib
+import os
 import threading
 import time
 from typing import Any
 
 from ...actions import release
+from ...keeping.files import Identity
 from ...render import document_for, text
 from ...render.wording import MAGICS
 from ...results import to_json
 from ...session import IdleParking, Session
 from .output import Output
 from .panel import Panel
+from .publisher import connection_file
 from .roots import ShellRoots
 from .settings import GpuMem
 
@@ -38,6 +41,12 @@ class ShellFrontend:
 
     def cells(self) -> list[str]:
         return list(self.shell.history_manager.input_hist_parsed)
+
+    def identity(self) -> Identity:
+        namespace = self.shell.user_ns
+        notebook = namespace.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
+        file = connection_file(self.shell)
+        return Identity(notebook, file and os.path.basename(file), self.shell.starting_dir)
 
     def show(self, result: object, as_json: bool = False) -> None:
         if as_json:

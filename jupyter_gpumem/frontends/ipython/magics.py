@@ -9,7 +9,6 @@ from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class
 from IPython.display import display
 
 from ... import api
-from ...actions import release
 from ...errors import GpumemError, InterruptedTooLate
 from ...heap.targets import BRACKETS
 from .. import commands
@@ -57,7 +56,8 @@ class GpuMemMagics(Magics):
         %gpumem free NAME...     Delete these variables and their hidden references
         %gpumem park             Move all tensors off the cards, until resume
         %gpumem resume [NAME...] Bring back what park or offload moved
-        %gpumem release          End this kernel's process and all that it started
+        %gpumem release [--keep] End this kernel's process and all that it started
+        %gpumem restore [PATH]   Read back the variables that release --keep wrote to disk
         %gpumem kill PID         End a GPU process of yours, or what keeps an orphan
 
         %gpumem processes        Who is on the cards
@@ -91,17 +91,17 @@ class GpuMemMagics(Magics):
         frontend = self._frontend
         if as_json and (span := self._hooks.own_span()):
             span.prints_json = True
-        if name == "release" and not arguments["dry_run"]:
-            frontend.show(release.plan(frontend.roots, dry_run=False), as_json)
-            frontend.end_process()
         if name == "widget":
-            result = self._display_widget()
+            result: object = self._display_widget()
         else:
             positional = arguments.pop("names", [] if cell is None else [cell])
+            function = api.prepare_release if name == "release" else getattr(api, name)
             with contextlib.nullcontext() if as_json else frontend.output.showing_progress():
-                result = getattr(api, name)(*positional, **arguments)
+                result = function(*positional, **arguments)
         if as_json or name not in ("widget", "quiet"):
             frontend.show(result, as_json)
+        if name == "release" and not arguments["dry_run"]:
+            frontend.end_process()
 
     def _display_widget(self) -> dict[str, str]:
         from .widget import MemoryWidget  # ipywidgets is slow to import

@@ -52,7 +52,12 @@ class Publisher:
                 return
 
 
-def _path_for(shell: Any) -> Path | None:
+def connection_file(shell: Any) -> str | None:
     app = getattr(getattr(shell, "kernel", None), "parent", None)
-    connection_file = getattr(app, "abs_connection_file", None)
-    return Path(connection_file + state_file.SUFFIX) if isinstance(connection_file, str) else None
+    found = getattr(app, "abs_connection_file", None)
+    return found if isinstance(found, str) else None
+
+
+def _path_for(shell: Any) -> Path | None:
+    file = connection_file(shell)
+    return Path(file + state_file.SUFFIX) if file else None

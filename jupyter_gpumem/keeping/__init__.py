@@ -1,0 +1,1 @@
+"""Variables in a file: what `release --keep` writes and `restore` reads."""

@@ -1,0 +1,83 @@
+"""The file's format. Every later release must open it, so only add to it: see `docs/keeping.md`."""
+
+import zipfile
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from ..errors import GpumemError, first_line
+
+FORMAT, VERSION = "jupyter-gpumem variables", 1
+PROTOCOL = 5  # of pickle
+INDEX, PROCESS_STATE = "index.json", "process"
+DAMAGE = (zipfile.BadZipFile, EOFError, OSError, KeyError, ValueError, NotImplementedError)
+
+
+class Storage(msgspec.Struct, frozen=True):
+    """Its data is the member `storages/N`."""
+
+    bytes: int
+    card: int | None = None  # None for the host
+    offloaded_from: int | None = None
+
+
+class Variable(msgspec.Struct, frozen=True):
+    """Its value is one item of the list that is pickled in `parts/N`."""
+
+    name: str
+    part: int
+    item: int
+    storages: tuple[int, ...] = ()  # all that it leads to
+    imported: tuple[str, ...] = ()  # if it is that: a module's name, and a name in the module
+
+
+class Index(msgspec.Struct, frozen=True):
+    """All that can be known without unpickling."""
+
+    format: str
+    version: int
+    python: str
+    torch: str | None
+    variables: list[Variable]
+    storages: list[Storage]
+    lost: dict[str, str] = {}  # the reason for each variable that is not here
+    submodules: list[str] = []  # as in `import a.b`, which binds only `a`
+    import_path: list[tuple[int, str]] = []  # the user's folders, and their places in `sys.path`
+    folder: str = ""  # the working one
+    host: str = ""
+    mask: str | None = None  # CUDA_VISIBLE_DEVICES
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+def part_name(number: int) -> str:
+    return f"parts/{number}"
+
+
+def storage_name(number: int) -> str:
+    return f"storages/{number}"
+
+
+def open_to_read(file: IO[bytes], path: Path) -> tuple[zipfile.ZipFile, Index]:
+    if file.read(2) != b"PK":
+        raise GpumemError(f"{path} is no file of kept variables, or its start is damaged.")
+    try:
+        archive = zipfile.ZipFile(file)
+        if INDEX not in archive.namelist():
+            raise GpumemError(f"{path} is no file of kept variables: it has no {INDEX}.")
+        text = archive.read(INDEX)
+        header = msgspec.json.decode(text, type=_Header)
+        if header.format != FORMAT:
+            raise GpumemError(f"{path} is no file of kept variables.")
+        if header.version > VERSION:
+            raise GpumemError(
+                f"{path} is in version {header.version} of the format, and this jupyter-gpumem "
+                f"reads up to version {VERSION}. Upgrade it."
+            )
+        return archive, msgspec.json.decode(text, type=Index)
+    except (*DAMAGE, RuntimeError, msgspec.DecodeError) as error:
+        raise GpumemError(f"{path} is damaged or cut short: {first_line(error)}") from None

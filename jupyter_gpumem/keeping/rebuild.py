@@ -1,0 +1,126 @@
+"""The functions that a file calls as it is read. It knows them by name, so each name and its
+arguments are a part of the format."""
+
+import functools
+import importlib
+import importlib.util
+import linecache
+import marshal
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ..errors import GpumemError
+from ..pytorch import tensors, transfers
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+BY_NAME: dict[str, Callable[..., Any]] = {}
+BYTECODE = importlib.util.MAGIC_NUMBER
+
+
+def _in_the_format(function: F) -> F:
+    BY_NAME[function.__name__] = function
+    return function
+
+
+def _torch() -> Any:
+    return importlib.import_module("torch")
+
+
+@_in_the_format
+def imported(module: str, name: str | None = None) -> Any:
+    found = importlib.import_module(module)
+    return found if name is None else getattr(found, name)
+
+
+@_in_the_format
+def code(bytecode: bytes, marshalled: bytes, source: list[str] | None) -> types.CodeType:
+    if bytecode != BYTECODE:  # running it could crash the interpreter
+        raise GpumemError("it has code that another version of Python compiled")
+    found: types.CodeType = marshal.loads(marshalled)
+    if source:  # a cell's is in no file, and tracebacks need it
+        entry = (sum(map(len, source)), None, source, found.co_filename)
+        linecache.cache.setdefault(found.co_filename, entry)
+    return found
+
+
+@_in_the_format
+def function(
+    body: types.CodeType, namespace: dict[str, Any], closure: tuple[types.CellType, ...] | None
+) -> types.FunctionType:
+    return types.FunctionType(body, namespace, closure=closure)
+
+
+@_in_the_format
+def cell() -> types.CellType:
+    return types.CellType()
+
+
+@_in_the_format
+def set_attributes(value: object, attributes: dict[str, Any]) -> None:
+    for name, attribute in attributes.items():
+        setattr(value, name, attribute)
+
+
+@_in_the_format
+def cached(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(wrapped)
+
+
+@_in_the_format
+def weak_reference(referent: object) -> Any:
+    return weakref.ref(set() if referent is None else referent)  # that set dies at once
+
+
+@_in_the_format
+def array(
+    owner: Any, offset: int, shape: tuple[int, ...], strides: Any, dtype: Any, writeable: bool
+) -> Any:
+    """A view of another array or of a storage on the host."""
+    numpy = importlib.import_module("numpy")
+    if not isinstance(owner, numpy.ndarray):
+        owner = transfers.as_bytes(owner).numpy()
+    view = numpy.ndarray(shape, dtype, owner.ravel("K"), offset, strides)
+    view.flags.writeable &= writeable
+    return view
+
+
+@_in_the_format
+def typed_storage(storage: Any, dtype: Any) -> Any:
+    return _torch().storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+@_in_the_format
+def tensor(cls: type, storage: Any, dtype: Any, layout: tuple[Any, ...], flags: list[str]) -> Any:
+    torch = _torch()
+    with tensors.undisturbed(), torch.inference_mode("inference" in flags):
+        made = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+        torch._C._set_conj(made, "conj" in flags)
+        torch._C._set_neg(made, "neg" in flags)
+        if cls is not torch.Tensor:
+            made = torch.Tensor._make_subclass(cls, made)
+        return made.requires_grad_("requires_grad" in flags)
+
+
+@_in_the_format
+def set_tensor_state(made: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    own, native = state
+    vars(made).update(own)
+    with tensors.undisturbed():
+        set_attributes(made, native)
+
+
+@_in_the_format
+def set_optimizer_state(optimizer: Any, state: tuple[dict[str, Any], bool]) -> None:
+    attributes, has_scheduler = state
+    optimizer.__setstate__(attributes)
+    if has_scheduler:
+        # A scheduler wraps `step` as it is made, and warns if the wrapper has gone.
+        groups, optimizer.param_groups = optimizer.param_groups, []
+        try:
+            sys.modules["torch.optim.lr_scheduler"].LambdaLR(optimizer, [])
+        finally:
+            optimizer.param_groups = groups
