@@ -1,5 +1,6 @@
 """`release --keep`: write the variables to a file. The release follows only if that succeeds."""
 
+import contextlib
 import os
 import pickle
 import platform
@@ -7,12 +8,14 @@ import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from ..errors import GpumemError, first_line
 from ..heap.clock import Progress
 from ..heap.roots import RootProvider
+from ..interpreter.objects import is_a
 from ..keeping import archive, files, imports, process_state
 from ..keeping.files import Identity
 from ..keeping.imports import Imports
@@ -46,6 +49,7 @@ def keep(
         meter = Meter("Looking through the variables", None, progress)
         for name, value in variables.items():
             writer.try_variable(name, value, meter.advance)
+        _salvage_weights(writer, variables, meter)
         _check_room(path.parent, writer.bytes)
         if not release.dry_run:
             _write(path, writer, found, Meter("Keeping", writer.bytes, progress))
@@ -74,6 +78,18 @@ def _why_the_cards_are_unreadable() -> str | None:
     except RuntimeError as error:
         return f"it has tensors on a GPU, which cannot be read ({first_line(error)})"
     return None
+
+
+def _salvage_weights(writer: Writer, variables: dict[str, Any], meter: Meter) -> None:
+    """One hook or attribute that cannot be pickled must not cost a model's training."""
+    torch = runtime.loaded()
+    for name in list(writer.lost) if torch else ():
+        stand_in, value = f"{name}_state_dict", variables[name]
+        if is_a(value, torch.nn.Module, torch.optim.Optimizer) and stand_in not in variables:
+            with contextlib.suppress(Exception):
+                writer.try_variable(stand_in, value.state_dict(), meter.advance)
+                if not writer.lost.pop(stand_in, None):
+                    writer.lost[name] += f". Its state is kept, as `{stand_in}`"
 
 
 def _check_room(folder: Path, needed: int) -> None:

@@ -80,6 +80,7 @@ class _Restoration:
     ) -> None:
         self._path, self._file, self._index, self._roots = path, file, index, roots
         self._wanted = [each for each in index.variables if each.name not in roots.namespace]
+        self._wanted.sort(key=lambda each: bool(each.imported))  # the user's own are named first
         self._earlier = [each for each in index.variables if self._is_from_this_file(each)]
         self._in_the_way = [
             each

@@ -6,11 +6,12 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ..interpreter import frames
 from ..interpreter.objects import MISSING, is_a, own_attributes
-from .reducers import name_of_module
+from .reducers import is_importable, name_of_module
 
 
 class Imports:
@@ -28,21 +29,24 @@ class Imports:
             elif statement.module in sys.modules:
                 self._note_names(statement.module, statement.names, variables)
         for name, value in variables.items():
-            if is_a(value, type(sys)) and (module := name_of_module(value)):
+            if is_a(value, ModuleType) and (module := name_of_module(value)):
                 self.origins[name] = (module,)
+            elif is_a(value, type, FunctionType) and is_importable(value):
+                self.origins[name] = value.__module__, value.__qualname__
 
     def _note_names(self, module: str, aliases: list[ast.alias], variables: dict[str, Any]) -> None:
         """A library's object, such as `os.environ`, must not come back as a copy. That of the
         user's own module must, since they may have changed it."""
         contents = own_attributes(sys.modules[module])
-        is_library = frames.is_library_file(contents.get("__file__") or "<frozen")
+        if module == "__main__" or not frames.is_library_file(
+            contents.get("__file__") or "<frozen"
+        ):
+            return
         pairs = [(alias.asname or alias.name, alias.name) for alias in aliases]
         if pairs == [("*", "*")]:
             pairs = [(name, name) for name in contents.keys() & variables.keys()]
         for variable, name in pairs:
-            value = variables.get(variable, MISSING)
-            is_code = is_a(value, type, type(_statements))
-            if value is contents.get(name) and module != "__main__" and (is_library or is_code):
+            if variables.get(variable, MISSING) is contents.get(name):
                 self.origins[variable] = module, name
 
 
@@ -77,5 +81,7 @@ def is_bound_to(value: object, origin: tuple[str, ...]) -> bool:
     """Whether an import in this process has already given a variable that same value."""
     if not origin or origin[0] not in sys.modules:
         return False
-    module = sys.modules[origin[0]]
-    return value is (own_attributes(module).get(origin[1], MISSING) if origin[1:] else module)
+    found: object = sys.modules[origin[0]]
+    for name in origin[1].split(".") if origin[1:] else ():
+        found = own_attributes(found).get(name, MISSING)
+    return value is found

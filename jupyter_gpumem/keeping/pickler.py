@@ -3,6 +3,7 @@
 import pickle
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -25,7 +26,7 @@ class Surroundings:
     def __init__(self, roots: RootProvider, variables: dict[str, Any], imports: Imports) -> None:
         self.ids: dict[int, PersistentId] = {}
         for name, module in list(sys.modules.items()):
-            if is_a(module, type(sys)) and reducers.name_of_module(module) == name:
+            if is_a(module, ModuleType) and reducers.name_of_module(module) == name:
                 self.ids[id(own_attributes(module))] = "globals", name
         self.ids[id(roots.namespace)] = ("namespace",)
         for label, value in roots.machinery().items():

@@ -6,6 +6,8 @@ import importlib
 import importlib.util
 import linecache
 import marshal
+import operator
+import os
 import sys
 import types
 import weakref
@@ -33,7 +35,7 @@ def _torch() -> Any:
 @_in_the_format
 def imported(module: str, name: str | None = None) -> Any:
     found = importlib.import_module(module)
-    return found if name is None else getattr(found, name)
+    return found if name is None else operator.attrgetter(name)(found)
 
 
 @_in_the_format
@@ -68,6 +70,15 @@ def set_attributes(value: object, attributes: dict[str, Any]) -> None:
 @_in_the_format
 def cached(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(wrapped)
+
+
+@_in_the_format
+def closed_file(name: object, mode: str) -> Any:
+    """As `with open(...) as f` leaves."""
+    file: Any
+    with open(os.devnull, mode) as file:
+        getattr(file, "buffer", file).raw.name = name
+    return file
 
 
 @_in_the_format

@@ -11,7 +11,7 @@ import types
 import weakref
 from typing import Any
 
-from ..interpreter.objects import class_attribute, descends_from, is_a, own_attributes
+from ..interpreter.objects import class_attribute, class_name, is_a, own_attributes
 from ..pytorch import runtime, tensors
 from . import rebuild
 
@@ -22,6 +22,7 @@ _FUNCTION_FIELDS = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
     *("__defaults__", "__kwdefaults__", "__annotations__", "__dict__"),
 )
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _NEW: Any = vars(copyreg)["__newobj__"]
 
@@ -37,7 +38,7 @@ def of_python_object(value: Any, live_globals: dict[int, Any]) -> Reduction | No
         return rebuild.code, (rebuild.BYTECODE, marshal.dumps(value), source)
     if cls is types.CellType:
         return _cell(value)
-    if cls is _CACHED_FUNCTION and not _is_importable(value):
+    if cls is _CACHED_FUNCTION and not is_importable(value):
         return rebuild.cached, (value.__wrapped__, value.cache_parameters())
     if cls is functools.cached_property:  # it has a lock before Python 3.12
         return cls, (value.func,), {"attrname": value.attrname}
@@ -45,8 +46,13 @@ def of_python_object(value: Any, live_globals: dict[int, Any]) -> Reduction | No
         return rebuild.weak_reference, (value(),)
     if is_a(value, types.ModuleType) and (name := name_of_module(value)):
         return rebuild.imported, (name,)
-    if cls is io.TextIOWrapper:  # cloudpickle would make it a StringIO
-        raise pickle.PicklingError("it is a file, or has one")
+    if any(cls is each for each in _FILES):
+        if not value.closed:  # cloudpickle would make some a StringIO
+            raise pickle.PicklingError("it is an open file, or has one")
+        return rebuild.closed_file, (
+            getattr(value, "name", None),
+            "r" if cls is io.TextIOWrapper else "rb",
+        )
     if cls is getattr(sys.modules.get("numpy"), "memmap", None) and value.filename:
         raise pickle.PicklingError(f"it maps the file {value.filename}: open that again")
     return None
@@ -62,16 +68,17 @@ def _with_state(reduction: Reduction, state: object, setter: Any) -> Reduction:
     return (*reduction, state, None, None, setter)
 
 
-def _is_importable(function: Any) -> bool:
-    found = sys.modules.get(function.__module__) if function.__module__ != "__main__" else None
-    for name in function.__qualname__.split("."):
+def is_importable(value: Any) -> bool:
+    """Whether a new process will find this function or class under its name."""
+    found = sys.modules.get(value.__module__) if value.__module__ != "__main__" else None
+    for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    return found is function
+    return found is value
 
 
 def _function(function: types.FunctionType) -> Reduction | None:
     """cloudpickle would give it a frozen copy of its globals, and cells of its own."""
-    if _is_importable(function):
+    if is_importable(function):
         return None
     made = rebuild.function, (function.__code__, function.__globals__, function.__closure__)
     fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
@@ -95,8 +102,16 @@ def of_torch_object(value: Any) -> Reduction | None:
         return rebuild.typed_storage, (value._untyped_storage, value.dtype)
     if is_a(value, torch.optim.Optimizer):
         return _optimizer(value)
-    if descends_from(value, "torch", "DataLoader") and vars(value).get("_iterator"):
+    if is_a(value, torch.utils.data.DataLoader) and vars(value).get("_iterator"):
         return _NEW, (type(value),), vars(value) | {"_iterator": None}  # its workers start anew
+    if is_a(value, torch.utils.data.dataloader._BaseDataLoaderIter):
+        raise pickle.PicklingError("it is a DataLoader's iterator, or has one")
+    # These two refuse for plain pickle's sake. The second is in a model trained by accelerate.
+    is_parametrized = is_a(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(
+        value
+    )
+    if is_parametrized or class_name(type(value)) == "ConvertOutputsToFp32":
+        return _NEW, (type(value),), dict(vars(value))
     return None
 
 

@@ -205,4 +205,4 @@ def _write_data(storage: Any, parked: Any, member: IO[bytes], advance: Advance) 
 def _reason(error: Exception) -> str:
     if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
         return "it is nested too deeply to be pickled"
-    return first_line(error)[:200]
+    return first_line(error)[:200].rstrip(".!")

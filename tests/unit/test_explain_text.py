@@ -114,6 +114,7 @@ SMI = """
 |    1   N/A  N/A           41777      C   python                                 2048MiB |
 """
 OTHERS = {
+    "parked_tensor": "RuntimeError: This tensor is parked: its data is off the GPU until `%gpumem resume` brings it back.",
     "hip_oom": MESSAGE.replace("CUDA", "HIP"),
     "xpu_oom": older(2, 16, 13, 0.5, 14).replace("CUDA", "XPU"),
     "mps_oom": "MPS backend out of memory (MPS allocated: 3 GB). Tried to allocate 64.00 MB on private pool",

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 import typing
 
 import pytest
@@ -29,10 +30,22 @@ def keys(cls):
     return {field.name for field in dataclasses.fields(cls)}
 
 
+def without_new_flags(synopsis, recorded):
+    return re.sub(r" \[--[\w-]+\]", lambda flag: flag[0] if flag[0] in recorded else "", synopsis)
+
+
+def is_new_option(parameter, recorded):
+    is_optional = (
+        parameter.kind is parameter.KEYWORD_ONLY and parameter.default is not parameter.empty
+    )
+    return is_optional and not re.search(rf"\b{parameter.name}\b", recorded)
+
+
 def test_commands_and_flags(record):
     for program, synopses in record["commands"].items():
-        now = {line.split("  ")[0] for line in commands.overview(program).splitlines()}
-        assert set(synopses) <= now
+        now = [line.split("  ")[0] for line in commands.overview(program).splitlines()]
+        for synopsis in synopses:
+            assert any(without_new_flags(each, synopsis) == synopsis for each in now), synopsis
     assert all(read_options(" ".join(record["gpuwatch_flags"])))
 
 
@@ -40,6 +53,7 @@ def test_functions(record):
     assert set(record["names"]) <= set(jupyter_gpumem.__all__)
     for name, recorded in record["signatures"].items():
         parameters = inspect.signature(getattr(jupyter_gpumem, name)).parameters.values()
+        parameters = [each for each in parameters if not is_new_option(each, recorded)]
         assert (
             str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == recorded
         )
