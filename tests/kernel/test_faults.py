@@ -15,6 +15,8 @@ COMMANDS = (
     "doctor",
     "explain",
     "release --dry-run",
+    "release --keep --dry-run",
+    "resume",
 )
 TRUE_MIB = {
     "allocated": 100,

@@ -19,7 +19,11 @@ def test_leak(kernel, case):
     assert [word for word in case["holder"] if word not in text] == [], text
     if case.get("fix") == "":
         (part,) = answer["unexplained_parts"]
-        assert (part["bytes"], part["origin"], part["fix"]) == (held, origin, "%gpumem release")
+        assert (part["bytes"], part["origin"], part["fix"]) == (
+            held,
+            origin,
+            "%gpumem release --keep",
+        )
         return
 
     top = answer["holders"][0]

@@ -73,7 +73,7 @@ def test_workspaces_stay_while_a_thread_may_use_them(kernel):
     assert freed == 0 < kernel.json("clean")["allocated_freed"]
 
 
-@pytest.mark.parametrize(("size", "fix"), [(4, ""), (100, "%gpumem release")])
+@pytest.mark.parametrize(("size", "fix"), [(4, ""), (100, "%gpumem release --keep")])
 def test_release_is_offered_only_for_much_and_says_what_it_costs(kernel, size, fix):
     kernel.run(f"capsule = torch.utils.dlpack.to_dlpack(mib({size}))")
     (part,) = kernel.json("why")["unexplained_parts"]

@@ -91,8 +91,8 @@ class Kernel:
         self.prepare()
         return self.allocated() == 0
 
-    def send(self, code, subshell=None, silent=False, stop_on_error=True):
-        content = {"code": textwrap.dedent(code).strip("\n"), "silent": silent}
+    def send(self, code, subshell=None, silent=False, stop_on_error=True, **more):
+        content = {"code": textwrap.dedent(code).strip("\n"), "silent": silent, **more}
         message = self.client.session.msg(
             "execute_request", content | {"stop_on_error": stop_on_error}
         )

@@ -1,0 +1,284 @@
+"""`release --keep` and `restore`."""
+
+import json
+import os
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support.machine import MIB, TESTS, eventually, is_alive
+
+NOTEBOOK = """
+import collections, dataclasses, enum, random, sqlite3, xml.dom.minidom
+import numpy as np
+from os import environ
+sys.path.append("mine"); import settings; from settings import options
+options["changed"] = True
+SCALE = 2
+@dataclasses.dataclass
+class Config:
+    sizes: list = dataclasses.field(default_factory=list)
+class Mode(enum.Enum): FAST = 1
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)))
+    @functools.cached_property
+    def width(self): return 8
+    def scale(self): return SCALE
+def counter(n=0):
+    def add():
+        nonlocal n; n += 1
+    return add, lambda: n
+@functools.lru_cache(9)
+def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+@torch.no_grad()
+def fails(): return 1 / 0
+add, count = counter()
+config, mode, model, calls = Config([1]), Mode.FAST, Net().cuda(), []
+same = {"model": model, "sizes": config.sizes}
+model.register_forward_hook(lambda *_: calls.append("old"))
+model[0].bias.register_hook(lambda _: calls.append("gradient"))
+optimizer = torch.optim.AdamW(model.parameters(), lr=1)
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+def step():
+    loss = model(x).sum(); loss.backward(); optimizer.step(); scheduler.step()
+    return loss
+x = torch.randn(4, 8).cuda(); expected, as_bytes = x.cpu(), x.view(torch.uint8)
+loss = step()
+table = np.arange(12.0).reshape(3, 4); column, on_table = table[:, 1], torch.from_numpy(table)
+loader = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True); list(loader)
+with open("closed", "w") as closed: pass
+numbers, database, log = (n for n in [1]), sqlite3.connect(":memory:"), open("log", "w")
+locked = nn.Linear(3, 3).cuda(); locked.lock = threading.Lock()
+mixed = [model, numbers]
+def draw(): return [random.random(), np.random.rand(), torch.rand(1).item(), torch.cuda.initial_seed()]
+def seed(): random.seed(1), np.random.seed(2), torch.manual_seed(3)
+seed(); drawn = draw(); seed()
+"""
+CHECKS = [
+    "draw() == drawn",
+    "same['model'] is model and same['sizes'] is config.sizes and type(model) is Net",
+    "config == Config([1]) and mode is Mode.FAST and model.width == 8 and fib(20) == 6765",
+    "(globals().update(SCALE=3), model.scale())[1] == 3",
+    "(add(), count())[1] == 1",
+    "environ is os.environ and options['changed'] and bool(xml.dom.minidom) and bool(settings)",
+    "x.is_cuda and torch.equal(x.cpu(), expected) and as_bytes.data_ptr() == x.data_ptr()",
+    "optimizer.param_groups[0]['params'][0] is model[0].weight and model[0].weight.grad.is_cuda",
+    "loss.grad_fn is None and scheduler.optimizer is optimizer",
+    "(table.fill(7), column.sum() == 21 and on_table.sum().item() == 84)[1]",
+    "len(list(loader)) == 4 and closed.closed and closed.name == 'closed'",
+    "locked_state_dict['weight'].shape == (3, 3)",
+]
+KEEP = "__import__('jupyter_gpumem').api.prepare_release(False, True).kept"  # and go on living
+
+
+def release(kernel):
+    output = kernel.run("%gpumem release --keep --json", check=False)
+    eventually(lambda: not is_alive(kernel.pid))
+    return json.loads(output.stdout)
+
+
+def reasons(variables):
+    return {each["name"]: each["reason"] for each in variables}
+
+
+@pytest.fixture
+def folder(kernel):
+    """Where the shared kernel keeps its files."""
+    found = Path(kernel.value("os.environ['JUPYTER_GPUMEM_DIR']"))
+    shutil.rmtree(found, ignore_errors=True)
+    yield found
+    shutil.rmtree(found, ignore_errors=True)
+
+
+@pytest.mark.cuda
+def test_a_notebook_goes_on_in_a_new_kernel(machine):
+    (machine.folder / "mine").mkdir()
+    (machine.folder / "mine/settings.py").write_text("options = {}")
+    old = machine.kernel(JPY_SESSION_NAME="a b.ipynb")
+    old.run(NOTEBOOK)
+    forecast = old.run("%gpumem release --keep --dry-run").text
+    assert "not their autograd graphs: loss" in forecast and "Would lose `database`" in forecast
+    assert not (machine.folder / "kept").exists()
+    result = release(old)
+    lost = reasons(result["lost"])
+    assert lost.keys() == {"numbers", "database", "log", "locked", "mixed"}
+    assert "generator" in lost["mixed"] and "locked_state_dict" in lost["locked"]
+    assert os.stat(result["kept"]).st_mode & 0o777 == 0o600 and machine.on_cards() == {}
+
+    other = machine.kernel(torch=False, JPY_SESSION_NAME="other.ipynb")
+    assert "waiting" not in other.loaded.text
+    assert "No variables of this notebook" in other.run("%gpumem restore", check=False).stderr
+    new = machine.kernel(torch=False, JPY_SESSION_NAME="a b.ipynb")
+    assert result["kept"] in new.loaded.text and "%gpumem restore" in new.loaded.text
+    assert "model" in new.json("restore --dry-run")["restored"]
+    assert not new.value("'torch' in __import__('sys').modules or 'model' in dir()")
+    assert new.json("restore")["skipped"] == []
+    assert [check for check in CHECKS if not new.value(f"bool({check})")] == []
+    output = new.run("""
+        calls.clear(); model.register_forward_hook(lambda *_: calls.append("new")); step();
+    """)
+    assert output.stderr == "" and new.value("calls") == ["old", "new", "gradient"]
+    assert new.value("[scheduler.get_last_lr(), optimizer.state[model[0].bias]['step'].item()]") == [[0.25], 2]  # fmt: skip
+    assert "return 1 / 0" in new.run("fails()", check=False).error
+    assert "waiting" not in new.run("%reload_ext jupyter_gpumem").text
+
+
+@pytest.mark.simulated
+def test_a_dead_context_and_cards_that_are_full_or_missing(machine):
+    old = machine.kernel(SIMGPU_MIB="2048,2048")
+    old.run("safe, second = torch.ones(50 * 2**20).cuda(), mib(2, 1)\n%gpumem park")
+    old.run("gone, host = mib(2), torch.ones(9); both = [safe, host]")
+    old.run("os.environ['SIMGPU_STICKY_ERROR'] = '710'")
+    assert "%gpumem release --keep" in old.run("mib(200)", check=False).text
+    result = release(old)
+    assert "device-side assert" in reasons(result["lost"])["gone"] and len(result["lost"]) == 1
+
+    neighbour = machine.neighbour(100, SIMGPU_MIB=1024)
+    new = machine.kernel(SIMGPU_MIB=1024)
+    skipped = reasons(new.json("restore")["skipped"])
+    assert "GPU 1" in skipped["second"] and new.value("host.tolist()") == [1] * 9
+    assert "is missing" in skipped["safe"] and f"process {neighbour.pid}" in skipped["both"]
+    assert os.path.exists(result["kept"]) and new.value("torch.cuda.memory_reserved()") == 0
+    neighbour.kill()
+    eventually(lambda: new.json("restore")["restored"] == ["safe", "both"])
+    assert new.value("both[0] is safe and both[1] is host and safe[-9:].cpu().tolist()") == [1] * 9
+
+
+def test_no_variable_is_overwritten(kernel, folder):
+    kernel.run("model = nn.Linear(4, 4); optimizer = torch.optim.SGD(model.parameters()); n = 1")
+    kernel.value(KEEP)
+    kernel.run("model, n = 'new', 2; del optimizer, mib, rows, scaled")
+    output = kernel.run("%gpumem restore")
+    assert "Skipped `model` and `n`: a variable of that name exists" in output.text
+    assert "In optimizer, the tensors are those of the kept `model`" in output.text
+    assert kernel.value("[model, n, type(optimizer).__name__]") == ["new", 2, "SGD"]
+
+
+def test_a_variable_that_fails_to_load_costs_only_itself(kernel, folder):
+    kernel.run("""
+        class Brittle:
+            def __reduce__(self): return int, ("no number",)
+        shared = [mib(2)]; bad, good = [shared, Brittle()], [shared]
+    """)
+    kernel.value(KEEP)
+    kernel.run("del shared, bad, good")
+    result = kernel.json("restore")
+    assert "no number" in reasons(result["skipped"])["bad"]
+    assert kernel.value("good[0] is shared and 'bad' not in dir()")
+
+
+def test_offloaded_tensors_can_still_be_resumed(kernel, folder):
+    kernel.run("x = mib(2)\n%gpumem offload x")
+    kernel.value(KEEP)
+    kernel.run("del x\n%gpumem restore")
+    assert not kernel.value("x.is_cuda")
+    assert kernel.json("resume")["bytes"] == 2 * MIB and kernel.value("x.is_cuda")
+
+
+def test_a_full_disk_leaves_the_kernel_as_it_was(kernel, folder):
+    kernel.run("import resource; x = mib(30)")
+    kernel.run("resource.setrlimit(resource.RLIMIT_FSIZE, (20 * 2**20, -1))")
+    output = kernel.run("%gpumem release --keep", check=False)
+    kernel.run("resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))")
+    assert "File too large" in output.stderr and "goes on, unchanged" in output.stderr
+    assert kernel.allocated() == 30 * MIB and list(folder.iterdir()) == []
+
+
+def test_a_plain_release_says_what_follows(kernel):
+    text = kernel.run("%gpumem release --dry-run").text
+    assert "release --keep" in text and "has died" in text and "%load_ext jupyter_gpumem" in text
+
+
+def rewrite_index(path, **changes):
+    with zipfile.ZipFile(path) as file:
+        members = {name: file.read(name) for name in file.namelist()}
+    members["index.json"] = json.dumps(json.loads(members["index.json"]) | changes)
+    with zipfile.ZipFile(path, "w") as file:
+        for name, data in members.items():
+            file.writestr(name, data)
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda path: os.truncate(path, 900), "damaged or cut short"),
+        (lambda path: path.write_text("a note"), "no file of kept variables"),
+        (lambda path: rewrite_index(path, version=2), "version 2 of the format"),
+        (lambda path: rewrite_index(path, variables=3), "damaged"),
+        (lambda path: path.chmod(0o620), "others may write to it"),
+        (lambda path: path.parent.chmod(0o777), "anyone may write to its folder"),
+        (lambda path: os.chown(path, os.getuid() + 1, -1), "belongs to another user"),
+        (Path.unlink, "no file at"),
+    ],
+)
+def test_a_file_that_is_refused(kernel, folder, harm, message):
+    kernel.run("x = 1")
+    path = Path(kernel.value(KEEP))
+    kernel.run("del x")
+    try:
+        harm(path)
+    except PermissionError:
+        pytest.skip("only root can give a file away")
+    assert message in kernel.run(f"%gpumem restore '{path}'", check=False).stderr
+    assert not kernel.value("'x' in dir()")
+
+
+def test_damage_costs_only_the_variables_that_it_touches(kernel, folder):
+    kernel.run("x, text, fine = torch.full([99], 65, dtype=torch.uint8).cuda(), 'B' * 99, 3")
+    path = Path(kernel.value(KEEP))
+    path.write_bytes(path.read_bytes().replace(b"A" * 99, b"a" * 99).replace(b"B" * 99, b"b" * 99))
+    kernel.run("del x, text, fine")
+    result = kernel.json("restore")
+    skipped = reasons(result["skipped"])
+    assert result["restored"] == ["fine"] and "damaged" in skipped["x"]
+    assert "damaged" in skipped["text"]
+
+
+def test_code_from_another_python_is_not_run(kernel, folder):
+    kernel.run("def f(): pass\nx = mib(2); from importlib.util import MAGIC_NUMBER as magic")
+    kernel.run("rebuild = __import__('jupyter_gpumem').keeping.rebuild; rebuild.BYTECODE = b'old'")
+    path = kernel.value(KEEP)
+    kernel.run("rebuild.BYTECODE = magic; del f, x")
+    rewrite_index(path, python="3.9.1")
+    result = kernel.json("restore")
+    assert result["restored"] == ["x"] and "Python 3.9.1" in reasons(result["skipped"])["f"]
+
+
+@pytest.mark.cuda
+def test_in_a_script(machine):
+    (machine.folder / "job.py").write_text(
+        "import sys, torch, jupyter_gpumem\n"
+        "if sys.argv[1:]: jupyter_gpumem.restore(); print(x.cpu().tolist(), double(2))\n"
+        "else:\n"
+        "    x, double = torch.ones(3).cuda(), lambda n: 2 * n\n"
+        "    jupyter_gpumem.park(); jupyter_gpumem.release(keep=True)\n"
+    )
+    assert "jupyter_gpumem.restore()" in machine.run(sys.executable, "job.py").stderr
+    assert machine.run(sys.executable, "job.py", "again").stdout == "[1.0, 1.0, 1.0] 4\n"
+
+
+@pytest.mark.parametrize("sample", sorted(TESTS.glob("released/*.kept")), ids=lambda p: p.stem)
+def test_a_file_of_every_released_format_opens(kernel, tmp_path, sample):
+    """`released/README.md` has the cell that made each."""
+    path = Path(shutil.copy(sample, tmp_path))
+    path.chmod(0o600)
+    kernel.run("del mib, rows, scaled")
+    skipped = reasons(kernel.json(f"restore '{path}'")["skipped"])
+    with_code = {"Point", "point", "scaled_by", "halve"}
+    assert skipped.keys() == (set() if sys.version_info[:2] == (3, 11) else with_code)
+    checks = [
+        "x.is_cuda and x.cpu().tolist() == [[0, 1, 2], [3, 4, 5]] and row.data_ptr() == x[1].data_ptr()",
+        "model.weight.grad.cpu().tolist() == [[1, 1, 1]] * 3 and box['model'] is model",
+        "optimizer.param_groups[0]['params'][0] is model.weight and scheduler.optimizer is optimizer",
+        "hasattr(optimizer.step, '_wrapped_by_lr_sched') and reference() is model",
+        "tail.tolist() == [2, 3] and np.shares_memory(tail, array) and sep == os.sep",
+        "environ is os.environ and stdout is sys.stdout and closed.closed",
+        "quantised.dequantize().tolist() == [1, 2] and sparse.to_dense().tolist() == [0, 5]",
+        "torch.initial_seed() == 7",
+    ]
+    if not skipped:
+        checks.append("scaled_by(2)(point) == 60 and type(point) is Point and halve(4) == 2")
+    assert [check for check in checks if not kernel.value(f"bool({check})")] == []

@@ -1,0 +1,20 @@
+"""Random notebooks through both round trips, with interrupts at random points."""
+
+import pytest
+from support.machine import TESTS
+
+LOAD = f"""
+sys.path.append({str(TESTS)!r})
+from support import random_tensors
+sys.path.pop()
+%gpumem quiet all
+"""
+
+
+@pytest.mark.parametrize("check", ["check_parking", "check_keeping"])
+def test_every_value_and_every_sharing(kernel, check):
+    kernel.run(LOAD)
+    for seed in range(12):
+        kernel.run(f"random_tensors.{check}(globals(), {seed})")
+    kernel.run("%gpumem clean")
+    assert kernel.allocated() == 0 and kernel.json()["devices"][0]["parked"] == 0
