@@ -6,7 +6,7 @@ import warnings
 
 from support.machine import Machine
 
-from . import cells, leaks, outside, remedies, reports, training
+from . import cells, keeping, leaks, outside, remedies, reports, training
 
 BENCHMARKS = {
     "cells": cells.run,
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "why": reports.run,
     "warnings": reports.warnings,
     "detach": reports.detach,
+    "keeping": keeping.run,
     "outside": outside.run,
     "leaks": leaks.run,
     "remedies": remedies.run,

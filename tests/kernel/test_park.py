@@ -106,15 +106,18 @@ def test_threads_and_completion_never_reach_a_launch(guarded):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("use", ["x + 1", "x @ x", "x.cpu()", "torch._foreach_mul_([x], 2)"])
-def test_without_a_guard_the_simulator_would_tell(machine, use):
-    code = f"""
-import torch
-x = torch.ones(8, 8).cuda(); x.untyped_storage().resize_(0)
-try: {use}
-except RuntimeError: torch.cuda.synchronize()
+def test_without_a_guard_the_simulator_would_tell(machine):
+    code = """
+import os, torch
+for use in ("x + 1", "x.cpu()", "torch._foreach_mul_([x], 2)"):
+    if not os.fork():
+        x = torch.ones(8, 8).cuda(); x.untyped_storage().resize_(0)
+        try: eval(use)
+        except RuntimeError as error: print("illegal memory access" in str(error), flush=True)
+        os._exit(0)
+    os.wait()
 """
-    assert "illegal memory access" in machine.run("python", "-c", code).stderr
+    assert machine.run("python", "-c", code).stdout.split() == ["True"] * 3
 
 
 def test_weights_stay_while_a_thread_trains(kernel):

@@ -7,6 +7,7 @@ LOAD = f"""
 sys.path.append({str(TESTS)!r})
 from support import random_tensors
 sys.path.pop()
+torch.optim.Adam([torch.ones(1)]); gc.collect(); gc.freeze()  # it imports much
 %gpumem quiet all
 """
 

@@ -1,6 +1,7 @@
 """Random tensors, views, modules and graphs, and all that must stay true of them. Runs in a kernel."""
 
 import contextlib
+import gc
 import random
 import signal
 import sys
@@ -40,7 +41,8 @@ def model(rng):
     return [made, optimizer, made(fresh(rng, shape=(3, 6)).requires_grad_())]
 
 
-def build(seed):
+def build(namespace, seed):
+    """Returns the names of the new variables."""
     rng, found = random.Random(seed), []
     torch.manual_seed(seed)
     for _ in range(rng.randint(6, 14)):
@@ -62,13 +64,15 @@ def build(seed):
         else:
             with torch.inference_mode():
                 found.append([fresh(rng)])
-    return {f"v{number}": value for number, value in enumerate(found)}
+    names = [f"v{number}" for number in range(len(found))]
+    namespace.update(zip(names, found, strict=True))
+    return names
 
 
-def facts(variables, with_graphs):
+def facts(namespace, names, with_graphs):
     """Objects and storages are numbered as they are met, which shows every sharing."""
     objects, storages, found = {}, {}, []
-    pending = [variables[name] for name in sorted(variables)]
+    pending = [namespace[name] for name in names]
     while pending:
         value = pending.pop()
         is_new = id(value) not in objects
@@ -115,6 +119,7 @@ def counting_calls(interrupt_at=None):
             if len(calls) == interrupt_at:
                 signal.raise_signal(signal.SIGINT)
 
+    gc.collect()  # garbage would widen the search, which is slow under a profiler
     sys.setprofile(count)
     try:
         yield calls
@@ -123,13 +128,8 @@ def counting_calls(interrupt_at=None):
 
 
 def interrupted(action, rng, calls):
-    """True if the action was carried out all the same."""
-    try:
-        with counting_calls(rng.randint(1, calls)):
-            action()
-    except KeyboardInterrupt as error:
-        return "too far to stop" in str(error)
-    return True
+    with contextlib.suppress(KeyboardInterrupt), counting_calls(rng.randint(1, calls)):
+        action()
 
 
 def calls_of(action):
@@ -139,31 +139,29 @@ def calls_of(action):
 
 
 def check_parking(namespace, seed):
-    rng, variables = random.Random(seed), build(seed)
-    namespace.update(variables)
-    before = facts(variables, with_graphs=True)
+    rng, names = random.Random(seed), build(namespace, seed)
+    before = facts(namespace, names, with_graphs=True)
     to_park, to_resume = calls_of(api.park), calls_of(api.resume)
-    assert facts(variables, with_graphs=True) == before
+    assert facts(namespace, names, with_graphs=True) == before
     for _ in range(4):
         interrupted(api.park, rng, to_park)
         parked = api.account().devices[0].parked
         # All or nothing. Without the guard, sparse tensors stay.
         assert not parked or api.park(dry_run=True).bytes == 0
         if not parked:
-            assert facts(variables, with_graphs=True) == before
+            assert facts(namespace, names, with_graphs=True) == before
             parked = api.park().bytes
         interrupted(api.resume, rng, to_resume)
         assert api.account().devices[0].parked in (0, parked)
         api.resume()
-        assert facts(variables, with_graphs=True) == before
-    for name in variables:
+        assert facts(namespace, names, with_graphs=True) == before
+    for name in names:
         del namespace[name]
 
 
 def check_keeping(namespace, seed):
-    rng, variables = random.Random(seed), build(seed)
-    names, before = list(variables), facts(variables, with_graphs=False)
-    namespace.update(variables)
+    rng, names = random.Random(seed), build(namespace, seed)
+    before = facts(namespace, names, with_graphs=False)
 
     def keep():
         return api.prepare_release(dry_run=False, keep=True)
@@ -175,11 +173,10 @@ def check_keeping(namespace, seed):
     to_keep = calls_of(keep)
     for _ in range(3):
         interrupted(keep, rng, to_keep)
-    assert facts(variables, with_graphs=False) == before
+    assert facts(namespace, names, with_graphs=False) == before
     if seed % 2:
         api.park()
     assert not keep().lost
-    del variables
     forget()
     to_restore = calls_of(api.restore)
     for _ in range(3):
@@ -187,5 +184,5 @@ def check_keeping(namespace, seed):
         interrupted(api.restore, rng, to_restore)
         assert sum(name in namespace for name in names) in (0, len(names))
         api.restore()
-        assert facts({name: namespace[name] for name in names}, with_graphs=False) == before
+        assert facts(namespace, names, with_graphs=False) == before
     forget()

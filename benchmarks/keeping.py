@@ -1,0 +1,67 @@
+"""`park`, `resume` and `--keep`, each beside the plainest code that moves the same bytes."""
+
+from statistics import median
+
+from support.kernel import Kernel
+from support.machine import MIB, Machine
+
+from .tools import Rows, inside_ms, verdict
+
+SHAPES = {
+    "4 of 256 MiB": (4, 256 * MIB),
+    "256 of 4 MiB": (256, 4 * MIB),
+    "10,000 of 4 KiB": (10_000, 4096),
+}
+FILL = """
+import jupyter_gpumem, psutil
+jupyter_gpumem.quiet("all")
+tensors = [torch.ones({1}, dtype=torch.uint8).cuda() for _ in range({0})]
+"""
+# Like `park`, the plain copy gives the card its memory back, and so gets new memory to return to.
+PLAIN_OUT = "tensors = [each.cpu() for each in tensors]; torch.cuda.empty_cache()"
+PLAIN_BACK = "tensors = [each.cuda() for each in tensors]"
+SAVE = "torch.save(tensors, 'saved.pt')"
+SYNC = "with open('saved.pt', 'rb') as file: os.fsync(file.fileno())\ndel file"
+KEEP = "path = jupyter_gpumem.api.prepare_release(dry_run=False, keep=True).kept"
+# Linux keeps the peak of a process's RAM, and a write to this file resets it.
+RESET_PEAK = """
+print(5, file=open("/proc/self/clear_refs", "w"), flush=True)
+before = psutil.Process().memory_info().rss
+"""
+PEAK = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 1024 - before"
+ROUNDS = 5
+
+
+def run(machine: Machine) -> Rows:
+    yield ["Storages", "Measure", "Result", "Against", "Target"]
+    for label, (count, size) in SHAPES.items():
+        kernel = machine.kernel()
+        kernel.run(FILL.format(count, size))
+        rounds = [_round(kernel) for _ in range(ROUNDS)]
+        for command, against in rounds[0]:
+            times = [each[command, against] for each in rounds]
+            ms, ratio = median(ours for ours, _ in times), median(a / b for a, b in times)
+            result = [f"{ms:.0f} ms", f"{ratio:.2f}× {against}", verdict(ratio, 1.5, "×")]
+            yield [label, f"`{command}`", *result]
+        kernel.run(f"{RESET_PEAK}\n{KEEP}")
+        extra = kernel.value(PEAK)
+        result = [f"{extra / MIB:.0f} MiB", f"{extra / size:.2f}× the largest storage"]
+        yield [label, "`--keep`'s extra RAM", *result, verdict(extra / size, 1, "×")]
+        machine.close()
+
+
+def _round(kernel: Kernel) -> dict[tuple[str, str], tuple[float, float]]:
+    """Each of our times, with the one that it is held against."""
+    search = inside_ms(kernel, "jupyter_gpumem.why()")
+    out, back = inside_ms(kernel, PLAIN_OUT), inside_ms(kernel, PLAIN_BACK)
+    park = inside_ms(kernel, "jupyter_gpumem.park()")
+    resume = inside_ms(kernel, "jupyter_gpumem.resume()")
+    save, sync = inside_ms(kernel, SAVE), inside_ms(kernel, SYNC)
+    keep = inside_ms(kernel, KEEP)
+    kernel.run("os.remove(path); os.remove('saved.pt'); os.sync()")
+    return {
+        ("park", "a plain copy and a search"): (park, out + search),
+        ("resume", "a plain copy and a search"): (resume, back + search),
+        ("--keep", "`torch.save`"): (keep, save),
+        ("--keep", "`torch.save` and `fsync`"): (keep, save + sync),
+    }
