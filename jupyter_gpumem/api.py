@@ -176,8 +176,8 @@ def prepare_release(dry_run: bool, keep: bool) -> Release:
 def restore(path: str | os.PathLike[str] | None = None, *, dry_run: bool = False) -> Restored:
     """Read back the variables that a release has kept: this notebook's newest, or this file's."""
     frontend = current_session().frontend
-    identity = frontend.identity()
-    return restoring.restore(path, frontend.roots, identity, dry_run, frontend.show_progress)
+    roots, identity, wording = frontend.roots, frontend.identity(), frontend.wording
+    return restoring.restore(path, roots, identity, wording, dry_run, frontend.show_progress)
 
 
 def processes() -> Residents:

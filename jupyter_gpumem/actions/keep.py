@@ -21,15 +21,19 @@ from ..keeping.files import Identity
 from ..keeping.imports import Imports
 from ..keeping.pickler import Surroundings
 from ..keeping.writer import Writer
-from ..pytorch import allocator, runtime, transfers
+from ..pytorch import allocator, guards, runtime, transfers
 from ..results.actions import Release, Skipped
 from ..system import folders
 from ..system.mask import MASK
-from ..units import MIB, size
+from ..units import MIB, listed, size
 from .progress import Meter
 
 _UNCHANGED = "The kernel goes on, unchanged."
 _SLOW_TO_SYNC = 128 * MIB
+
+
+class _NeedsResuming(GpumemError):
+    """A variable reads its tensors as it is pickled."""
 
 
 def keep(
@@ -49,13 +53,17 @@ def keep(
         meter = Meter("Looking through the variables", None, progress)
         for name, value in variables.items():
             writer.try_variable(name, value, meter.advance)
+        if not why_unreadable:
+            _refuse_to_lose_what_is_parked(writer.lost)
         _salvage_weights(writer, variables, meter)
-        _check_room(path.parent, writer.bytes)
+        _check_room(path.parent, writer.least_bytes)
         if not release.dry_run:
             _write(path, writer, found, Meter("Keeping", writer.bytes, progress))
-            files.remove_superseded(identity, has_all_tensors=not why_unreadable)
+            files.remove_superseded(path, identity, has_all_tensors=not why_unreadable)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"release has stopped. {_UNCHANGED}") from None
+    except _NeedsResuming:
+        raise
     except (OSError, RuntimeError, MemoryError, GpumemError) as error:
         raise GpumemError(
             f"Could not keep the variables in {path.parent}: {first_line(error).rstrip('.')}. "
@@ -80,6 +88,12 @@ def _why_the_cards_are_unreadable() -> str | None:
     return None
 
 
+def _refuse_to_lose_what_is_parked(lost: dict[str, str]) -> None:
+    if names := [f"`{name}`" for name, reason in lost.items() if guards.PARKED in reason]:
+        advice = f"Resume or delete that first. {_UNCHANGED}"
+        raise _NeedsResuming(f"{listed(names)} cannot be kept while parked. {advice}")
+
+
 def _salvage_weights(writer: Writer, variables: dict[str, Any], meter: Meter) -> None:
     """One hook or attribute that cannot be pickled must not cost a model's training."""
     torch = runtime.loaded()
@@ -94,7 +108,7 @@ def _salvage_weights(writer: Writer, variables: dict[str, Any], meter: Meter) ->
 
 def _check_room(folder: Path, needed: int) -> None:
     if needed > (free := folders.free_space(folder)):
-        raise GpumemError(f"they need {size(needed)}, and the disk has {size(free)} free")
+        raise GpumemError(f"they need at least {size(needed)}, and the disk has {size(free)} free")
 
 
 def _write(path: Path, writer: Writer, found: Imports, meter: Meter) -> None:

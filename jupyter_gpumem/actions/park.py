@@ -148,12 +148,12 @@ class Parker:
 
     def _refuse_if_in_use(self, plan: _Plan, before: list[Counters]) -> None:
         """A step that finds its weights gone half way leaves them half updated."""
-        if plan.threads and self._woken:
+        if plan.threads and self._by == "idle":
             raise GpumemError(f"{listed(plan.threads)} may use the GPU.")
         if plan.threads:
             time.sleep(_TO_SEE_A_THREAD)
         now, then = allocator.total(allocator.counters()), allocator.total(before)
-        if now.allocations != then.allocations and (plan.has_weights or self._woken):
+        if now.allocations != then.allocations and (plan.has_weights or self._by == "idle"):
             raise GpumemError(
                 "Another thread is at work on the GPU, and may be using these weights. Stop it "
                 "first. Nothing was changed."
@@ -176,10 +176,8 @@ class Parker:
 
     def _empty_the_storages(self, plan: _Plan, meter: Meter) -> None:
         """The guards go on first, so that no thread's write can come after the copy."""
-        message = (
-            "This tensor is parked: its data is off the GPU until "
-            f"{self._wording.mention('resume')} brings it back."
-        )
+        resume = self._wording.mention("resume")
+        message = f"{guards.PARKED}: its data is off the GPU until {resume} brings it back."
         taken: list[tuple[_Block, Any]] = []
         try:
             for block in plan.blocks:
@@ -195,10 +193,13 @@ class Parker:
         for block, copy in zip(plan.blocks, copies, strict=True):
             block.entry.copy = copy
             moved.add(block.storage, block.entry)
+        if plan.has_weights:
+            guards.stop_optimizers(message)
 
     def _finish(self, plan: _Plan, before: list[Counters]) -> Parked:
-        for entry in moved.parked().values() if not self._woken else ():
-            entry.by = "park"  # what an idle kernel had parked no longer returns by itself
+        if self._by == "park":  # what an idle kernel had parked no longer returns by itself
+            for entry in moved.parked().values():
+                entry.by = "park"
         if plan.clears_autocast:
             caches.clear_autocast()
         if plan.clears_workspaces and not caches.another_thread_may_compute():

@@ -50,7 +50,8 @@ class Resumer:
         try:
             return self.resume_among(entries, names, dry_run)
         except NoRoom:
-            if names or len(moved.parked()) in (0, len(entries)):
+            has_both_kinds = 0 < len(moved.parked()) < len(entries)
+            if names or not has_both_kinds:
                 raise
         # What was offloaded may have been so because it does not fit beside the rest.
         return self.resume_among(moved.parked(), (), dry_run)
@@ -95,8 +96,11 @@ class Resumer:
                 if any(obstacles.may_be_exported(snapshot, node) for node in nodes):
                     exported += entry.bytes
                 elif nodes:
-                    returns.append(_Return(entry.storage(), entry, [*map(snapshot.object, nodes)]))
-        return returns, [Left("offloaded tensors", exported, obstacles.EXPORTED)] * bool(exported)
+                    storage: Any = entry.storage()
+                    entry.bytes = storage.nbytes()  # it may have been resized
+                    returns.append(_Return(storage, entry, [*map(snapshot.object, nodes)]))
+        left = [Left("offloaded tensors", exported, obstacles.EXPORTED)] if exported else []
+        return returns, left
 
     def _bring_back(self, returns: list[_Return], interrupted: threading.Event) -> None:
         total = sum(each.entry.bytes for each in returns)
@@ -110,6 +114,8 @@ class Resumer:
                 cause = first_line(error)
                 raise GpumemError(f"Copying to the card failed: {cause} {_UNCHANGED}") from None
         self._origins.restore(cells)
+        if not moved.parked():
+            guards.allow_optimizers()
 
     def _commit(
         self, returns: list[_Return], new: list[Any], gradients: list[tuple[Any, Any]]

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..interpreter import frames
 from ..interpreter.frame_locals import local_variables
+from ..interpreter.objects import class_attribute
 from .snapshot import HeapSnapshot
 
 
@@ -14,9 +15,10 @@ def blocks_in_reach(snapshot: HeapSnapshot, stack: Iterable[FrameType]) -> set[i
     """Through the frames' locals, and the globals that they or the user's functions mention."""
     nodes: set[int] = set()
     for frame in stack:
-        nodes.update(map(id, local_variables(frame).values()))
+        local_values = list(local_variables(frame).values())
+        nodes.update(map(id, local_values))
         if frames.is_users(frame):
-            nodes.update(map(id, _mentioned(frame.f_code, frame.f_globals)))
+            nodes.update(map(id, _mentioned(frame.f_code, frame.f_globals, local_values)))
     return snapshot.graph.blocks_under(nodes & snapshot.graph.parents.keys())
 
 
@@ -31,11 +33,14 @@ def threads_in_reach(snapshot: HeapSnapshot) -> list[str]:
     return found
 
 
-def _mentioned(code: CodeType, namespace: dict[str, Any]) -> Iterator[object]:
-    codes = [code]
+def _mentioned(code: CodeType, namespace: dict[str, Any], at_hand: list[Any]) -> Iterator[object]:
+    """A name may also be that of a method, of one of the objects at hand."""
+    codes, classes = [code], {id(type(each)): type(each) for each in at_hand}
     for each in codes:  # the list grows during the loop
         values = [namespace[name] for name in each.co_names if name in namespace]
         yield from values
+        classes |= {id(type(value)): type(value) for value in values}
+        values += [class_attribute(cls, n) for cls in classes.values() for n in each.co_names]
         inner = [constant for constant in each.co_consts if type(constant) is CodeType]
         inner += [
             v.__code__ for v in values if type(v) is FunctionType and v.__globals__ is namespace

@@ -15,6 +15,9 @@ _IN_A_POOL = "it is in a private pool, to which it could not return"
 _SHARED = "another library or process uses it by its address"
 _NEEDS_THE_GUARD = "this PyTorch can move only plain, dense tensors that Python can see"
 _UNREACHABLE = "only C or C++ code has it, such as an extension or an autograd node"
+_USED_FROM_CPP = (
+    "C++ code shares it: an export by its address, or the graph of an in-place change to a view"
+)
 _NO_OBJECT = "no Python object"
 _TAKE_ADDRESSES = ("cupy", "numba.cuda", "warp", "pycuda")
 
@@ -29,7 +32,7 @@ class Staying(NamedTuple):
 def reasons_to_stay(snapshot: HeapSnapshot) -> dict[int, str]:
     """By block, for those that a Python object uses."""
     reasons = {} if guards.are_available() else dict.fromkeys(_unusual(snapshot), _NEEDS_THE_GUARD)
-    reasons |= dict.fromkeys(_used_from_cpp(snapshot), obstacles.EXPORTED)
+    reasons |= dict.fromkeys(_used_from_cpp(snapshot), _USED_FROM_CPP)
     reasons |= dict.fromkeys(_shared(snapshot), _SHARED)
     for segment in snapshot.blocks.segments:
         if segment.pool:

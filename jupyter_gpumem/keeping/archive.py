@@ -20,6 +20,7 @@ class Storage(msgspec.Struct, frozen=True):
     bytes: int
     card: int | None = None  # None for the host
     offloaded_from: int | None = None
+    was_parked: bool = False
 
 
 class Variable(msgspec.Struct, frozen=True):
@@ -28,7 +29,8 @@ class Variable(msgspec.Struct, frozen=True):
     name: str
     part: int
     item: int
-    storages: tuple[int, ...] = ()  # all that it leads to
+    parts: tuple[int, ...] = ()  # all that it leads to
+    storages: tuple[int, ...] = ()
     imported: tuple[str, ...] = ()  # if it is that: a module's name, and a name in the module
 
 

@@ -17,16 +17,14 @@ from .reducers import Reduction
 def views_among(values: Collection[Any]) -> dict[int, Reduction]:
     """By each array's id."""
     array_type = getattr(sys.modules.get("numpy"), "ndarray", None)
-    arrays = {
-        id(v): v for v in values if type(v) is array_type and v.size and not v.dtype.hasobject
-    }
+    arrays = {id(each): each for each in values if type(each) is array_type and _is_raw(each)}
     roots = {key: _root(each) for key, each in arrays.items()}
     sharers = Counter(map(id, roots.values()))
     storages = _host_storages(values) if arrays else []
     found = {}
     for key, each in arrays.items():
         root, owner, start = roots[key], None, 0
-        if not (root.flags.c_contiguous or root.flags.f_contiguous):
+        if not (root.flags.forc and _is_raw(root)):
             continue
         if root is not each and sharers[id(root)] > 1:
             owner, start = root, _address(root)
@@ -37,6 +35,11 @@ def views_among(values: Collection[Any]) -> dict[int, Reduction]:
             layout = _address(each) - start, each.shape, each.strides, each.dtype
             found[key] = rebuild.array, (owner, *layout, each.flags.writeable)
     return found
+
+
+def _is_raw(array: Any) -> bool:
+    """Whether pickle leaves its bytes as they are."""
+    return bool(array.size and array.dtype.isnative and not array.dtype.hasobject)
 
 
 def _root(array: Any) -> Any:

@@ -153,13 +153,13 @@ def remove_expired() -> None:
             _remove(path)
 
 
-def remove_superseded(identity: Identity, has_all_tensors: bool) -> None:
+def remove_superseded(newest: Path, identity: Identity, has_all_tensors: bool) -> None:
     """The largest of the older files stay, so that small ones cannot push them out."""
-    place, kernel = identity.keys
-    # Kernels with no notebook share a folder, and one's files do not supersede another's.
-    ours = [f for f in of(identity) if identity.notebook or (f.place, f.kernel) == (place, kernel)]
-    spent = [each for each in ours[1:] if has_all_tensors and _was_wholly_restored(each)]
-    others = sorted((each for each in ours[1:] if each not in spent), key=lambda f: -f.bytes)
+    older = [each for each in of(identity) if each.path != newest]
+    if not identity.notebook:  # such kernels share a folder, and supersede only their own files
+        older = [each for each in older if (each.place, each.kernel) == identity.keys]
+    spent = [each for each in older if has_all_tensors and _was_wholly_restored(each)]
+    others = sorted((each for each in older if each not in spent), key=lambda each: -each.bytes)
     for each in (*spent, *others[_OLDER_FILES_KEPT:]):
         _remove(each.path, each.mark)
 

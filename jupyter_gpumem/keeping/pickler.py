@@ -1,5 +1,7 @@
 """A pickler that leaves storages, namespaces and shared objects out, as persistent ids."""
 
+import enum
+import functools
 import pickle
 import sys
 from collections.abc import Callable
@@ -9,9 +11,10 @@ from typing import Any
 import cloudpickle
 
 from ..heap.roots import RootProvider
-from ..interpreter.objects import is_a, own_attributes
+from ..interpreter import frames
+from ..interpreter.objects import is_a, module_name, own_attributes
 from ..pytorch import runtime
-from . import archive, arrays, rebuild, reducers
+from . import archive, arrays, rebuild, reducers, torch_reducers
 from .imports import Imports
 
 PersistentId = tuple[Any, ...]
@@ -37,6 +40,22 @@ class Surroundings:
             if has_identity(variables[name]):
                 self.ids.setdefault(id(variables[name]), ("import", *origin))
         self.array_views = arrays.views_among(variables.values())
+        self.variables = {id(value) for value in variables.values()}
+
+    @functools.cached_property
+    def sentinels(self) -> dict[int, tuple[str, str]]:
+        """Where each is in a library. It would not know a copy for its own."""
+        found: dict[int, tuple[str, str]] = {}
+        for module, contents in list(sys.modules.items()):
+            attributes = own_attributes(contents)
+            if frames.is_library_file(str(attributes.get("__file__"))):
+                items = list(attributes.items())
+                found |= {id(each): (module, name) for name, each in items if _is_sentinel(each)}
+        return found
+
+
+def _is_sentinel(value: object) -> bool:
+    return type(value) is object or module_name(type(value)) == "dataclasses"
 
 
 def has_identity(value: object) -> bool:
@@ -73,9 +92,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._on_object(value)
 
     def reducer_override(self, value: Any) -> Any:
-        found = self._surroundings.array_views.get(id(value))
-        found = found or reducers.of_python_object(value, self._surroundings.ids)
-        if self._torch and not found:
-            found = reducers.of_torch_object(value)
-            self.drops_a_graph |= is_a(value, self._torch.Tensor) and reducers.has_graph(value)
-        return found or super().reducer_override(value)
+        if found := self._our_reduction(value):
+            return found
+        found = super().reducer_override(value)
+        if is_a(value, enum.EnumMeta) and found is not NotImplemented:
+            return reducers.with_members(value, found)
+        return found
+
+    def _our_reduction(self, value: Any) -> reducers.Reduction | None:
+        known = self._surroundings
+        if _is_sentinel(value) and id(value) in known.sentinels:
+            return rebuild.imported, known.sentinels[id(value)]
+        if self._torch and is_a(value, self._torch.Tensor):
+            self.drops_a_graph |= torch_reducers.has_graph(value)
+        return (
+            known.array_views.get(id(value))
+            or reducers.of_python_object(value, known.ids)
+            or (torch_reducers.of_torch_object(value) if self._torch else None)
+            or reducers.with_its_dict(value, known.variables)
+        )

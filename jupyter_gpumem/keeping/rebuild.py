@@ -68,6 +68,25 @@ def set_attributes(value: object, attributes: dict[str, Any]) -> None:
 
 
 @_in_the_format
+def set_dict(value: object, attributes: dict[str, Any]) -> None:
+    object.__setattr__(value, "__dict__", attributes)
+
+
+@_in_the_format
+def set_enum_state(cls: Any, state: tuple[Any, Any, dict[str, dict[str, Any]]]) -> None:
+    set_class_state, class_state, members = state
+    set_class_state(cls, class_state)
+    for name, attributes in members.items():
+        vars(cls[name]).update(attributes)
+
+
+@_in_the_format
+def set_pandas_state(frame: Any, state: dict[str, Any]) -> None:
+    frame.__setstate__(state)
+    frame._mgr = frame._mgr.copy(deep=True)
+
+
+@_in_the_format
 def cached(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(wrapped)
 

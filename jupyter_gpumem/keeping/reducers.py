@@ -1,6 +1,7 @@
 """How to pickle what `pickle` and cloudpickle would refuse, or would change in silence."""
 
 import copyreg
+import enum
 import functools
 import io
 import linecache
@@ -9,11 +10,11 @@ import pickle
 import sys
 import types
 import weakref
+from collections.abc import Container
 from typing import Any
 
-from ..interpreter.objects import class_attribute, class_name, is_a, own_attributes
-from ..pytorch import runtime, tensors
-from . import rebuild
+from ..interpreter.objects import MISSING, class_attribute, descends_from, is_a, own_attributes
+from . import archive, rebuild
 
 Reduction = tuple[Any, ...]
 
@@ -23,8 +24,12 @@ _FUNCTION_FIELDS = (
     *("__defaults__", "__kwdefaults__", "__annotations__", "__dict__"),
 )
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_NEW: Any = vars(copyreg)["__newobj__"]
+_PICKLED_BY_NAME = (type, types.ModuleType, types.FunctionType)
+_DEFAULT_PICKLING = {
+    name: vars(object).get(name, MISSING)
+    for name in ("__reduce_ex__", "__reduce__", "__getstate__")
+}
+NEW: Any = vars(copyreg)["__newobj__"]
 
 
 def of_python_object(value: Any, live_globals: dict[int, Any]) -> Reduction | None:
@@ -55,7 +60,54 @@ def of_python_object(value: Any, live_globals: dict[int, Any]) -> Reduction | No
         )
     if cls is getattr(sys.modules.get("numpy"), "memmap", None) and value.filename:
         raise pickle.PicklingError(f"it maps the file {value.filename}: open that again")
+    if is_a(value, BaseException) and _has_its_own_arguments(cls):
+        return NEW, (cls, *value.args), vars(value)
+    if "pandas" in sys.modules and _shares_columns(value):
+        return with_state((NEW, (cls,)), value.__getstate__(), rebuild.set_pandas_state)
     return None
+
+
+def _has_its_own_arguments(cls: type) -> bool:
+    """Pickle would call this exception's `__init__` with the message, whatever that takes."""
+    is_default = class_attribute(cls, "__reduce__") is vars(BaseException)["__reduce__"]
+    return is_default and type(class_attribute(cls, "__init__")) is types.FunctionType
+
+
+def _shares_columns(value: Any) -> bool:
+    """pandas copies such a column at the first write, but pickle drops its record of them."""
+    if not hasattr(type(value), "_typ") or not descends_from(value, "pandas", "NDFrame"):
+        return False
+    records = [getattr(block, "refs", None) for block in getattr(value._mgr, "blocks", ())]
+    return any(each.has_reference() for each in records if each is not None)
+
+
+def with_its_dict(value: Any, variables: Container[int]) -> Reduction | None:
+    """Pickle fills a new `__dict__`, so an alias of the old one would be cut off. And it first asks
+    the empty object for `__setstate__`, which sends a wrapper's `__getattr__` into a loop."""
+    cls = type(value)
+    if not cls.__dictoffset__ or hasattr(cls, "__setstate__") or is_a(value, *_PICKLED_BY_NAME):
+        return None
+    attributes = object.__getattribute__(value, "__dict__")
+    delegates = type(class_attribute(cls, "__getattr__")) is types.FunctionType
+    if not (delegates or attributes is value or id(attributes) in variables):
+        return None
+    is_default = all(class_attribute(cls, name) is own for name, own in _DEFAULT_PICKLING.items())
+    if not is_default or cls in copyreg.dispatch_table:
+        return None
+    make, arguments, state, *items = value.__reduce_ex__(archive.PROTOCOL)
+    if is_a(state, tuple):  # it has slots too
+        return None
+    return make, arguments, attributes, *items, rebuild.set_dict
+
+
+def with_members(cls: type[enum.Enum], reduction: Reduction) -> Reduction:
+    """cloudpickle gives an enum's members only their names and values."""
+    *made, state, _, _, setter = reduction
+    own = {
+        name: {key: each for key, each in vars(member).items() if not key.endswith("_")}
+        for name, member in cls.__members__.items()
+    }
+    return with_state(tuple(made), (setter, state, own), rebuild.set_enum_state)
 
 
 def name_of_module(module: object) -> str | None:
@@ -63,7 +115,7 @@ def name_of_module(module: object) -> str | None:
     return name if type(name) is str and sys.modules.get(name) is module else None
 
 
-def _with_state(reduction: Reduction, state: object, setter: Any) -> Reduction:
+def with_state(reduction: Reduction, state: object, setter: Any) -> Reduction:
     """The state is pickled after the object itself, so it may refer to that."""
     return (*reduction, state, None, None, setter)
 
@@ -82,7 +134,7 @@ def _function(function: types.FunctionType) -> Reduction | None:
         return None
     made = rebuild.function, (function.__code__, function.__globals__, function.__closure__)
     fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
-    return _with_state(made, fields, rebuild.set_attributes)
+    return with_state(made, fields, rebuild.set_attributes)
 
 
 def _cell(cell: types.CellType) -> Reduction:
@@ -90,79 +142,4 @@ def _cell(cell: types.CellType) -> Reduction:
         contents = {"cell_contents": cell.cell_contents}
     except ValueError:
         contents = {}
-    return _with_state((rebuild.cell, ()), contents, rebuild.set_attributes)
-
-
-def of_torch_object(value: Any) -> Reduction | None:
-    torch = runtime.loaded()
-    if is_a(value, torch.Tensor):
-        with tensors.undisturbed():
-            return _tensor(value) if _is_plain(value) else None
-    if is_a(value, torch.storage.TypedStorage):
-        return rebuild.typed_storage, (value._untyped_storage, value.dtype)
-    if is_a(value, torch.optim.Optimizer):
-        return _optimizer(value)
-    if is_a(value, torch.utils.data.DataLoader) and vars(value).get("_iterator"):
-        return _NEW, (type(value),), vars(value) | {"_iterator": None}  # its workers start anew
-    if is_a(value, torch.utils.data.dataloader._BaseDataLoaderIter):
-        raise pickle.PicklingError("it is a DataLoader's iterator, or has one")
-    # These two refuse for plain pickle's sake. The second is in a model trained by accelerate.
-    is_parametrized = is_a(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(
-        value
-    )
-    if is_parametrized or class_name(type(value)) == "ConvertOutputsToFp32":
-        return _NEW, (type(value),), dict(vars(value))
-    return None
-
-
-def _is_plain(tensor: Any) -> bool:
-    """The others pickle themselves, in terms of plain tensors and storages."""
-    torch, cls = runtime.loaded(), type(tensor)
-    reducers = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
-    return (
-        class_attribute(cls, "__reduce_ex__") in reducers
-        and class_attribute(cls, "__torch_dispatch__") is torch.Tensor.__torch_dispatch__
-        and tensor.layout is torch.strided
-        and tensor.device.type in ("cpu", "cuda")
-        and not (tensor.is_quantized or tensor.is_nested)
-    )
-
-
-def has_graph(tensor: Any) -> bool:
-    with tensors.undisturbed():
-        return not tensor.is_leaf
-
-
-def _tensor(tensor: Any) -> Reduction:
-    """PyTorch's own way drops gradients and hooks, and refuses two dtypes in one storage."""
-    is_leaf = not has_graph(tensor)
-    flags = {
-        "requires_grad": is_leaf and tensor.requires_grad,
-        "inference": tensor.is_inference(),
-        "conj": tensor.is_conj(),
-        "neg": tensor.is_neg(),
-    }
-    layout = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-    set_flags = [name for name, is_set in flags.items() if is_set]
-    made = rebuild.tensor, (type(tensor), tensor.untyped_storage(), tensor.dtype, layout, set_flags)
-    native = {}
-    if flags["requires_grad"]:
-        native = {name: hooks for name in _HOOKS if (hooks := getattr(tensor, name)) is not None}
-    if is_leaf and getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
-        native["grad_dtype"] = tensor.grad_dtype
-    if (gradient := tensors.reader().grad(tensor)) is not None:
-        native["grad"] = gradient
-    if not native and not vars(tensor):
-        return made
-    return _with_state(made, (dict(vars(tensor)), native), rebuild.set_tensor_state)
-
-
-def _optimizer(optimizer: Any) -> Reduction | None:
-    """PyTorch's own way drops its hooks, a scheduler's wrapper, and a subclass's attributes."""
-    base, cls = runtime.loaded().optim.Optimizer, type(optimizer)
-    if cls.__getstate__ is not base.__getstate__ or cls.__reduce__ is not base.__reduce__:
-        return None
-    attributes = dict(vars(optimizer))
-    if has_scheduler := hasattr(attributes.get("step"), "_wrapped_by_lr_sched"):
-        del attributes["step"]
-    return _with_state((_NEW, (cls,)), (attributes, has_scheduler), rebuild.set_optimizer_state)
+    return with_state((rebuild.cell, ()), contents, rebuild.set_attributes)

@@ -14,6 +14,7 @@ from ..errors import GpumemError, first_line
 from ..pytorch import moved, tensors, transfers
 from ..pytorch.transfers import Advance
 from ..system.spill_file import Extent
+from ..units import listed
 from . import archive
 from .pickler import PersistentId, Pickler, Surroundings, has_identity
 
@@ -48,7 +49,8 @@ class Writer:
         self._values: dict[str, Any] = {}  # in the order of their bits
         self._objects: dict[int, Any] = {}  # kept alive, so that no id is reused
         self._owners: dict[int, Owners] = {}
-        self._pickled_bytes = 0.0
+        self._pickled_bytes = 0.0  # an estimate, since variables share objects
+        self._largest_pickle = 0
         self._storages: dict[int, Any] = {}  # by handle: those of the variables that passed
         self._items: dict[Owners, list[Any]] = {}  # of each part: what others refer to
         self._places: dict[int, tuple[int, int]] = {}  # of those: their parts' and own numbers
@@ -58,12 +60,16 @@ class Writer:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in self._values if name not in self.lost]
+        return list(self._values)
 
     @property
     def bytes(self) -> int:
         """About how large the file will be."""
-        return int(self._pickled_bytes) + sum(each.nbytes() for each in self._storages.values())
+        return self.least_bytes + max(0, int(self._pickled_bytes) - self._largest_pickle)
+
+    @property
+    def least_bytes(self) -> int:
+        return self._largest_pickle + sum(each.nbytes() for each in self._storages.values())
 
     def try_variable(self, name: str, value: object, advance: Advance) -> None:
         reached: dict[int, Any] = {}
@@ -81,6 +87,8 @@ class Writer:
         sink = _Sink(advance)
         try:
             drops_a_graph = self._dump(value, sink, on_object, on_storage)
+        except MemoryError:  # no fault of this variable's
+            raise
         except Exception as error:
             self.lost[name] = _reason(error)
             return
@@ -109,6 +117,7 @@ class Writer:
                 del reached[key]
         new = len(reached.keys() - self._owners.keys())
         self._pickled_bytes += size * new / len(reached) if reached else size
+        self._largest_pickle = max(self._largest_pickle, size)
         self._objects |= reached
         for key in reached:
             self._owners[key] = self._owners.get(key, 0) | bit
@@ -119,19 +128,15 @@ class Writer:
         bits = {name: 1 << number for number, name in enumerate(self._values)}
         places = {name: self._place(value, bits[name]) for name, value in self._values.items()}
         storages = _Storages()
-        while self._items:
-            owners = min(self._items, key=int.bit_count)
-            for pending in [o for o in self._items if o.bit_count() == owners.bit_count()]:
-                try:
-                    self._write_part(file, pending, storages, advance)
-                except OSError:
-                    raise
-                except Exception as error:  # it has changed since the trial
-                    self.lost |= {name: _reason(error) for name in bits if bits[name] & pending}
-        variables = [
-            archive.Variable(name, *places[name], storages.of(bits[name]), origins.get(name, ()))
-            for name in self.names
-        ]
+        while self._items:  # a part adds items only to those with more owners, which come later
+            fewest = min(map(int.bit_count, self._items))
+            for owners in [each for each in self._items if each.bit_count() == fewest]:
+                self._write_part(file, owners, storages, advance)
+        variables = []
+        for name, bit in bits.items():
+            parts = tuple(number for owners, number in self._part_numbers.items() if owners & bit)
+            needs = parts, storages.of(bit)
+            variables.append(archive.Variable(name, *places[name], *needs, origins.get(name, ())))
         return variables, storages.write(file, advance)
 
     def _place(self, value: object, otherwise: Owners) -> tuple[int, int]:
@@ -156,7 +161,15 @@ class Writer:
 
         items, name = self._items.pop(owners), archive.part_name(self._part_numbers[owners])
         with file.open(name, "w", force_zip64=True) as member:
-            self._dump(items, _Sink(advance, member), on_object, lambda s: storages.add(s, owners))
+            sink = _Sink(advance, member)
+            try:
+                self._dump(items, sink, on_object, lambda each: storages.add(each, owners))
+            except (OSError, MemoryError):
+                raise
+            except Exception as error:  # the user has been told that it would be kept
+                names = [f"`{each}`" for bit, each in enumerate(self._values) if owners >> bit & 1]
+                reason = f"{listed(names)} changed while being written ({_reason(error)})"
+                raise GpumemError(reason) from None
 
 
 class _Storages:
@@ -184,12 +197,16 @@ class _Storages:
             entry = moved.entry_of(storage)
             with file.open(archive.storage_name(number), "w", force_zip64=True) as member:
                 _write_data(storage, entry.copy if entry else None, member, advance)
-            if entry and not entry.is_parked:
-                records.append(archive.Storage(storage.nbytes(), offloaded_from=entry.card))
-            else:
-                card = entry.card if entry else storage.device.index
-                records.append(archive.Storage(storage.nbytes(), card))
+            records.append(_record(storage, entry))
         return records
+
+
+def _record(storage: Any, entry: moved.Moved | None) -> archive.Storage:
+    if entry is None:
+        return archive.Storage(storage.nbytes(), storage.device.index)
+    if entry.is_parked:
+        return archive.Storage(storage.nbytes(), entry.card, was_parked=True)
+    return archive.Storage(storage.nbytes(), offloaded_from=entry.card)
 
 
 def _write_data(storage: Any, parked: Any, member: IO[bytes], advance: Advance) -> None:

@@ -4,10 +4,14 @@ PyTorch would launch kernels on an empty storage's null pointer, which ends the 
 storage is guarded before it is emptied: asking for its address then raises an error.
 """
 
+import sys
 from typing import Any
 
-from . import runtime
+from . import moved, runtime, tensors
 
+PARKED = "This tensor is parked"
+
+_step_hooks: list[Any] = []  # the handle of ours, while it is registered
 _NEEDED = (
     "_set_storage_data_ptr_access_error_msg",
     "_clear_storage_data_ptr_access_error_msg",
@@ -45,3 +49,23 @@ def put_data(storage: Any, data: Any) -> None:
     native._set_storage_data_ptr_access_error_msg(data._cdata, "This tensor is being resumed.")
     storage._swap_data_ptr_(data)
     native._clear_storage_data_ptr_access_error_msg(storage._cdata)
+
+
+def stop_optimizers(message: str) -> None:
+    """An optimizer counts its step before it touches a weight, so the guard would come too late."""
+
+    def check(optimizer: Any, *_: Any) -> None:
+        parked, storage_of = moved.parked(), tensors.reader().dense_storage
+        for group in optimizer.param_groups if parked else ():
+            storages = [storage_of(each) for each in group["params"] if each.grad is not None]
+            if any(each is not None and each._cdata in parked for each in storages):
+                raise RuntimeError(message)
+
+    if not _step_hooks:
+        register = sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook
+        _step_hooks.append(register(check))
+
+
+def allow_optimizers() -> None:
+    while _step_hooks:
+        _step_hooks.pop().remove()

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from ..actions.park import Parker
@@ -21,10 +22,11 @@ class IdleParking:
     def __init__(self, session: Session, minutes: Callable[[], float]) -> None:
         self._session, self._minutes = session, minutes
         self._lock = threading.RLock()
-        self._executions = 0  # those that are running
+        self._executions: Counter[int] = Counter()  # those that are running, by thread
         self._quiet_since = time.monotonic()
         self._allocations: int | None = None  # the allocator's count then, once it has been read
         self._is_done = False  # parked, with no use of the GPU since
+        self._parked_after = 0.0  # seconds: the setting then
         self._is_users = False  # one of the running executions is
         self._woken, self._changed = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
@@ -50,17 +52,23 @@ class IdleParking:
         with self._lock:
             if self._thread and not self._executions:
                 self._note_other_work()
-            self._executions += 1
+            self._executions[threading.get_ident()] += 1
             self._is_users |= by_the_user
 
     def end(self) -> None:
         with self._lock:
-            self._executions = max(0, self._executions - 1)
+            self._executions -= Counter([threading.get_ident()])
             if self._is_users:
                 self._quiet_since, self._is_done = time.monotonic(), False
             self._is_users &= bool(self._executions)
             # What a variable explorer allocates, to print a tensor, is not work.
             self._allocations = _allocations() if self._thread else None
+
+    def end_all(self) -> None:
+        """After an outermost cell. A comm's handler that raises never reports its end."""
+        with self._lock:
+            if self._executions.pop(threading.get_ident(), 0):
+                self.end()
 
     def resume(self) -> None:
         """Bring back what was parked unasked, and say so."""
@@ -69,7 +77,7 @@ class IdleParking:
             if not entries:
                 return
             session, frontend = self._session, self._session.frontend
-            parked = f"This kernel was parked after {duration(self._minutes() * 60)} idle"
+            parked = f"This kernel was parked after {duration(self._parked_after)} idle"
             resumer = Resumer(
                 frontend.roots, session.origins, frontend.wording, frontend.show_progress
             )
@@ -109,6 +117,7 @@ class IdleParking:
     def _park(self) -> None:
         session, frontend = self._session, self._session.frontend
         self._woken.clear()
+        self._parked_after = self._minutes() * 60
         try:
             Parker(frontend.roots, session.origins, frontend.wording, woken=self._woken).park(False)
             self._is_done = True

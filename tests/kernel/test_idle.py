@@ -59,6 +59,26 @@ def test_not_while_a_thread_is_at_work(kernel, work):
     eventually(lambda: parked(kernel))
 
 
+def test_not_while_a_threads_method_could_get_to_work(kernel):
+    kernel.run("""
+        x, stop = mib(12), threading.Event()
+        class Worker(threading.Thread):
+            def run(self): stop.wait(); self.step()
+            def step(self): x.sum()
+        thread = Worker(); thread.start()
+    """)
+    kernel.run(COUNTING + SOON)
+    after_some_looks(kernel)
+    was_parked = parked(kernel)
+    kernel.run("stop.set(); thread.join()")
+    assert not was_parked
+
+
+def test_an_execution_that_never_reported_its_end(kernel):
+    kernel.run(f"x = mib(12); get_ipython().events.trigger('pre_execute')\n{SOON}")
+    eventually(lambda: parked(kernel))
+
+
 def test_not_during_a_cell(kernel):
     kernel.run(f"x = mib(12)\n{COUNTING}{SOON}")
     kernel.run("""

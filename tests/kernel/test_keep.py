@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.machine import MIB, TESTS, eventually, is_alive
+from support.parking import needs_the_guard
 
 NOTEBOOK = """
 import collections, dataclasses, enum, random, sqlite3, xml.dom.minidom
@@ -138,13 +139,116 @@ def test_a_dead_context_and_cards_that_are_full_or_missing(machine):
 
     neighbour = machine.neighbour(100, SIMGPU_MIB=1024)
     new = machine.kernel(SIMGPU_MIB=1024)
+    new.run("del mib, rows, scaled")
     skipped = reasons(new.json("restore")["skipped"])
     assert "GPU 1" in skipped["second"] and new.value("host.tolist()") == [1] * 9
-    assert "is missing" in skipped["safe"] and f"process {neighbour.pid}" in skipped["both"]
-    assert os.path.exists(result["kept"]) and new.value("torch.cuda.memory_reserved()") == 0
+    assert skipped.keys() == {"second"} and new.value("torch.cuda.memory_reserved()") == 0
+    assert f"process {neighbour.pid}" in new.run("%gpumem resume", check=False).stderr
     neighbour.kill()
-    eventually(lambda: new.json("restore")["restored"] == ["safe", "both"])
-    assert new.value("both[0] is safe and both[1] is host and safe[-9:].cpu().tolist()") == [1] * 9
+    eventually(lambda: new.run("%gpumem resume", check=False).status == "ok")
+    assert new.value("both[0] is safe and safe.is_cuda and safe[-9:].cpu().tolist()") == [1] * 9
+
+
+def test_a_second_restore_shares_with_the_first(kernel, folder):
+    kernel.run("""
+        model, big = nn.Linear(4, 4), mib(40); del mib, rows, scaled
+        optimizer = torch.optim.SGD(model.parameters()); optimizer.big = big
+    """)
+    path = kernel.value(KEEP)
+    kernel.run("""
+        del model, big, optimizer; gc.collect(); torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(30 * 2**20 / torch.cuda.mem_get_info()[1])
+    """)
+    skipped = reasons(kernel.json("restore")["skipped"])
+    kernel.run("torch.cuda.set_per_process_memory_fraction(1.0)")
+    assert skipped.keys() == {"big", "optimizer"} and "is missing" in skipped["big"]
+    assert os.path.exists(path) and "own copies" not in kernel.run("%gpumem restore").text
+    assert kernel.value("optimizer.param_groups[0]['params'][0] is model.weight")
+    assert "own copies of what they shared with model" in kernel.run("del optimizer\n%gpumem restore").text  # fmt: skip
+
+
+SURVIVORS = {
+    "an alias of a __dict__": (
+        "a = types.new_class('Options')(); a.lr = 1; b = vars(a)",
+        "vars(a) is b",
+    ),
+    "argparse": ("import argparse; a = argparse.Namespace(lr=1); b = vars(a)", "vars(a) is b"),
+    "a dict that is its own __dict__": (
+        "class A(dict): pass\nb = [A(lr=1)]; b[0].__dict__ = b[0]",
+        "vars(b[0]) is b[0] and b[0].lr == 1",
+    ),
+    "a wrapper": (
+        "class A:\n  def __getattr__(self, name): return getattr(self.inner, name)\n"
+        "a = A(); a.inner = 'text'",
+        "a.upper() == 'TEXT'",
+    ),
+    "an enum's members": (
+        "class A(enum.Enum):\n  EARTH = 1, 2\n  def __init__(self, m, r): self.radius = r",
+        "A.EARTH.radius == 2 and A((1, 2)) is A.EARTH",
+    ),
+    "sentinels": (
+        "@dataclasses.dataclass\nclass A: n: int; sizes: list = dataclasses.field(default_factory=list)\n"
+        "b = [functools._NOT_FOUND]",
+        "dataclasses.fields(A)[0].default is dataclasses.MISSING and b[0] is functools._NOT_FOUND",
+    ),
+    "globals that loading uses": (
+        "class A:\n  def __setstate__(self, state): self.n = np.sqrt(b)\n"
+        "a = A(); a.n = 0; b = 9; import numpy as np",
+        "a.n == 3",
+    ),
+    "an exception": (
+        "class A(Exception):\n  def __init__(self, x, y): super().__init__(f'{x}{y}'); self.y = y\n"
+        "a = A(1, 2)",
+        "str(a) == '12' and a.y == 2",
+    ),
+    "an underscore": ("for _ in [7]: pass", "_ == 7"),
+    "a sparse leaf": (
+        "a = torch.ones(2).to_sparse().requires_grad_(); a.grad = a.detach() * 3",
+        "a.requires_grad and a.grad.to_dense().tolist() == [3, 3]",
+    ),
+    "big-endian views": (
+        "import numpy as np; a = np.arange(4, dtype='>i4'); b = a[2:]",
+        "b.tolist() == [2, 3]",
+    ),
+    "a parked scaler": (
+        "a = torch.amp.GradScaler(); a.scale(rows(1)); get_ipython().run_cell('%gpumem park')",
+        "a._scale.is_cuda and a._growth_interval == 2000",
+    ),
+    "frames that share a column": (
+        "import pandas; a = pandas.DataFrame({'n': [1, 2]}); b = a.rename(columns=str.upper)",
+        "(a.iloc.__setitem__((0, 0), 9), b.N.tolist())[1] == [1, 2] and a.n[0] == 9",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SURVIVORS)
+def test_what_plain_pickle_would_change(kernel, folder, case):
+    cell, check = SURVIVORS[case]
+    if "pandas" in cell:
+        pytest.importorskip("pandas", minversion="3")
+    kernel.run(f"import dataclasses, enum, types; del mib, scaled\n{cell}")
+    result = kernel.run(f"""
+        {KEEP}
+        for name in ("A", "a", "b", "np", "rows"): globals().pop(name, None)
+        _ = get_ipython().user_ns_hidden["_"] = ""; del name
+        %gpumem restore --json
+    """)
+    assert json.loads(result.stdout)["skipped"] == [] and kernel.value(f"bool({check})")
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ("raise MemoryError", "MemoryError"),
+        ("return [next(once)]", "`odd` changed while being written"),
+        ("return x.cpu()", "`odd` cannot be kept while parked"),
+    ],
+)
+def test_a_loss_that_can_be_avoided_stops_the_release(kernel, folder, state, message):
+    needs_the_guard(kernel)
+    kernel.run(f"class Odd:\n  def __getstate__(self): {state}\nodd, x = Odd(), mib(2)")
+    output = kernel.run("once = iter([1])\n%gpumem park\n%gpumem release --keep", check=False)
+    assert message in output.stderr and "goes on, unchanged" in output.stderr
 
 
 def test_no_variable_is_overwritten(kernel, folder):
@@ -277,8 +381,9 @@ def test_a_file_of_every_released_format_opens(kernel, tmp_path, sample):
         "tail.tolist() == [2, 3] and np.shares_memory(tail, array) and sep == os.sep",
         "environ is os.environ and stdout is sys.stdout and closed.closed",
         "sparse.to_dense().tolist() == [0, 5]",
-        "torch.initial_seed() == 7",
+        "torch.initial_seed() == 7 and storage.data_ptr() == x.data_ptr()",
     ]
     if not skipped:
         checks.append("scaled_by(2)(point) == 60 and type(point) is Point and halve(4) == 2")
+        checks.append("fields is vars(point) and Planet.EARTH.moons == 1")
     assert [check for check in checks if not kernel.value(f"bool({check})")] == []

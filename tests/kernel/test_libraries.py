@@ -7,13 +7,15 @@ from support.machine import MIB, Machine
 
 pytestmark = [pytest.mark.cuda, pytest.mark.libraries, pytest.mark.long]
 
+ONE_CARD = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
 
 @pytest.fixture(scope="module")
 def notebook(tmp_path_factory, _shared_kernel):
     _shared_kernel.close()  # a real card needs the room
     machine = Machine(
         tmp_path_factory.mktemp("libraries"),
-        CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
+        CUDA_VISIBLE_DEVICES=ONE_CARD,
         HF_HUB_DISABLE_PROGRESS_BARS=1,
         USE_HUB_KERNELS=0,
     )
@@ -109,3 +111,25 @@ def test_torch_compile(notebook):
     """)  # fmt: skip
     notebook.run("%%gpuwatch --lines\nout = fast(torch.ones(256, 4096, device='cuda')).sum()")
     recover(notebook, "fast", 250)
+
+
+@pytest.mark.needs(mib=2600)
+def test_fine_tuning_goes_on_after_a_release(machine):
+    old = machine.kernel(CUDA_VISIBLE_DEVICES=ONE_CARD)
+    old.run("""
+        import transformers
+        tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=48))
+        data = [{"input_ids": torch.arange(16), "labels": torch.arange(16)}] * 16
+        arguments = transformers.TrainingArguments("out", report_to=[], save_strategy="no", fp16=True)
+        trainer = transformers.Trainer(model, arguments, train_dataset=data)
+        trainer.train(); before = model.lm_head.weight.detach().cpu().view(torch.int32)
+        %gpumem park
+    """)
+    assert old.allocated() == 0 and old.json("release --keep --dry-run")["lost"] == []
+    old.run("%gpumem release --keep", check=False)
+    new = machine.kernel(torch=False, CUDA_VISIBLE_DEVICES=ONE_CARD)
+    assert new.json("restore")["skipped"] == []
+    assert new.value("torch.equal(model.lm_head.weight.detach().cpu().view(torch.int32), before)")
+    assert new.value("trainer.model is model and model.lm_head.weight is model.transformer.wte.weight")  # fmt: skip
+    new.run("assert tokenizer('card').input_ids and trainer.train().global_step == 6")

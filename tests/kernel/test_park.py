@@ -135,8 +135,8 @@ def test_weights_stay_while_a_thread_trains(kernel):
 @pytest.mark.parametrize(
     ("cell", "reason"),
     [
-        ("capsule = torch.utils.dlpack.to_dlpack(x)", "outside Python"),
-        ("twin = torch.from_dlpack(x[8:])", "outside Python"),
+        ("capsule = torch.utils.dlpack.to_dlpack(x)", "C++ code shares it"),
+        ("twin = torch.from_dlpack(x[8:])", "C++ code shares it"),
         (
             "class Array:\n"
             "    def __init__(self, owner): self.owner = owner\n"
@@ -281,3 +281,18 @@ def test_each_tensor_returns_to_its_own_card(machine):
     assert kernel.json("resume")["bytes"] == 42 * MIB
     assert kernel.value("[each.device.index for each in (a, b, c)]") == [1, 2, 2]
     assert not kernel.value("torch._C._cuda_hasPrimaryContext(0)")
+
+
+def test_a_step_on_parked_weights_is_not_counted(kernel):
+    needs_the_guard(kernel)
+    kernel.run("""
+        model = nn.Linear(4, 4).cuda(); optimizer = torch.optim.Adam(model.parameters())
+        model(torch.ones(4).cuda()).sum().backward(); optimizer.step()
+        %gpumem park
+        other = nn.Linear(4, 4); other(torch.ones(4)).sum().backward()
+        torch.optim.Adam(other.parameters()).step()
+    """)
+    assert "%gpumem resume" in kernel.run("optimizer.step()", check=False).text
+    kernel.run("%gpumem resume\noptimizer.step()")
+    assert kernel.value("optimizer.state[model.bias]['step'].item()") == 2
+    assert not kernel.value("sys.modules['torch.optim.optimizer']._global_optimizer_pre_hooks")

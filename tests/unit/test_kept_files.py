@@ -62,7 +62,7 @@ def test_a_keep_leaves_the_two_largest_that_were_not_restored():
     anothers = write(Identity("b.ipynb", "kernel-2", "/work"), 99)
     newest, restored = write(NOTEBOOK, 1), write(NOTEBOOK, 2, size=99, restored="all")
     _, large, largest = (write(NOTEBOOK, age, size=age) for age in (3, 4, 5))
-    files.remove_superseded(NOTEBOOK, has_all_tensors=False)
+    files.remove_superseded(newest, NOTEBOOK, has_all_tensors=False)
     assert paths(files.everyones()) == [newest, restored, largest, anothers] and not large.exists()
-    files.remove_superseded(NOTEBOOK, has_all_tensors=True)
+    files.remove_superseded(newest, NOTEBOOK, has_all_tensors=True)
     assert paths(files.everyones()) == [newest, largest, anothers]

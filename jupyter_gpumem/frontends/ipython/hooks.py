@@ -88,6 +88,7 @@ class Hooks:
         with contextlib.suppress(KeyboardInterrupt), logging_our_faults():
             if _is_inside_cell() or not (span := self.own_span()):
                 return
+            self._frontend.idle.end_all()
             span.count = _count_of(result)
             error = result.error_in_exec if result else None
             if error is None and _last_error_id() != self._last_error:
