@@ -164,7 +164,11 @@ def test_a_second_restore_shares_with_the_first(kernel, folder):
     assert skipped.keys() == {"big", "optimizer"} and "is missing" in skipped["big"]
     assert os.path.exists(path) and "own copies" not in kernel.run("%gpumem restore").text
     assert kernel.value("optimizer.param_groups[0]['params'][0] is model.weight")
-    assert "own copies of what they shared with model" in kernel.run("del optimizer\n%gpumem restore").text  # fmt: skip
+
+
+def test_a_second_restore_says_what_it_could_not_share(kernel, folder):
+    kernel.run(f"a = [[1]]; b = [a[0]]; {KEEP}; del a, b\n%gpumem restore")
+    assert "own copies of what they shared with a" in kernel.run("del b\n%gpumem restore").text
 
 
 SURVIVORS = {
