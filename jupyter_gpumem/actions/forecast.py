@@ -9,7 +9,7 @@ from ..heap.roots import Root, Source
 from ..heap.snapshot import HeapSnapshot
 from ..heap.targets import Target, nodes_of
 from ..results.actions import Left, Reclaimed, StillHeld
-from ..units import MIB, size
+from ..units import MIB, listed, size
 from . import room
 from .changes import Changes
 
@@ -89,8 +89,11 @@ def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
     if optimizers and not weights:
         yield "The optimizer cannot step until its state is back."
     elif state:
+        holding = [root for root in graph.roots_holding(state) if root.is_nameable]
+        names = listed(sorted(f"`{root.label}`" for root in holding))
         yield (
-            f"{size(snapshot.blocks.bytes_of(state))} of an optimizer's tensors stays on the card: "
+            f"{size(snapshot.blocks.bytes_of(state))} of an optimizer's tensors stays on the card"
+            f"{names and ', under '}{names}: "
             "it cannot step until the weights are back, or it is offloaded too."
         )
     models = [node for node in snapshot.above_in_python(weights) if snapshot.is_module(node)]

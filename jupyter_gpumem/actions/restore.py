@@ -230,4 +230,5 @@ class _Restoration:
         if lost := [name for name in self._index.lost if name not in self._roots.namespace]:
             yield f"These could not be kept, and must be made again: {listed(lost, 30)}."
         if self._index.folder not in ("", os.getcwd()):
-            yield f"The working folder was {self._index.folder}."
+            back = f"import os; os.chdir({self._index.folder!r})"
+            yield f"The working folder was another. For relative paths to work, run `{back}`."

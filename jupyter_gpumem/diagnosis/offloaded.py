@@ -33,6 +33,8 @@ def explanation(
         names = []
     what = listed([f"`{name}`" for name in names]) or "some of them"
     mover = wording.mention("park" if is_parked else "offload")
+    if not any(entry.is_parked or entry.names for entry in reached):
+        mover = wording.mention("restore")
     fix = Fix((Command("resume", tuple(names)),))
     return replace(
         found,

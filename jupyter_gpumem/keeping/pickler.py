@@ -40,7 +40,6 @@ class Surroundings:
             if has_identity(variables[name]):
                 self.ids.setdefault(id(variables[name]), ("import", *origin))
         self.array_views = arrays.views_among(variables.values())
-        self.variables = {id(value) for value in variables.values()}
 
     @functools.cached_property
     def sentinels(self) -> dict[int, tuple[str, str]]:
@@ -109,5 +108,5 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             known.array_views.get(id(value))
             or reducers.of_python_object(value, known.ids)
             or (torch_reducers.of_torch_object(value) if self._torch else None)
-            or reducers.with_its_dict(value, known.variables)
+            or (None if type(value) in self.dispatch_table else reducers.with_its_dict(value))
         )

@@ -73,6 +73,16 @@ def set_dict(value: object, attributes: dict[str, Any]) -> None:
 
 
 @_in_the_format
+def set_class_dict(value: object, state: tuple[type, str, dict[str, Any]]) -> None:
+    """What this process has already put there stays."""
+    owner, name, attributes = state
+    shared = vars(owner)[name]
+    for key, each in list(attributes.items()):
+        shared.setdefault(key, each)
+    set_dict(value, shared)
+
+
+@_in_the_format
 def set_enum_state(cls: Any, state: tuple[Any, Any, dict[str, dict[str, Any]]]) -> None:
     set_class_state, class_state, members = state
     set_class_state(cls, class_state)

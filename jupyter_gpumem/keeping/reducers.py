@@ -10,7 +10,6 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Container
 from typing import Any
 
 from ..interpreter.objects import MISSING, class_attribute, descends_from, is_a, own_attributes
@@ -81,22 +80,22 @@ def _shares_columns(value: Any) -> bool:
     return any(each.has_reference() for each in records if each is not None)
 
 
-def with_its_dict(value: Any, variables: Container[int]) -> Reduction | None:
+def with_its_dict(value: Any) -> Reduction | None:
     """Pickle fills a new `__dict__`, so an alias of the old one would be cut off. And it first asks
     the empty object for `__setstate__`, which sends a wrapper's `__getattr__` into a loop."""
     cls = type(value)
     if not cls.__dictoffset__ or hasattr(cls, "__setstate__") or is_a(value, *_PICKLED_BY_NAME):
         return None
-    attributes = object.__getattribute__(value, "__dict__")
-    delegates = type(class_attribute(cls, "__getattr__")) is types.FunctionType
-    if not (delegates or attributes is value or id(attributes) in variables):
-        return None
-    is_default = all(class_attribute(cls, name) is own for name, own in _DEFAULT_PICKLING.items())
-    if not is_default or cls in copyreg.dispatch_table:
+    if any(class_attribute(cls, name) is not own for name, own in _DEFAULT_PICKLING.items()):
         return None
     make, arguments, state, *items = value.__reduce_ex__(archive.PROTOCOL)
     if is_a(state, tuple):  # it has slots too
         return None
+    attributes = object.__getattribute__(value, "__dict__")
+    for owner in cls.__mro__[:-1]:
+        for name, each in vars(owner).items():
+            if each is attributes:  # all its instances have one state, as accelerate's do
+                return make, arguments, (owner, name, attributes), *items, rebuild.set_class_dict
     return make, arguments, attributes, *items, rebuild.set_dict
 
 

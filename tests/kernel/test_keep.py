@@ -181,6 +181,10 @@ SURVIVORS = {
         "class A(dict): pass\nb = [A(lr=1)]; b[0].__dict__ = b[0]",
         "vars(b[0]) is b[0] and b[0].lr == 1",
     ),
+    "one state for all instances": (
+        "class A: pass\na = [A(), A()]; a[0].__dict__ = a[1].__dict__",
+        "vars(a[0]) is vars(a[1])",
+    ),
     "a wrapper": (
         "class A:\n  def __getattr__(self, name): return getattr(self.inner, name)\n"
         "a = A(); a.inner = 'text'",

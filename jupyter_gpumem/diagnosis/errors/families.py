@@ -50,6 +50,8 @@ FAMILIES = (
         "this tensor is parked: its data is off the gpu",
         "That tensor is parked. Its values are safe, off the card.",
         "Run $resume, and then the cell again.",
+        "The cell has run up to this error. If it was in a validation pass, call `train()` on the "
+        "model before you train on.",
     ),
     family(
         "sticky_error",
