@@ -6,12 +6,14 @@ import warnings
 
 from support.machine import Machine
 
-from . import cells, keeping, leaks, outside, remedies, reports, training
+from . import cells, keeping, leaks, outside, peaks, remedies, reports, training
 
 BENCHMARKS = {
     "cells": cells.run,
     "training": training.run,
     "spikes": training.spikes,
+    "peaks": peaks.cost,
+    "roles": peaks.roles,
     "why": reports.run,
     "warnings": reports.warnings,
     "detach": reports.detach,

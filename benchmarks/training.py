@@ -23,9 +23,9 @@ TIMED = "start = clocks()\n{}\nspent = [b - a for a, b in zip(start, clocks())]"
 STEPS = 1000
 
 
-def _train(kernel: Kernel, steps: int, magic: str = "", call: str = "") -> tuple[float, float]:
+def _train(kernel: Kernel, steps: int) -> tuple[float, float]:
     """Seconds for each step, and our threads' percentage of the process's CPU time."""
-    kernel.run(magic + TIMED.format(f"{call}train({steps})"))
+    kernel.run(TIMED.format(f"train({steps})"))
     wall, cpu, ours = kernel.value("spent")
     return wall / steps, 100 * ours / cpu
 
@@ -34,23 +34,18 @@ def run(machine: Machine) -> Rows:
     yield ["Training loop", "Time against no tool", "Our share of CPU time", "Target"]
     kernel = machine.kernel(load=False)
     kernel.run(SET_UP)
-    watch = "%%gpuwatch\n"
     bare, _ = _train(kernel, STEPS)
-    for label, tool, steps, magic, call, limit in (
-        ("control", "control", STEPS, "", "", None),
-        ("tracking", OURS, STEPS, "", "", 1),
-        ("tracking, ten times as long", OURS, 10 * STEPS, "", "", 1),
-        ("`%%gpuwatch`", OURS, STEPS, watch, "", 3),
-        ("`%%gpuwatch`, ten times as long", OURS, 10 * STEPS, watch, "", 3),
-        ("`%%gpuwatch --lines`", OURS, STEPS, "%%gpuwatch --lines\n", "", None),
-        ("stormlog", "stormlog", STEPS, "", "", None),
-        ("ipyexperiments", "ipyexperiments", STEPS, "", "", None),
-        ("pytorch_memlab's `%mlrun`", "pytorch_memlab", STEPS, "", "%mlrun -q -f train ", None),
+    for label, tool, steps, limit in (
+        ("control", "control", STEPS, None),
+        ("tracking", OURS, STEPS, 1),
+        ("tracking, ten times as long", OURS, 10 * STEPS, 1),
+        ("stormlog", "stormlog", STEPS, None),
+        ("ipyexperiments", "ipyexperiments", STEPS, None),
     ):
         rounds = []
         for _ in range(3 if steps == STEPS else 1):
             with using(kernel, tool):
-                seconds, share = _train(kernel, steps, magic, call)
+                seconds, share = _train(kernel, steps)
             before, bare = bare, _train(kernel, STEPS)[0]
             rounds.append((2 * seconds / (before + bare), share))
         ratio, share = map(median, zip(*rounds, strict=True))

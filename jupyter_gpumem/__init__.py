@@ -24,6 +24,7 @@ from .api import (
     release,
     restore,
     resume,
+    watch,
     why,
 )
 from .errors import GpumemError
@@ -56,6 +57,7 @@ __all__ = [
     "release",
     "restore",
     "resume",
+    "watch",
     "why",
     "widget",
 ]

@@ -27,8 +27,10 @@ from .results.fixes import Wording
 from .results.holders import Holders
 from .script import Script
 from .session import Session
+from .session.block import Watcher
 from .system import nvml_thread
 from .tracking import gpu_processes, own_account
+from .tracking.watch import Detail
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -178,6 +180,11 @@ def restore(path: str | os.PathLike[str] | None = None, *, dry_run: bool = False
     frontend = current_session().frontend
     roots, identity, wording = frontend.roots, frontend.identity(), frontend.wording
     return restoring.restore(path, roots, identity, wording, dry_run, frontend.show_progress)
+
+
+def watch(*, lines: bool = False, layers: bool = False) -> Watcher:
+    """Report on a `with` block as `%%gpuwatch` does on a cell. Afterwards it has a `result`."""
+    return Watcher(current_session(), Detail(lines, layers))
 
 
 def processes() -> Residents:

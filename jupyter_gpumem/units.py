@@ -20,6 +20,12 @@ def size(n: float | None) -> str:
     return f"{n:.1f} {unit}" if abs(n) < 99.95 else f"{n:.0f} {unit}"
 
 
+def round_size(n: int) -> str:
+    """Without the zeros that end a fraction: `1.5 GiB`."""
+    number, unit = size(n).split()
+    return f"{float(number):g} {unit}" if n else "0"
+
+
 def signed(n: int | None) -> str:
     return f"+{size(n)}" if n is not None and n >= 0 else size(n)
 

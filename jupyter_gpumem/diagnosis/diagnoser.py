@@ -10,6 +10,7 @@ from ..interpreter.objects import class_name, is_a
 from ..pytorch import allocator, memory_map, runtime
 from ..results.diagnoses import Explanation
 from ..results.fixes import Wording
+from ..results.watched import AtPeak
 from ..system import nvml_thread
 from ..system.mask import MASK
 from ..tracking import own_account
@@ -44,8 +45,13 @@ class Diagnoser:
         self.last: Explanation | None = None
         self._last_source: str | None = None  # of the span that it is about
 
-    def diagnose(self, error: BaseException, span: Span | None = None) -> Explanation | None:
-        """None for an error that has nothing to do with GPUs or memory."""
+    def diagnose(
+        self, error: BaseException, span: Span | None = None, record: AtPeak | None = None
+    ) -> Explanation | None:
+        """None for an error that has nothing to do with GPUs or memory.
+
+        `record` is what a watched span had on the card at its last failed allocation.
+        """
         if not is_a(error, Exception):
             return None
         found = self._from_message(error)
@@ -61,7 +67,7 @@ class Diagnoser:
         if span and span.failure and found.cause and not memory_map.why_no_map():
             is_repeat = span.source == self._last_source
             evidence = self._evidence(found, errors, span.failure, is_repeat)
-            explained = verdict.explanation(evidence, self._wording)
+            explained = replace(verdict.explanation(evidence, self._wording), at_failure=record)
         elif found.family == "device_mismatch":
             explained = offloaded.explanation(found, error, self._roots, self._wording) or found
         else:

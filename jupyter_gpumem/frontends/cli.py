@@ -20,15 +20,21 @@ from ..results import to_json
 from ..results.accounts import Account
 from ..results.actions import Autoload
 from ..results.diagnoses import Explanation
-from . import commands
+from ..tracking.watch import Detail
+from . import commands, run
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a legacy console has no block characters
+    words = list(sys.argv[1:] if words is None else words)
     try:
-        request = commands.parse(commands.TERMINAL, sys.argv[1:] if words is None else words)
-        result = _RUN[request.name](**request.arguments)
+        if words[:1] == ["run"]:
+            own_words, program = _split_run(words)
+            request = commands.parse(commands.TERMINAL, own_words)
+            run.check(program)
+        else:
+            request = commands.parse(commands.TERMINAL, words)
+            _show(_RUN[request.name](**request.arguments), request.as_json)
+            return 0
     except commands.HelpWanted as wanted:
         print(wanted)
         return 0
@@ -38,8 +44,26 @@ def main(words: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, commands.UsageProblem) else 1
     except KeyboardInterrupt:
         return 130
-    print(to_json(result) if request.as_json else text.render(document_for(result, TERMINAL)))
+    detail = Detail(request.arguments["lines"], request.arguments["layers"])
+    run.run(program, detail, request.as_json)  # outside the handlers, which are not for its errors
     return 0
+
+
+def _show(result: object, as_json: bool) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a legacy console has no block characters
+    print(to_json(result) if as_json else text.render(document_for(result, TERMINAL)))
+
+
+def _split_run(words: Sequence[str]) -> tuple[list[str], run.Program]:
+    """Our flags come before the script. All that follows it is its own."""
+    end = next((n for n, word in enumerate(words) if n and not word.startswith("-")), len(words))
+    own, target = list(words[: end + 1]), "".join(words[end : end + 1])
+    return own, run.Program(target, "-m" in own, list(words[end + 1 :]))
+
+
+def _misplaced_run(**_: object) -> None:
+    raise commands.UsageProblem("Put the flags after run: gpumem run --json SCRIPT.")
 
 
 def _account() -> Account:
@@ -79,4 +103,5 @@ _RUN: dict[str, Any] = {
     "kill": lambda pid, dry_run: kill(pid, TERMINAL, dry_run),
     "pick": lambda count=1: pick(count, apply=False),
     "processes": api.processes,
+    "run": _misplaced_run,
 }

@@ -80,6 +80,16 @@ SUBCOMMANDS = (
     Subcommand("widget", "A live view with buttons, for front ends without the sidebar", {}),
     Subcommand("quiet", "No footers; with all, no warnings either", _optional("level", "all|off")),
     Subcommand(
+        "run",
+        "Run a script, or with -m a module, as python would, and explain its peak",
+        {
+            **dict.fromkeys(("--lines", "--layers", "-m"), _FLAG),
+            "script": {"metavar": "SCRIPT"},
+            "arguments": {"nargs": "*", "metavar": "ARG", "default": []},
+        },
+        (TERMINAL,),
+    ),
+    Subcommand(
         "autoload",
         "Load the extension in every kernel of this environment",
         _optional("state", "on|off"),

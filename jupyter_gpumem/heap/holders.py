@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -76,7 +77,8 @@ class HolderFinder:
         self, seconds: float = 0, passing: Collection[int] = ()
     ) -> contextlib.AbstractContextManager["Search"]:
         """`passing` has the nodes that our callers refer to for now, such as an exception."""
-        return self._searching(Clock(seconds or AUTOMATIC_SECONDS), passing)
+        being_handled = [id(each) for each in sys.exc_info()[1:] if each is not None]
+        return self._searching(Clock(seconds or AUTOMATIC_SECONDS), [*passing, *being_handled])
 
     @contextlib.contextmanager
     def _searching(self, clock: Clock, passing: Collection[int] = ()) -> Iterator["Search"]:

@@ -23,6 +23,10 @@ class Counters(NamedTuple):
     allocations: int = 0  # blocks ever handed out
     frees: int = 0  # blocks ever taken back
     turnover: int = 0  # bytes ever handed out
+    reserved_peak: int = 0
+
+    def without_peaks(self) -> "Counters":
+        return self._replace(peak=0, reserved_peak=0)
 
 
 class Device(NamedTuple):
@@ -69,6 +73,7 @@ def counters_in(stats: Stats) -> Counters:
         allocations=blocks["allocated"],
         frees=blocks["freed"],
         turnover=allocated["allocated"],
+        reserved_peak=stats["reserved_bytes"]["all"]["peak"],
     )
 
 

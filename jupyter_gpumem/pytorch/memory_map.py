@@ -1,8 +1,10 @@
 """The allocator's map: its segments, the live blocks in each, and what could be released."""
 
+import contextlib
 import ctypes
+import threading
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ from ..errors import GpumemError
 from ..interpreter import collector
 from ..units import MIB
 from . import allocator, runtime
+from .patches import Patch
 
 SMALL_BLOCK = MIB  # blocks up to this size have segments of their own kind
 _SMALL_SEGMENT, _MEDIUM_SEGMENT = 2 * MIB, 20 * MIB  # also the pages of expandable segments
@@ -135,18 +138,40 @@ def read() -> MemoryMap:
     if reason := why_no_map():
         raise GpumemError(f"Cannot tell what holds the memory: {reason}.")
     with collector.paused():
-        return _parse(_snapshot())
+        return _parse(raw_segments())
 
 
-def _snapshot() -> list[dict[str, Any]]:
+def raw_segments() -> list[dict[str, Any]]:
     snapshot = runtime.loaded().cuda.memory_snapshot
     # PyTorch 2.14 releases a reference to its `include_traces` argument that it never took. Before
     # Python 3.12 made False immortal, some 18,000 snapshots would abort the interpreter.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(False))
     try:
-        return list(snapshot(include_traces=False))
-    except TypeError:  # older PyTorch always adds the user's recorded history
-        return list(snapshot())
+        with without_importing_the_compiler():
+            return list(snapshot(include_traces=False))
+    except TypeError:  # older PyTorch always adds the recorded history
+        with without_importing_the_compiler():
+            return list(snapshot())
+
+
+@contextlib.contextmanager
+def without_importing_the_compiler() -> Iterator[None]:
+    """To read a recorded stack, PyTorch asks for `torch._inductor`. That import takes seconds."""
+    torch, ours = runtime.loaded(), threading.get_ident()
+    if "_inductor" in vars(torch) or "__getattr__" not in vars(torch):
+        yield
+        return
+
+    def unless_it_is_the_compiler(get_attribute: Callable[[str], Any], name: str) -> Any:
+        if name == "_inductor" and threading.get_ident() == ours:
+            raise AttributeError(name)
+        return get_attribute(name)
+
+    patch = Patch(torch, "__getattr__", unless_it_is_the_compiler)
+    try:
+        yield
+    finally:
+        patch.remove()
 
 
 def _parse(snapshot: list[dict[str, Any]]) -> MemoryMap:

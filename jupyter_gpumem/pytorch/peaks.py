@@ -5,6 +5,7 @@ statistic that the user asks for. No reset, theirs or another span's, costs a sp
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -17,7 +18,7 @@ class PeakRecorder:
     """Each card's highest level since this was made."""
 
     def __init__(self) -> None:
-        self.highest: dict[int, int] = {}  # as of the last reset of the counter
+        self.highest: dict[int, Counters] = {}  # with the peaks as of the last reset
         self.before = keeper.start(self)
 
     def before_on(self, index: int) -> Counters:
@@ -26,12 +27,24 @@ class PeakRecorder:
 
     def peak(self, index: int, now: Counters) -> int | None:
         if keeper.is_installed:
-            return max(now.peak, self.highest.get(index, 0))
+            return max(now.peak, self.highest.get(index, now).peak)
         # Without our reset, the counter tells of this span only if it was level, or has risen.
         before = self.before_on(index)
         if before.peak == before.allocated or now.peak > before.peak:
             return now.peak
         return None
+
+    def lap(self) -> list[Counters]:
+        """The counters, with the peaks since the last lap. `peak` is of no use after this."""
+        with keeper.lock:
+            levels = keeper.restart()
+            earlier, self.highest = self.highest, {}
+        return [_with_peaks(level, earlier.get(index, level)) for index, level in enumerate(levels)]
+
+
+def _with_peaks(level: Counters, other: Counters) -> Counters:
+    reserved_peak = max(level.reserved_peak, other.reserved_peak)
+    return level._replace(peak=max(level.peak, other.peak), reserved_peak=reserved_peak)
 
 
 class _PeakKeeper:
@@ -47,6 +60,7 @@ class _PeakKeeper:
             }
         )
         self._retiring = False
+        self.lock = threading.RLock()  # a watched span's sampler resets the counter too
 
     @property
     def is_installed(self) -> bool:
@@ -76,22 +90,36 @@ class _PeakKeeper:
                 self.retire()
 
     def start(self, recorder: PeakRecorder) -> list[Counters]:
-        """Bring each card's peak down to its level. Returns the counters from before that."""
-        levels = allocator.counters()
-        for index, level in enumerate(levels):
-            if self.is_installed and level.peak > level.allocated:
-                stats = allocator.raw_stats(index)
-                self._tell_recorders(index, allocator.counters_in(stats).peak)
-                _fold(stats, self._users.get(index, {}))
-                self._users[index] = stats
-                original(runtime.loaded()._C._cuda_resetPeakMemoryStats)(index)
-        self._recorders = [each for each in self._recorders if each()] + [weakref.ref(recorder)]
+        """Returns the counters from before the recorder."""
+        with self.lock:
+            levels = self.restart(unless_busy=False)
+            self._recorders = [each for each in self._recorders if each()] + [weakref.ref(recorder)]
         return levels
 
-    def _tell_recorders(self, index: int, peak: int) -> None:
+    def restart(self, unless_busy: bool = True) -> list[Counters]:
+        """Bring each card's peaks down to its levels. Returns the counters from before that."""
+        levels = allocator.counters()
+        for index, level in enumerate(levels):
+            has_fallen = level.peak > level.allocated or level.reserved_peak > level.reserved
+            if self.is_installed and has_fallen:
+                stats = allocator.raw_stats(index)
+                levels[index] = now = allocator.counters_in(stats)
+                # A spike between this reading and the reset would be lost. A recorded allocation
+                # needs the GIL, which we have, so only one that was under way can still come.
+                if now.allocations == level.allocations or not unless_busy:
+                    self._reset_for_ourselves(index, stats)
+        return levels
+
+    def _reset_for_ourselves(self, index: int, stats: Stats) -> None:
+        self._tell_recorders(index, allocator.counters_in(stats))
+        _fold(stats, self._users.get(index, {}))
+        self._users[index] = stats
+        original(runtime.loaded()._C._cuda_resetPeakMemoryStats)(index)
+
+    def _tell_recorders(self, index: int, level: Counters) -> None:
         for reference in self._recorders:
             if recorder := reference():
-                recorder.highest[index] = max(peak, recorder.highest.get(index, 0))
+                recorder.highest[index] = _with_peaks(level, recorder.highest.get(index, level))
 
     def _read(self, read: Callable[[int], Stats], index: int) -> Stats:
         stats = read(index)
@@ -99,11 +127,12 @@ class _PeakKeeper:
         return stats
 
     def _reset(self, reset: Callable[[int], None], index: int) -> None:
-        levels = allocator.counters()
-        reset(index)
-        if 0 <= index < len(levels):
-            self._tell_recorders(index, levels[index].peak)
-        self._users.pop(index, None)
+        with self.lock:
+            levels = allocator.counters()
+            reset(index)
+            if 0 <= index < len(levels):
+                self._tell_recorders(index, levels[index])
+            self._users.pop(index, None)
         if self._retiring:
             self.retire()
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..results import accounts, actions, diagnoses
-from ..results.cells import Footer, History, Watched
+from ..results.cells import Footer, History
 from ..results.fixes import Wording
 from ..results.holders import Holders
-from . import cards, cells, findings, holders, keeping, moves, reclaimed
+from ..results.watched import Watched
+from . import cards, cells, findings, holders, keeping, moves, reclaimed, watched
 from .document import Document
 
 _VIEWS: dict[type, Callable[[Any, Wording], Document]] = {
@@ -29,7 +30,7 @@ _VIEWS: dict[type, Callable[[Any, Wording], Document]] = {
     Footer: cells.footer,
     History: cells.history,
     Holders: holders.why,
-    Watched: cells.watched,
+    Watched: watched.report,
 }
 
 

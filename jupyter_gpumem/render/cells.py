@@ -1,15 +1,15 @@
-"""The footer of one cell, the history of all, and the report of a watched one."""
+"""The footer of one cell, and the history of all."""
 
+import math
 from collections.abc import Iterator, Sequence
 
-from ..results.cells import Cell, CellDevice, Footer, History, Line, Watched
+from ..results.cells import Cell, CellDevice, Footer, History
 from ..results.fixes import Wording
-from ..units import counted, duration, signed, size
-from .document import Block, Document, Plot, Table, Text, cell_name
-from .holders import holder_table
+from ..units import signed, size
+from .document import Block, Chart, Document, Series, Table, Text, cell_name
 
 _MOST_ROWS = 40
-_MOST_LINES = 15
+_MOST_LABELS = 10
 
 
 def footer(result: Footer, _: Wording) -> Document:
@@ -42,7 +42,7 @@ def history(result: History, _: Wording) -> Document:
     if len(cells) > _MOST_ROWS:
         blocks.append(Text(f"The last {_MOST_ROWS} of {len(cells):,}; `--json` has all.", "muted"))
     for index in sorted({device.index for cell in cells for device in cell.devices}):
-        blocks.append(_plot(cells, index))
+        blocks.append(_chart(cells, index))
     return Document(blocks)
 
 
@@ -65,7 +65,8 @@ def _rows(cell: Cell) -> Iterator[Sequence[str]]:
         yield (name, *[""] * 5, *rest)
 
 
-def _plot(cells: Sequence[Cell], index: int) -> Plot:
+def _chart(cells: Sequence[Cell], index: int) -> Chart:
+    """A cell that left the card alone has the level of the one before it."""
     by_cell = [next((d for d in cell.devices if d.index == index), None) for cell in cells]
     level = next(device.before for device in by_cell if device)
     levels, peaks = [], []
@@ -75,49 +76,14 @@ def _plot(cells: Sequence[Cell], index: int) -> Plot:
             level, peak = device.allocated, device.peak
         levels.append(level)
         peaks.append(peak or level)
-    span = f"{cell_name(cells[0].count)} to {cell_name(cells[-1].count)}"
-    return Plot(levels, peaks, f"GPU {index}, {span}: level and peak, up to {size(max(peaks))}")
-
-
-def watched(result: Watched, wording: Wording) -> Document:
-    outcome = "" if result.ok else ", failed"
-    title = f"{cell_name(result.count)} took {duration(result.seconds)}{outcome}".strip()
-    blocks: list[Block] = [Text(f"{title}; RAM {signed(result.host_delta)}", "strong")]
-    rows = [
-        (f"GPU {d.index}", size(d.before), size(d.after), signed(d.after - d.before), size(d.peak))
-        for d in result.devices
-    ]
-    titles = ("", "Before", "After", "Change", "Peak")
-    blocks.append(
-        Table(("text", *("number",) * 4), rows, titles) if rows else Text("It left the GPU alone.")
+    highest, step = peaks.index(max(peaks)), math.ceil(len(cells) / _MOST_LABELS)
+    labelled = sorted(range(len(cells) - 1, -1, -step))
+    where = cell_name(cells[highest].count)
+    return Chart(
+        f"GPU {index}",
+        back=Series("peak in the cell", peaks),
+        front=Series("after the cell", levels),
+        ticks=[((n + 0.5) / len(cells), cell_name(cells[n].count)) for n in labelled],
+        mark=((highest + 0.5) / len(cells), f"{size(peaks[highest])} {where and 'in '}{where}"),
+        has_gaps=True,
     )
-    for device in result.devices:
-        levels = [allocated for _, allocated in device.timeline]
-        caption = f"GPU {device.index} over time, sampled: up to {size(max(levels))}"
-        blocks.append(Plot(levels, levels, caption))
-    calls = result.empty_cache
-    by_libraries = f", and {calls.by_libraries:,} by libraries" if calls.by_libraries else ""
-    if calls.calls or calls.by_libraries:
-        freed = f"{counted(calls.calls, 'call')}, which freed {size(calls.freed)}"
-        blocks.append(Text(f"empty_cache(): {freed}{by_libraries}."))
-    if result.left_behind:
-        blocks += [Text("Left behind", "strong"), holder_table(result.left_behind[:8], wording)]
-    if result.lines:
-        blocks.append(_line_table(result.lines[:_MOST_LINES]))
-    return Document([*blocks, *(Text(note, "muted") for note in result.notes)])
-
-
-def _line_table(lines: Sequence[Line]) -> Table:
-    rows = [
-        (
-            f"line {n.line}",
-            f"{n.function}()" if n.function else "",
-            f"{n.hits:,}",
-            size(n.allocated),
-            signed(n.net),
-            n.source[:70],
-        )
-        for n in lines
-    ]
-    titles = ("By line", "", "Hits", "Allocated", "Net", "Source")
-    return Table(("text", "text", "number", "number", "number", "code"), rows, titles)

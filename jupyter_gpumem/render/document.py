@@ -1,5 +1,6 @@
 """What there is to show, apart from how. Every string in a document is plain text."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -43,15 +44,39 @@ class Bar(NamedTuple):
     parts: Sequence[Part]
 
 
-class Plot(NamedTuple):
-    """Columns: a level for each, and a peak behind it."""
+class Series(NamedTuple):
+    """A height for each column."""
 
-    levels: Sequence[int]
-    peaks: Sequence[int]
-    caption: str
+    label: str
+    values: Sequence[int]
 
 
-Block = Text | Code | Table | Bar | Plot
+class Chart(NamedTuple):
+    """Sizes over time or over cells. Positions along it go from 0 to 1."""
+
+    title: str
+    back: Series
+    front: Series
+    ticks: Sequence[tuple[float, str]]
+    mark: tuple[float, str]  # of the peak
+    limit: int | None = None  # drawn as a line
+    has_gaps: bool = False  # between its columns
+
+    def size_ticks(self) -> list[int]:
+        """Round sizes, from 0 to the first that is above all that is drawn."""
+        highest = max(1, self.limit or 0, *self.back.values, *self.front.values)
+        unit = 1024 ** int(math.log(highest, 1024))
+        step = max(1, round(round_step(highest / unit, 4) * unit))
+        return [step * n for n in range(math.ceil(highest / step) + 1)]
+
+
+Block = Text | Code | Table | Bar | Chart
+
+
+def round_step(length: float, most: int) -> float:
+    """1, 2 or 5 times a power of ten, so that `most` steps cover the length."""
+    power: float = 10 ** math.floor(math.log10(length / most))
+    return next(power * n for n in (1, 2, 5, 10) if power * n * most >= length)
 
 
 class Document(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ..results.diagnoses import Brief, Checkup, Explanation, Notice
 from ..results.fixes import Wording
 from ..units import listed, size
+from . import peak
 from .document import Block, Code, Document, Table, Text, cell_name
 from .holders import holder_table
 
@@ -50,6 +51,8 @@ def _advice(result: Explanation, most: int) -> Iterator[Block]:
     if not result.remedies:
         yield from (Text(f"- {each}", indented=True) for each in result.advice[:most])
     yield from (Text(each, indented=True) for each in result._findings)
+    if result.at_failure and result.at_failure.lines:
+        yield Text(peak.in_a_sentence(result.at_failure, result.cell), indented=True)
     for number, remedy in enumerate(result.remedies[:most], start=1):
         yield Text(f"{number}. {remedy.text}", indented=True)
         if remedy.code:

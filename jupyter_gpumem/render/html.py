@@ -7,7 +7,8 @@ import re
 from html import escape
 
 from ..units import size
-from .document import Bar, Block, Code, Document, Plot, Table, Text, thinned
+from . import html_chart
+from .document import Bar, Block, Code, Document, Table, Text
 from .text import printable
 
 _COLOURS = {
@@ -18,11 +19,20 @@ _COLOURS = {
     "driver": "#7f7f7f",
     "unattributed": "#c9b458",
     "free": "rgba(128,128,128,0.2)",
+    "parameters": "#2f7ed8",
+    "gradients": "#8fbfee",
+    "optimizer_state": "#8e6cc9",
+    "activations": "#e8913a",
+    "backward": "#d9534f",
+    "optimizer_step": "#c7b0e8",
+    "workspaces": "#7f7f7f",
+    "earlier": "#43a047",
+    "other": "#c9b458",
+    "unknown": "rgba(128,128,128,0.2)",
 }
 _TONES = {"plain": "", "strong": "font-weight:600;", "muted": "opacity:0.75;"}
 _CODE = "font-family:monospace;color:inherit;background:rgba(128,128,128,0.15);padding:0 3px"
 _CELL = "padding:1px 14px 1px 0;border:none;vertical-align:baseline;max-width:none;"
-_PLOT_HEIGHT, _MOST_COLUMNS = 56, 160
 _LONGEST_UNBROKEN = 36
 _IN_BACKTICKS = re.compile(r"`([^`]+)`")
 
@@ -59,7 +69,7 @@ def _block(block: Block) -> str:
             cells = zip(row, block.styles, strict=True)
             rows.append([_code(_safe(c)) if style == "code" else _safe(c) for c, style in cells])
         return _table(Table(block.styles, rows, [_safe(title) for title in block.titles]))
-    return _bar(block) if isinstance(block, Bar) else _plot(block)
+    return _bar(block) if isinstance(block, Bar) else html_chart.render(block)
 
 
 def _table(table: Table) -> str:
@@ -106,22 +116,3 @@ def _bar(bar: Bar) -> str:
     ]
     drawn = f'<div style="max-width:640px;line-height:0;margin:4px 0">{pieces}</div>'
     return drawn + _table(Table(("text", "number", "text", "text"), legend))
-
-
-def _plot(plot: Plot) -> str:
-    levels, peaks = thinned(plot.levels, _MOST_COLUMNS), thinned(plot.peaks, _MOST_COLUMNS)
-    scale = _PLOT_HEIGHT / (max(peaks) or 1)
-    width = max(3, min(24, 640 // len(levels)))
-    gap = int(width > 6)
-    columns = "".join(
-        _box(
-            f"vertical-align:bottom;box-sizing:content-box;"
-            f"width:{width - gap}px;margin-right:{gap}px;"
-            f"height:{round(level * scale)}px;background:{_COLOURS['allocated']};"
-            f"border-top:{round(peak * scale) - round(level * scale)}px solid {_COLOURS['cached']}",
-            title=size(level) if level == peak else f"{size(level)}, peak {size(peak)}",
-        )
-        for level, peak in zip(levels, peaks, strict=True)
-    )
-    frame = "line-height:0;white-space:nowrap;margin:6px 0 0 12px;border-bottom:1px solid #888"
-    return f"<div>{_box(frame, columns)}</div>" + _block(Text(plot.caption, "muted", indented=True))

@@ -1,13 +1,12 @@
 """A document as text for a terminal."""
 
-import math
 from collections.abc import Iterator
 
 from ..units import size
-from .document import Bar, Block, Code, Document, Plot, Table, Text, thinned
+from . import text_chart
+from .document import Bar, Block, Code, Document, Table, Text
 
 _WIDTH = 60
-_LEVELS = " ▁▂▃▄▅▆▇█"
 _FILLS = {
     "allocated": "█",
     "cached": "▓",
@@ -16,6 +15,16 @@ _FILLS = {
     "driver": "#",
     "unattributed": "?",
     "free": "·",
+    "parameters": "█",
+    "gradients": "▓",
+    "optimizer_state": "▒",
+    "activations": "░",
+    "backward": "<",
+    "optimizer_step": "+",
+    "workspaces": "#",
+    "earlier": "=",
+    "other": "o",
+    "unknown": "?",
 }
 _WIDEST_ALIGNED = 64
 
@@ -41,7 +50,7 @@ def _lines(block: Block) -> Iterator[str]:
     elif isinstance(block, Bar):
         yield from _bar(block)
     else:
-        yield from _plot(block)
+        yield from text_chart.lines(block)
 
 
 def _table(table: Table) -> Iterator[str]:
@@ -68,14 +77,3 @@ def _bar(bar: Bar) -> Iterator[str]:
         yield f"  [{drawn}]"
     rows = [(_FILLS[p.key], size(p.bytes), p.label, p.note) for p in bar.parts]
     yield from _table(Table(("text", "number", "text", "text"), rows))
-
-
-def _plot(plot: Plot) -> Iterator[str]:
-    top = max(plot.peaks) or 1
-    rows = {"peak ": plot.peaks, "level": plot.levels}
-    if plot.peaks == plot.levels:
-        del rows["peak "]
-    for label, values in rows.items():
-        steps = [math.ceil(value * 8 / top) for value in thinned(values, _WIDTH)]
-        yield f"  {label} |{''.join(_LEVELS[step] for step in steps)}|"
-    yield f"  {printable(plot.caption)}"

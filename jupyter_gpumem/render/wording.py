@@ -7,6 +7,8 @@ _IN_THE_TERMINAL = ("", "processes", "kill", "explain", "doctor", "pick")
 
 
 class _Magics:
+    unit = "cell"
+
     def mention(self, verb: str, *targets: str | int) -> str:
         return f"`{self._command(verb, targets)}`"
 
@@ -38,6 +40,8 @@ class _Terminal(_Magics):
 
 
 class _Python(_Magics):
+    unit = "script"
+
     def code(self, fix: Fix) -> str:
         separator = "; " if fix.is_one_line else "\n"
         return f"import jupyter_gpumem{separator}{super().code(fix)}"

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .holders import Holder
-
 WarningKind = Literal["empty_cache", "growth", "imbalance"]
 
 
@@ -71,51 +69,3 @@ class Footer:
     devices: tuple[CellDevice, ...]
     free: dict[int, int | None]
     parked: dict[int, int]
-
-
-@dataclass(frozen=True)
-class Line:
-    """What one source line allocated, over all its hits."""
-
-    line: int
-    function: str | None
-    source: str
-    hits: int
-    allocated: int  # all that it asked for, freed since or not
-    net: int
-
-
-@dataclass(frozen=True)
-class WatchedDevice:
-    """One card in a watched cell."""
-
-    index: int
-    before: int
-    after: int
-    peak: int | None
-    timeline: tuple[tuple[float, int], ...]  # seconds since the start, and bytes allocated
-
-
-@dataclass(frozen=True)
-class EmptyCacheCalls:
-    """A watched cell's calls to `empty_cache()`."""
-
-    calls: int
-    freed: int
-    by_libraries: int
-
-
-@dataclass(frozen=True)
-class Watched:
-    """The detailed record of a watched cell."""
-
-    count: int | None
-    ok: bool
-    seconds: float
-    host_delta: int | None
-    devices: tuple[WatchedDevice, ...]
-    empty_cache: EmptyCacheCalls
-    left_behind: tuple[Holder, ...]
-    lines: tuple[Line, ...] | None
-    warnings: tuple[CellWarning, ...]
-    notes: tuple[str, ...]

@@ -5,6 +5,7 @@ from typing import Literal
 
 from .cells import WarningKind
 from .holders import Holder, Unexplained
+from .watched import AtPeak
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Explanation:
     traceback_holds: int | None = None
     holders: tuple[Holder, ...] = ()
     cell: int | None = None
+    at_failure: AtPeak | None = None  # in a watched span
     _findings: tuple[str, ...] = field(default=(), repr=False)  # shown above the remedies
 
 

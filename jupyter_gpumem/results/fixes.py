@@ -27,6 +27,8 @@ class Fix(NamedTuple):
 class Wording(Protocol):
     """How commands are written where the user is: as magics, Python calls or shell commands."""
 
+    unit: str  # what the user runs: a "cell" or a "script"
+
     def mention(self, verb: str, *targets: str | int) -> str:
         """A command for use in a sentence, between backticks."""
 

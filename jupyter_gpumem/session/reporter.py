@@ -1,4 +1,4 @@
-"""What one span shows: its warnings, its footer, a diagnosis, and the report of a watched one."""
+"""What one span shows: its warnings, its footer and a diagnosis."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -7,18 +7,9 @@ from dataclasses import replace
 from ..diagnosis.warnings import imbalance
 from ..diagnosis.warnings.growth import GrowthDetector
 from ..diagnosis.warnings.warner import Warner
-from ..heap.holders import HolderFinder
-from ..pytorch import allocator, memory_map, moved
+from ..pytorch import allocator, moved
 from ..pytorch.allocator import Counters
-from ..results.cells import (
-    Cell,
-    CellDevice,
-    CellWarning,
-    EmptyCacheCalls,
-    Footer,
-    Watched,
-    WatchedDevice,
-)
+from ..results.cells import CellDevice, CellWarning, Footer
 from ..results.diagnoses import Alert, Brief, Explanation
 from ..results.holders import Holder
 from ..system import nvml_thread
@@ -32,7 +23,7 @@ class Reporter:
 
     def __init__(self, span: Span, frontend: Frontend, warner: Warner) -> None:
         self._span, self._frontend, self._warner = span, frontend, warner
-        self._detector = GrowthDetector(span.thread)
+        self._detector = GrowthDetector(span.thread, frontend.wording.unit)
         self._growth: Alert | None = None  # given while the span ran
         self._lock = threading.Lock()  # so that the sampler does not warn after the end
         self._is_open = True
@@ -42,8 +33,6 @@ class Reporter:
         return self._frontend.settings.warnings and not self._span.prints_json
 
     def close(self) -> None:
-        if self._span.tracer:
-            self._span.tracer.stop()
         if self._span.failure:
             self._span.failure.close()
         with self._lock:
@@ -52,8 +41,8 @@ class Reporter:
     def add_sample(self, at: float, levels: Sequence[Counters], may_warn: bool) -> None:
         """On the sampler's thread."""
         span = self._span
-        if span.timeline:
-            span.timeline.add(at, [level.allocated for level in levels])
+        if span.watch:
+            span.watch.record.sample()
         if self._growth or not may_warn:
             return
         if alert := self._detector.add(at, levels, span.cache_calls.count):
@@ -64,15 +53,16 @@ class Reporter:
                     self._frontend.note_change()
 
     def show_diagnosis(self, explanation: Explanation) -> None:
+        """Outside a cell, there may be no later chance to ask for all of it."""
         if self._may_warn:
-            self._frontend.show(Brief(explanation))
+            self._frontend.show(Brief(explanation) if self._span.subject == "cell" else explanation)
 
     def show_footer(
         self, devices: Sequence[CellDevice], free: Callable[[], dict[int, int | None]]
     ) -> None:
         changed = tuple(device for device in devices if device.changed)
         is_wanted = self._frontend.settings.footers and not self._span.prints_json
-        if changed and is_wanted and not self._span.timeline:
+        if changed and is_wanted and not self._span.watch:
             self._frontend.show(Footer(changed, free(), moved.parked_by_card()))
 
     def warn_at_the_end(self, devices: Sequence[CellDevice]) -> None:
@@ -120,42 +110,18 @@ class Reporter:
         else:
             sequel = self._warner.with_holders(sequel, [span.count])
         if not sequel.holders and not sequel.notes:
-            sequel = replace(sequel, headline="What grew was freed by the end of the cell.")
+            sequel = replace(
+                sequel, headline=f"What grew was freed by the end of the {span.subject}."
+            )
             self._warner.current = None
+        if span.subject == "script":  # it is over, so there is nothing left to fix
+            named = [each for each in sequel.holders if isinstance(each, Holder)]
+            holders = tuple(replace(each, fix=None, _fix=None, advice="") for each in named)
+            sequel, is_said = (
+                replace(sequel, holders=holders, notes=()),
+                bool(sequel.notes and not named),
+            )
         message = f"{recorded.message}\n{self._frontend.as_text(sequel)}"
         span.warnings[0] = replace(recorded, message=message)
         if self._may_warn and not is_said:
             self._frontend.show(sequel)
-
-    def show_watched(self, cell: Cell, finder: HolderFinder) -> None:
-        span, calls = self._span, self._span.cache_calls
-        left_behind: tuple[Holder, ...] = ()
-        if reason := memory_map.why_no_map():
-            span.notes.append(f"What it left behind is unknown: {reason}.")
-        elif cell.devices:
-            found = finder.find_among(lambda _, origin: origin == cell.count)
-            left_behind = found.holders
-            if not found.complete:
-                span.notes.append(f"{self._frontend.wording.mention('why')} searches further.")
-        watched = Watched(
-            count=cell.count,
-            ok=cell.ok,
-            seconds=cell.seconds,
-            host_delta=cell.host_delta,
-            devices=tuple(self._watched_device(device, cell.seconds) for device in cell.devices),
-            empty_cache=EmptyCacheCalls(calls.count, calls.freed, calls.by_libraries),
-            left_behind=left_behind,
-            lines=span.tracer.lines() if span.tracer else None,
-            warnings=cell.warnings,
-            notes=tuple(span.notes),
-        )
-        self._frontend.show(watched, as_json=span.prints_json)
-
-    def _watched_device(self, device: CellDevice, seconds: float) -> WatchedDevice:
-        points = [(0.0, device.before)]
-        for at, levels in self._span.timeline.points if self._span.timeline else ():
-            points.append((round(at - self._span.started, 3), levels[device.index]))
-        points.append((round(seconds, 3), device.allocated))
-        return WatchedDevice(
-            device.index, device.before, device.allocated, device.peak, tuple(points)
-        )

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..actions import restore
 from ..diagnosis.diagnoser import Diagnoser
@@ -26,9 +26,12 @@ from ..tracking.free_memory import FreeMemory
 from ..tracking.origins import BEFORE_TRACKING, Origins
 from ..tracking.sampler import Sampler
 from ..tracking.span import Span
+from ..tracking.watch import Detail, Watch
 from ..units import MIB
+from . import watch_report
 from .frontend import Frontend
 from .reporter import Reporter
+from .watch_report import WatchReport
 
 # In seconds. Reading the counters holds the GIL, so samples are far apart.
 _SAMPLE, _SAMPLE_WHEN_WATCHING = 0.06, 0.018
@@ -52,6 +55,7 @@ class Session:
         self.diagnoser = Diagnoser(frontend.roots, frontend.cells, self.finder, frontend.wording)
         self.warner = Warner(frontend.roots, self.finder, frontend.wording)
         self.notices = Notices()
+        self.is_tracking = False
         self._free_memory = FreeMemory()
         self._open: dict[Span, Reporter] = {}  # oldest first
         self._sampler = Sampler(self._tick, self._next_tick)
@@ -61,6 +65,10 @@ class Session:
     def start(self) -> None:
         self._undo.enter_context(own_process.marking_descendants())
         self._undo.callback(runtime.ImportWatch(self._attach).remove)
+        self.is_tracking = True
+
+    def greet(self) -> None:
+        """Say what cannot be seen here, and whether kept variables are waiting."""
         with logging_our_faults():
             if notice := self.notices.at_start():
                 self.frontend.show(notice)
@@ -69,6 +77,7 @@ class Session:
                 self.frontend.show(notice)
 
     def stop(self) -> None:
+        self.is_tracking = False
         for span in self.spans:
             self.abandon(span)
         self._undo.close()
@@ -77,11 +86,13 @@ class Session:
     def spans(self) -> list[Span]:
         return list(self._open)
 
+    def own_spans(self) -> list[Span]:
+        """This thread's, outermost first."""
+        return [span for span in self.spans if span.thread == threading.get_ident()]
+
     def span_here(self) -> Span | None:
-        """This thread's span. A thread with none works for the oldest."""
-        spans = self.spans
-        own = [span for span in spans if span.thread == threading.get_ident()]
-        return next(iter(own or spans), None)
+        """This thread's innermost span. A thread with none works for the oldest."""
+        return next(iter(self.own_spans()[-1:] or self.spans), None)
 
     def begin(self, source: str, count: int | None = None, cell_id: str | None = None) -> Span:
         span = Span(source, count, cell_id)
@@ -94,39 +105,55 @@ class Session:
         self.warner.deletions.before_cell(source)
         return span
 
-    def watch(self, span: Span, lines: bool) -> None:
+    def watch(self, span: Span, detail: Detail, namespace: dict[str, Any] | None = None) -> None:
         """Record this span in detail, and report on it at its end."""
-        if span.timeline is None:
-            span.start_watching(self.frontend.roots.namespace if lines else None)
-            self._sampler.reschedule()
+        if span.watch or allocator.must_not_read():
+            return
+        span.watch = watch = Watch()
+        watch_report.note_the_start(watch, self.finder, self.origins)
+        span.started = watch.record.begin()
+        self._sampler.reschedule()
+        watch.start(detail, self.frontend.roots.namespace if namespace is None else namespace)
 
     def abandon(self, span: Span) -> None:
         """Close a span without a record."""
         self._open.pop(span).close()
+        if span.watch:
+            span.watch.stop(wants_a_report=False)
 
     def end(self, span: Span, ok: bool, error: BaseException | None = None) -> Cell:
-        """Record the span, and show its diagnosis, footer and warnings."""
+        """Record the span, and show its diagnosis, footer, warnings and report."""
         seconds, host_delta = time.monotonic() - span.started, span.host_delta()
         reporter = self._open.pop(span)
         reporter.close()
+        if span.watch:
+            span.watch.stop(wants_a_report=True)
+        is_nested = bool(self.own_spans())  # then the outer one keeps the record, and diagnoses
         devices: tuple[CellDevice, ...] = ()
+        report = None
         try:
             if not allocator.must_not_read():
                 levels = allocator.counters()
                 devices = span.devices(levels)
                 self._note_levels(levels, span.count, span.source)
-                self._report(reporter, span, devices, error)
+                if span.watch:
+                    report = WatchReport(span, span.watch, self.frontend, self.finder)
+                if error is not None and not is_nested:
+                    self._diagnose(reporter, span, error, report)
+                self._report(reporter, span, devices)
         finally:
             warnings = tuple(span.warnings)
             cell = Cell(
                 span.count, ok, host_delta, devices, warnings, seconds, span.cell_id, span.title
             )
-            self.cells.append(cell)
+            if not is_nested:
+                self.cells.append(cell)
             while len(self.cells) > self.frontend.settings.history_length:
                 self.cells.popleft()
             self._sampler.reschedule()
-        if span.timeline:
-            reporter.show_watched(cell, self.finder)
+        if report:
+            span.report = report.result(cell)
+            self.frontend.show(span.report, as_json=span.prints_json)
         return cell
 
     def refresh(self) -> None:
@@ -135,16 +162,16 @@ class Session:
             self._note_levels(allocator.counters(), None)
             self.origins.catch_up()
 
-    def _report(
-        self,
-        reporter: Reporter,
-        span: Span,
-        devices: tuple[CellDevice, ...],
-        error: BaseException | None,
+    def _diagnose(
+        self, reporter: Reporter, span: Span, error: BaseException, report: WatchReport | None
     ) -> None:
         with logging_our_faults():
-            if error is not None and (found := self.diagnoser.diagnose(error, span)):
+            failure = span.failure
+            record = report.at_the_failure(failure.request.device) if report and failure else None
+            if found := self.diagnoser.diagnose(error, span, record):
                 reporter.show_diagnosis(found)
+
+    def _report(self, reporter: Reporter, span: Span, devices: tuple[CellDevice, ...]) -> None:
         reporter.show_footer(devices, lambda: self._free_memory.by_card(self.levels))
         if runtime.loaded() and not span.prints_json and (notice := self.notices.news()):
             self.frontend.show(notice)
@@ -152,7 +179,7 @@ class Session:
 
     def _note_levels(self, levels: list[Counters], cell: int | None, source: str = "") -> None:
         self.origins.charge(cell, levels, source)
-        levels = [level._replace(peak=0) for level in levels]
+        levels = [level.without_peaks() for level in levels]
         if levels != self.levels:
             self.warner.note_change(self.levels, levels)
             self.levels = levels
@@ -187,6 +214,9 @@ class Session:
             self._undo.callback(nvml_thread.stop)
             self._note_levels(allocator.counters(), BEFORE_TRACKING)
             self.origins.catch_up()
+            for span in self.spans:
+                if span.watch:
+                    span.watch.record.start()
 
     def _note_first_reading(self, reading: Reading) -> None:
         self.notices.note(reading)
@@ -194,14 +224,13 @@ class Session:
 
     def _note_failure(self, request: oom.Request, sizes: dict[int, int]) -> None:
         """Autograd's threads serve every span, so a failure on one of those may be any span's."""
-        own = [span for span in self.spans if span.thread == threading.get_ident()]
-        for span in own or self.spans:
+        for span in self.own_spans() or self.spans:
             span.note_failure(Failure(request, sizes, self.origins.on_record(sizes)))
 
     def _next_tick(self) -> float:
         if self.origins.is_behind:
             return _TIME_TO_REPLY
-        if any(span.timeline for span in self.spans):
+        if any(span.watch for span in self.spans):
             return _SAMPLE_WHEN_WATCHING
         return _SAMPLE if self._open else math.inf
 

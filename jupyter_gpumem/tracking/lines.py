@@ -1,28 +1,44 @@
-"""Charge allocations to the source lines of cells, by reading the counters between lines."""
+"""Charge allocations to the user's source lines, by reading the counters between lines."""
 
-import linecache
 import sys
-from itertools import dropwhile
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from ..interpreter import frames
 from ..pytorch import allocator
-from ..results.cells import Line
+from ..pytorch.allocator import Counters
+from ..pytorch.peaks import PeakRecorder
+from ..pytorch.stacks import Frame
 
-_Place = tuple[str, int, str]  # file, line, function
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+
+
+@dataclass(slots=True)
+class LineTotals:
+    """Over all the hits of one line, and all cards."""
+
+    hits: int = 0
+    allocated: int = 0
+    net: int = 0
+    peak: int = 0  # the most that one run of it rose above the level at its start
+
+
+@dataclass(slots=True)
+class _Call:
+    line: Frame | None
+    net: int = 0  # of that line, since the call was last on another
 
 
 class LineTracer:
-    """Traces the code that was typed into cells. A library's work counts for the calling line."""
+    """Traces the code that has these globals. Other code's work counts for the calling line."""
 
-    def __init__(self, namespace: dict[str, Any], source: str) -> None:
-        self._body = list(
-            dropwhile(lambda line: line.strip()[:2] in ("", "%%"), source.split("\n"))
-        )
+    def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
-        self._totals: dict[_Place, list[int]] = {}  # hits, bytes allocated and net bytes
-        self._stack: list[_Place | None] = []
-        self._last = _read()
+        self.totals: dict[Frame, LineTotals] = {}
+        self._calls: list[_Call] = []
+        self._laps = PeakRecorder()
+        self._last = allocator.total(self._laps.before)
 
     @staticmethod
     def obstacle() -> str | None:
@@ -35,54 +51,57 @@ class LineTracer:
     def start(self) -> None:
         sys.settrace(self._on_call)
 
+    def follow(self, frame: FrameType) -> None:
+        """Trace a call that is already running."""
+        self._calls.append(_Call(None))
+        frame.f_trace = self._on_event
+
     def stop(self) -> None:
         if sys.gettrace() == self._on_call:
             sys.settrace(None)
-
-    def lines(self) -> tuple[Line, ...]:
-        found = []
-        for (file, number, function), (hits, allocated, net) in self._totals.items():
-            if allocated or net:
-                text = linecache.getline(file, number) or self._line_of_body(number)
-                name = None if function == "<cell>" else function
-                found.append(Line(number, name, text.strip(), hits, allocated, net))
-        return tuple(sorted(found, key=lambda each: (-each.net, -each.allocated)))
-
-    def _line_of_body(self, number: int) -> str:
-        """For code that has no file, as when `%%time` has compiled it."""
-        return self._body[number - 1] if 0 < number <= len(self._body) else ""
+        for frame in frames.outwards(sys._getframe()):
+            if frame.f_trace == self._on_event:
+                frame.f_trace = None
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
-        if frame.f_globals is not self._namespace:
+        if frame.f_globals is not self._namespace or frame.f_code.co_name in _COMPREHENSIONS:
             return None
         self._charge()
         resumed = frame.f_lasti > 0  # a generator or coroutine goes on in mid-line
-        self._stack.append(_place(frame) if resumed else None)
+        self._calls.append(_Call(_line_of(frame) if resumed else None))
         return self._on_event
 
     def _on_event(self, frame: FrameType, event: str, arg: object) -> Any:
         self._charge()
-        if event == "line" and self._stack:
-            place = self._stack[-1] = _place(frame)
-            self._totals.setdefault(place, [0, 0, 0])[0] += 1
-        elif event == "return" and self._stack:
-            self._stack.pop()
+        if event == "line" and self._calls:
+            line = _line_of(frame)
+            if line != self._calls[-1].line:
+                self._calls[-1] = _Call(line)
+            self._totals_of(line).hits += 1
+        elif event == "return" and self._calls:
+            self._calls.pop()
         return self._on_event
 
+    def _totals_of(self, line: Frame) -> LineTotals:
+        return self.totals.get(line) or self.totals.setdefault(line, LineTotals())
+
     def _charge(self) -> None:
-        before, self._last = self._last, _read()
-        if self._stack and self._stack[-1] and self._last != before:
-            totals = self._totals.setdefault(self._stack[-1], [0, 0, 0])
-            totals[1] += max(0, self._last[0] - before[0])
-            totals[2] += self._last[1] - before[1]
+        before = self._last
+        self._last = now = (
+            allocator.total(self._laps.lap()) if allocator.can_sample() else Counters()
+        )
+        call = self._calls[-1] if self._calls else None
+        if (
+            call
+            and call.line
+            and (now.turnover, now.allocated) != (before.turnover, before.allocated)
+        ):
+            totals, taken = self._totals_of(call.line), max(0, now.turnover - before.turnover)
+            totals.peak = max(totals.peak, call.net + min(taken, now.peak - before.allocated))
+            totals.allocated += taken
+            totals.net += now.allocated - before.allocated
+            call.net += now.allocated - before.allocated
 
 
-def _place(frame: FrameType) -> _Place:
-    name = frame.f_code.co_name
-    return frame.f_code.co_filename, frame.f_lineno, "<cell>" if name[0] == "<" else name
-
-
-def _read() -> tuple[int, int]:
-    """Bytes ever allocated and bytes allocated now, over all cards."""
-    total = allocator.total(allocator.counters() if allocator.can_sample() else [])
-    return total.turnover, total.allocated
+def _line_of(frame: FrameType) -> Frame:
+    return Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)

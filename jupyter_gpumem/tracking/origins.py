@@ -144,4 +144,4 @@ class Origins:
 
 
 def _without_peaks(levels: list[Counters]) -> list[Counters]:
-    return [level._replace(peak=0) for level in levels]
+    return [level.without_peaks() for level in levels]

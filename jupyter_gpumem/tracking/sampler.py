@@ -12,24 +12,28 @@ class Sampler:
         self._tick, self._delay = tick, delay
         self._waiting_for = math.inf
         self._wake = threading.Event()
-        self._stopped = False
+        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name="gpumem-sampler", daemon=True).start()
+        self._wake = threading.Event()  # that of an earlier thread is its own
+        self._thread = threading.Thread(
+            None, self._run, "gpumem-sampler", [self._wake], daemon=True
+        )
+        self._thread.start()
 
     def reschedule(self) -> None:
         if self._delay() < self._waiting_for:  # short cells in a row need not wake it
             self._wake.set()
 
     def stop(self) -> None:
-        self._stopped = True
+        self._thread = None
         self._wake.set()
 
-    def _run(self) -> None:
-        while not self._stopped:
+    def _run(self, wake: threading.Event) -> None:
+        while self._thread is threading.current_thread():
             self._waiting_for = math.inf  # so that a change during `delay()` wakes it
             self._waiting_for = delay = self._delay()
-            if self._wake.wait(None if delay == math.inf else delay):
-                self._wake.clear()
+            if wake.wait(None if delay == math.inf else delay):
+                wake.clear()
             else:
                 self._tick()

@@ -10,10 +10,10 @@ from ..pytorch.cache_calls import CacheCalls
 from ..pytorch.parallel import Replication
 from ..pytorch.peaks import PeakRecorder
 from ..results.cells import CellDevice, CellWarning
+from ..results.watched import Subject, Watched
 from ..system import host_memory
 from .failure import Failure
-from .lines import LineTracer
-from .timeline import Timeline
+from .watch import Watch
 
 _LONGEST_TITLE = 36
 
@@ -31,9 +31,10 @@ class Span:
         self.cache_calls, self.replication = CacheCalls(), Replication()
         self.failure: Failure | None = None
         self.warnings: list[CellWarning] = []
-        self.timeline: Timeline | None = None  # these three are for a watched span
-        self.tracer: LineTracer | None = None
-        self.notes: list[str] = []
+        self.subject: Subject = "cell"
+        self.home: tuple[str, str] | None = None  # of a block: the file and function that it is in
+        self.watch: Watch | None = None
+        self.report: Watched | None = None  # of a watched one, after its end
         self._host_before = host_memory.used()
         self.started = time.monotonic()
 
@@ -64,18 +65,7 @@ class Span:
         for index, now in enumerate(levels):
             before, peak = self.peaks.before_on(index), self.peaks.peak(index, now)
             # cudaMallocAsync counts no allocations, so there only the peak shows a spike.
-            if now._replace(peak=0) != before._replace(peak=0) or (peak or 0) > before.allocated:
+            if now.without_peaks() != before.without_peaks() or (peak or 0) > before.allocated:
                 deltas = now.allocated - before.allocated, now.reserved - before.reserved
                 devices.append(CellDevice(index, *deltas, peak, now.allocated, now.reserved))
         return tuple(devices)
-
-    def start_watching(self, lines_of: dict[str, object] | None) -> None:
-        """Record a timeline, and trace the lines of the code that has these globals, if given."""
-        self.timeline = Timeline()
-        if lines_of is None:
-            return
-        if obstacle := LineTracer.obstacle():
-            self.notes.append(f"Lines were not traced: {obstacle}.")
-        else:
-            self.tracer = LineTracer(lines_of, self.source)
-            self.tracer.start()

@@ -31,7 +31,7 @@ def test_the_report(kernel):
         "%%capture\nprint('hidden')",
     ],
 )
-@pytest.mark.parametrize("flags", ["", " --lines"])
+@pytest.mark.parametrize("flags", ["", " --lines --layers"])
 def test_the_cell_behaves_as_without_it(kernel, body, flags):
     def behaviour(output):
         return (
@@ -64,11 +64,22 @@ def test_lines(kernel):
             kept.append(make())
     """)
     lines = json.loads(output.stdout)["lines"]
-    assert [
-        (n["function"], n["line"], n["hits"], n["allocated"] // MIB, n["net"] // MIB) for n in lines
-    ] == [
-        ("make", 2, 3, 90, 90),
-        (None, 3, 3, 300, 0),
-    ]
-    assert lines[0]["source"].startswith("return torch.empty(30")
+    figures = ("allocated", "net", "peak")
+    assert [(n["function"], n["line"], n["hits"], *(n[key] // MIB for key in figures)) for n in lines] == [
+        (None, 3, 3, 300, 0, 100),
+        ("make", 2, 3, 90, 90, 30),
+    ]  # fmt: skip
+    assert lines[1]["source"].startswith("return torch.empty(30")
     assert kernel.value("sys.gettrace()") is None
+
+
+def test_lines_are_ranked_by_their_own_peak(kernel):
+    others = "\n".join(f"torch.empty({n}, device='cuda')" for n in range(1, 20))
+    output = kernel.run(f"""%%gpuwatch --lines
+for _ in range(50):
+    often = torch.empty(2**23, device="cuda")
+[torch.empty(2**22, device="cuda") for _ in range(9)]
+{others};""")
+    first, second = re.findall(r"line (\d) +\+([\d.]+) MiB +\d", output.text)[:2]
+    assert (first, second) == (("3", "144"), ("2", "32.0"))
+    assert "sums over all hits" in output.text and "6 lines left out" in output.text

@@ -1,6 +1,7 @@
 """Real libraries: healthy use draws no warning, and their leftovers are named and freed."""
 
 import os
+import re
 
 import pytest
 from support.machine import MIB, Machine
@@ -82,6 +83,22 @@ def test_trainer(notebook):
     recover(notebook, "trainer", 900)
 
 
+@pytest.mark.needs(mib=3600)
+def test_the_logits_make_a_trainers_peak(notebook):
+    notebook.run("""
+        import transformers
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2))
+        data = [{"input_ids": torch.arange(256), "labels": torch.arange(256)}] * 16
+        arguments = transformers.TrainingArguments("out", report_to=[], save_strategy="no", disable_tqdm=True)
+        trainer = transformers.Trainer(model, arguments, train_dataset=data)
+    """)
+    text = notebook.run("%%gpuwatch --layers\ntrainer.train();").text
+    layers = text.split("Weights, gradients, state\n")[1]
+    assert re.match(r" +1\.\d+ GiB +\d+% +lm_head +Linear → logits \[8, 256, 50257\]", layers), text
+    assert "transformer.h.*.mlp.c_fc" in layers
+    notebook.run("del trainer, model; gc.collect(); torch.cuda.empty_cache()")
+
+
 def test_lightning(notebook):
     run_healthy(notebook, """
         import lightning
@@ -109,7 +126,10 @@ def test_torch_compile(notebook):
         for _ in range(20):
             fast(torch.ones(256, 4096, device="cuda")).sum().backward()
     """)  # fmt: skip
-    notebook.run("%%gpuwatch --lines\nout = fast(torch.ones(256, 4096, device='cuda')).sum()")
+    graphs = "torch._dynamo.utils.counters['stats']['unique_graphs']"
+    before = notebook.value(graphs)
+    cell = "%%gpuwatch --lines --layers\nout = fast(torch.ones(256, 4096, device='cuda')).sum()"
+    assert "activations" in notebook.run(cell).text and notebook.value(graphs) == before
     recover(notebook, "fast", 250)
 
 
@@ -133,3 +153,22 @@ def test_fine_tuning_goes_on_after_a_release(machine):
     assert new.value("torch.equal(model.lm_head.weight.detach().cpu().view(torch.int32), before)")
     assert new.value("trainer.model is model and model.lm_head.weight is model.transformer.wte.weight")  # fmt: skip
     new.run("assert tokenizer('card').input_ids and trainer.train().global_step == 6")
+
+
+def test_accelerate_still_accumulates_after_a_release(machine):
+    old = machine.kernel(CUDA_VISIBLE_DEVICES=ONE_CARD)
+    old.run("""
+        import accelerate
+        accelerator, net, steps = accelerate.Accelerator(gradient_accumulation_steps=4), nn.Linear(8, 8), []
+        optimizer = torch.optim.SGD(net.parameters())
+        optimizer.register_step_post_hook(lambda *_: steps.append(1))
+        net, optimizer = accelerator.prepare(net, optimizer)
+        def epoch():
+            for x in torch.ones(16, 8).cuda():
+                with accelerator.accumulate(net): accelerator.backward(net(x).sum()); optimizer.step()
+        epoch()
+    """)
+    old.run("%gpumem release --keep", check=False)
+    new = machine.kernel(torch=False, CUDA_VISIBLE_DEVICES=ONE_CARD)
+    new.run("%gpumem restore\nepoch()")
+    assert new.value("len(steps)") == 8

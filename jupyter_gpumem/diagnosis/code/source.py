@@ -28,6 +28,11 @@ class Source:
     def is_cell(self) -> bool:
         return not self.name.endswith(".py")
 
+    @property
+    def count(self) -> int | None:
+        """The n of `In[n]`."""
+        return int(self.name[3:-1]) if self.name.startswith("In[") and self.is_cell else None
+
     @cached_property
     def tree(self) -> ast.Module:
         """Empty if the text is not Python, as when a file has been edited since, or is too much."""

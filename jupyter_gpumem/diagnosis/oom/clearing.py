@@ -91,7 +91,12 @@ def _command(
 ) -> Remedy:
     """With all that it does, in words. `effects` has those of its statements."""
     replaced, made = evidence.surplus.replaced.names, evidence.surplus.replaced.of_this_run
-    fix = _before_a_rerun(replaced, fixes)
+    fix, how = _before_a_rerun(replaced, fixes), "Run this, and then the cell again"
+    if wording.unit == "script":  # its next run has no traceback, and no earlier variables
+        replaced = made = ()
+        whole = _before_a_rerun((), fixes)
+        fix = whole._replace(commands=whole.commands[1:]) if fixes else whole
+        how = f"Put this before {evidence.step.cell or 'the step'}"
     done, afterword = list(effects), ""
     if replaced:
         done.append(f"deletes {_quoted(replaced)} (which the cell makes anew)")
@@ -104,9 +109,7 @@ def _command(
         for optimizer in (n.removesuffix(_STATE) for n in names if n.endswith(_STATE)):
             afterword += f" To train on: {wording.mention('resume', optimizer)}."
     what = listed(done, len(done)) or "touches none of your variables"
-    return Remedy(
-        saves, f"Run this, and then the cell again. It {what}.{afterword}", wording.code(fix)
-    )
+    return Remedy(saves, f"{how}. It {what}.{afterword}", wording.code(fix))
 
 
 def _quoted(names: Sequence[str]) -> str:

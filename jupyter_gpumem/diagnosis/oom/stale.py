@@ -5,7 +5,7 @@ from typing import Any
 
 from ...heap.graph import ReferenceGraph
 from ...heap.roots import Source
-from ...results.fixes import Wording
+from ...results.fixes import Command, Fix, Wording
 from ...results.holders import GRAPH, PARAMETERS
 from ...units import listed
 from ..code import edits
@@ -61,9 +61,9 @@ def _words(
 ) -> tuple[str, str]:
     quoted = listed([f"`{name}`" for name in names])
     if place is stack.cell and set(names) - stack.at_the_failure.replaced.keys():
-        change = edits.put_before(place, wording.mention("offload", *names).strip("`"))
+        change = edits.put_before(place, wording.code(Fix((Command("offload", tuple(names)),))))
         change += f", or `del {', '.join(names)}` if you are done"
-        return f"{quoted}, which this cell had made and no longer used", change
+        return f"{quoted}, which this {wording.unit} had made and no longer used", change
     code = " = ".join([*names, "None"])
     if ledger.with_role(blocks, PARAMETERS):
         code += f"; {_collection(stack)}"  # optimizers and trainers are in cycles

@@ -33,7 +33,7 @@ _OWN_CONTEXT = 2**30  # at most
 def explanation(evidence: Evidence, wording: Wording) -> Explanation:
     found, surplus = evidence.from_message, evidence.surplus
     remedies = _in_order(evidence, wording)
-    if remedies[0].code is None:
+    if remedies[0].code is None and wording.unit == "cell":  # a script starts afresh
         text = f"{clearing.before_a_change(evidence, wording)} Then {_lower(remedies[0].text)}"
         remedies[0] = replace(remedies[0], text=text)
     summary, *findings = _findings(evidence)

@@ -28,8 +28,8 @@ class _Suspicion(NamedTuple):
 class GrowthDetector:
     """Fed by the sampler's thread, for one span."""
 
-    def __init__(self, thread: int) -> None:
-        self._thread = thread
+    def __init__(self, thread: int, unit: str) -> None:
+        self._thread, self._unit = thread, unit
         self._watches: dict[int, FloorWatch] = {}
         self._suspicions: dict[int, _Suspicion] = {}
         self._quiet_until = 0.0
@@ -52,7 +52,7 @@ class GrowthDetector:
         if call is not None and (frames.seen_before(call) or waiting is None):
             self._waiting = threat
             return None
-        return _alert(*threat, cache_calls)
+        return _alert(*threat, cache_calls, self._unit)
 
     def _threat(self, index: int, at: float, level: Counters) -> _Threat | None:
         watch = self._watches.get(index) or self._watches.setdefault(index, FloorWatch())
@@ -108,8 +108,8 @@ def _room(index: int, level: Counters) -> int:
     return max(0, free) + level.reserved - level.allocated
 
 
-def _alert(index: int, trend: Trend, room: int, cache_calls: int) -> Alert:
-    notes = ["If that is not intended, interrupt the cell: its end names what grew."]
+def _alert(index: int, trend: Trend, room: int, cache_calls: int, unit: str) -> Alert:
+    notes = [f"If that is not intended, interrupt the {unit}: its end names what grew."]
     if cache_calls:
         notes.insert(0, "empty_cache() cannot help: it gives back only what no tensor is using.")
     headline = (

@@ -40,6 +40,7 @@ def load(shell: Any) -> None:
     shell.configurables.append(frontend.settings)
     shell.register_magics(_loaded.magics)
     frontend.session.start()
+    frontend.session.greet()
     hooks.install()
     frontend.settings.observe(lambda _: frontend.idle.reschedule(), "park_after_minutes")
     frontend.idle.reschedule()

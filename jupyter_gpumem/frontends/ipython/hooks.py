@@ -3,7 +3,6 @@
 import contextlib
 import re
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from ...errors import logging_our_faults
 from ...interpreter import frames
 from ...interpreter.frame_locals import local_variables
 from ...tracking.span import Span
+from ...tracking.watch import Detail
 from . import watch
 from .frontend import ShellFrontend
 
@@ -49,13 +49,13 @@ class Hooks:
             self._shell.input_transformers_cleanup.remove(self._strip_gpuwatch)
 
     def own_span(self) -> Span | None:
-        span = self._session.span_here()
-        return span if span and span.thread == threading.get_ident() else None
+        """This thread's cell."""
+        return next((span for span in self._session.own_spans() if span.subject == "cell"), None)
 
     def watch(self, options: watch.Options) -> None:
         if span := self.own_span():
             span.prints_json |= options.json
-            self._session.watch(span, options.lines)
+            self._session.watch(span, Detail(options.lines, options.layers))
 
     def _before_any_execution(self) -> None:
         """A cell, a front end's hidden request, or a message to a widget."""

@@ -115,11 +115,13 @@ class GpuMemMagics(Magics):
     def gpuwatch(self, line: str, cell: str) -> None:
         """Run this cell as usual, and report its GPU memory in detail.
 
-        %%gpuwatch [--lines] [--json]
+        %%gpuwatch [--lines] [--layers] [--json]
 
-        Shows the level before and after, the exact peak, a timeline, what the cell left behind
-        and its calls to empty_cache(). With --lines, also what each source line allocated; that
-        slows the cell.
+        Shows when and on which line the peak came, what was alive then by line and by role, a
+        chart, what the cell left behind and its calls to empty_cache(). These slow the cell:
+
+        --layers  Also the peak by nn.Module
+        --lines   Also each source line's own peak, and all that it allocated
         """
         # A well-formed first line never gets here: the hooks have taken it out.
         try:

@@ -14,12 +14,13 @@ class Options(NamedTuple):
     """Its flags."""
 
     lines: bool
+    layers: bool
     json: bool
 
 
 def read_options(line: str) -> Options:
     parser = Parser(
-        {"--lines": {"action": "store_true"}},
+        {"--lines": {"action": "store_true"}, "--layers": {"action": "store_true"}},
         prog="%%gpuwatch",
         description="Report this cell's GPU memory in detail",
     )

@@ -1,0 +1,93 @@
+"""`gpumem run`: run a script as `python` would, in this process, and report on standard error."""
+
+import atexit
+import builtins
+import io
+import os
+import pkgutil
+import runpy
+import sys
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+from typing import Any, NamedTuple
+
+from ..errors import GpumemError
+from ..interpreter import frames
+from ..script import Script
+from ..session import Session
+from ..session.block import Block
+from ..tracking.watch import Detail
+
+_RUNPY: Any = runpy  # its function for `python -m` is private, and as old as that flag
+
+
+class Program(NamedTuple):
+    """A path or a module's name, and its arguments."""
+
+    target: str
+    is_module: bool
+    arguments: list[str]
+
+
+def check(program: Program) -> None:
+    if not program.is_module and not os.access(program.target, os.R_OK):
+        cause = "Permission denied" if os.path.exists(program.target) else "No such file"
+        raise GpumemError(f"Cannot run {program.target}: {cause}.")
+
+
+def run(program: Program, detail: Detail, as_json: bool) -> None:
+    """What ends the script is raised again, so the interpreter chooses the exit status."""
+    main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.modules["__main__"] = main
+    Session.current = session = Session(Script(sys.stderr))
+    block = Block(session, "script", as_json)
+    ending: BaseException | None = None
+    # Python runs this after it has waited for the script's threads, and after its exit handlers.
+    atexit.register(lambda: block.end(ending))
+    block.watch(detail)
+    try:
+        run_code(program, main)
+    except SystemExit as error:
+        ending = error
+        raise
+    except BaseException as error:
+        sys.excepthook(type(error), error, _without_our_frames(error))
+        sys.excepthook = _say_nothing
+        block.end(error)
+        raise
+
+
+def run_code(program: Program, main: ModuleType) -> None:
+    """It has the name of IPython's function, at which the user's part of a stack ends."""
+    path = os.path.abspath(program.target)
+    sys.argv = ["-m" if program.is_module else program.target, *program.arguments]
+    if program.is_module:
+        _look_first_in(os.getcwd())
+        _RUNPY._run_module_as_main(program.target)
+    elif pkgutil.get_importer(path):  # a folder or a zip file
+        _look_first_in(path)
+        _RUNPY._run_module_as_main("__main__", alter_argv=False)
+    else:
+        _look_first_in(os.path.dirname(os.path.realpath(path)))
+        loader = SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        with io.open_code(path) as file:
+            code = compile(file.read(), path, "exec", dont_inherit=True)
+        exec(code, vars(main))
+
+
+def _look_first_in(folder: str) -> None:
+    """In place of the folder that Python put there for us."""
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = folder
+
+
+def _without_our_frames(error: BaseException) -> TracebackType | None:
+    while error.__traceback__ and frames.is_ours(error.__traceback__.tb_frame):
+        error.__traceback__ = error.__traceback__.tb_next
+    return error.__traceback__
+
+
+def _say_nothing(*_: object) -> None:
+    """The traceback has been shown."""
