@@ -34,6 +34,17 @@ def local_variables(frame: FrameType) -> dict[str, object]:
     return variables
 
 
+def first_argument(frame: FrameType) -> object:
+    """None if there is none, or it has been deleted."""
+    if not frame.f_code.co_argcount:
+        return None
+    name = frame.f_code.co_varnames[0]
+    try:
+        return frame.f_locals[name] if sys.version_info >= (3, 13) else _read(frame, 0, name)
+    except (NameError, ValueError, KeyError):
+        return None
+
+
 def _read(frame: FrameType, slot: int, name: str) -> object:
     if sys.version_info >= (3, 12):
         return _get_variable()(frame, name)

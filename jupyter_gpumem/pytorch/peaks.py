@@ -19,6 +19,8 @@ class PeakRecorder:
 
     def __init__(self) -> None:
         self.highest: dict[int, Counters] = {}  # with the peaks as of the last reset
+        self.may_repeat: set[int] = set()  # the cards whose last lap may have an older lap's peak
+        self._not_reset: set[int] = set()
         self.before = keeper.start(self)
 
     def before_on(self, index: int) -> Counters:
@@ -39,6 +41,7 @@ class PeakRecorder:
         with keeper.lock:
             levels = keeper.restart()
             earlier, self.highest = self.highest, {}
+            self.may_repeat, self._not_reset = self._not_reset, keeper.not_reset
         return [_with_peaks(level, earlier.get(index, level)) for index, level in enumerate(levels)]
 
 
@@ -60,6 +63,7 @@ class _PeakKeeper:
             }
         )
         self._retiring = False
+        self.not_reset: set[int] = set()  # the cards whose peaks the last restart had to leave
         self.lock = threading.RLock()  # a watched span's sampler resets the counter too
 
     @property
@@ -98,16 +102,19 @@ class _PeakKeeper:
 
     def restart(self, unless_busy: bool = True) -> list[Counters]:
         """Bring each card's peaks down to its levels. Returns the counters from before that."""
-        levels = allocator.counters()
+        levels, self.not_reset = allocator.counters(), set()
         for index, level in enumerate(levels):
-            has_fallen = level.peak > level.allocated or level.reserved_peak > level.reserved
-            if self.is_installed and has_fallen:
-                stats = allocator.raw_stats(index)
-                levels[index] = now = allocator.counters_in(stats)
-                # A spike between this reading and the reset would be lost. A recorded allocation
-                # needs the GIL, which we have, so only one that was under way can still come.
-                if now.allocations == level.allocations or not unless_busy:
-                    self._reset_for_ourselves(index, stats)
+            if level.peak == level.allocated and level.reserved_peak == level.reserved:
+                continue
+            stats = allocator.raw_stats(index)
+            levels[index] = now = allocator.counters_in(stats)
+            # A spike between this reading and the reset would be lost. A recorded allocation needs
+            # the GIL, which we have, so only one that was under way can still come.
+            is_busy = unless_busy and now.allocations != level.allocations
+            if is_busy or not self.is_installed:
+                self.not_reset.add(index)
+            else:
+                self._reset_for_ourselves(index, stats)
         return levels
 
     def _reset_for_ourselves(self, index: int, stats: Stats) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..interpreter.objects import class_name, is_a, own_attributes
-from ..pytorch import tensors
+from ..pytorch import runtime, tensors
 
 _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
@@ -52,7 +52,7 @@ class Layer:
         reader = tensors.reader()
         tensor = result[0] if type(result) is tuple and result else result
         if type(tensor) is reader.plain_tensor_type:
-            with tensors.undisturbed():
+            with runtime.loaded()._C.DisableTorchFunction():  # cheaper than `undisturbed`
                 elements = tensor.numel()
                 if self.output is None or elements > self.output.elements:
                     self.output = Output(reader.shape(tensor), elements, tensor.element_size())
@@ -66,9 +66,8 @@ class LayerNames:
         self._known: dict[int, tuple[weakref.ref[Any], Layer]] = {}
 
     def of(self, module: Any) -> Layer | None:
-        key = _key(module)
-        reference, layer = self._known.get(key, (None, None))
-        return layer if reference and _key(reference()) == key else None
+        reference, layer = self._known.get(_key(module), (None, None))
+        return layer if reference and reference() is not None else None
 
     def learn(self, model: Any) -> None:
         """A loss or an activation that is no part of a model is no layer."""
@@ -101,7 +100,7 @@ class LayerNames:
 
 
 def _key(module: Any) -> int:
-    return id(own_attributes(module).get("_forward_hooks"))
+    return id(object.__getattribute__(module, "__dict__").get("_forward_hooks"))
 
 
 def _children(module: Any) -> dict[str, Any]:

@@ -12,9 +12,12 @@ from typing import Any
 
 from ..errors import logging_our_faults
 from ..interpreter import frames
-from ..interpreter.frame_locals import local_variables
+from ..interpreter.frame_locals import first_argument
+from ..interpreter.objects import is_a
 from ..pytorch import history, runtime, tensors
 from .layer_names import Layer, LayerNames
+
+_OF_PYTHON = frozenset(("call", "return"))
 
 
 class _Running(threading.local):
@@ -68,9 +71,10 @@ class LayerTracer:
                     self.names.learn(value)
 
     def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
+        """Python calls this for every function, in C too."""
         if not self._is_on:
             self._stop_here()
-        elif frame.f_code.co_name == "_call_impl" and event in ("call", "return"):
+        elif event in _OF_PYTHON and frame.f_code.co_name == "_call_impl":
             compile_frames = runtime.loaded()._C._dynamo.eval_frame.set_eval_frame
             compiler = compile_frames(None)  # or `torch.compile` would take our code for theirs
             try:
@@ -80,7 +84,10 @@ class LayerTracer:
                 compile_frames(compiler)
 
     def _enter(self, frame: FrameType) -> None:
-        module = local_variables(frame).get("self")
+        module = first_argument(frame)
+        if not is_a(module, tensors.reader().module_type):  # another library's `_call_impl`
+            self._running.layers.append(None)
+            return
         layer = self.names.of(module)
         if layer is None:
             with tensors.undisturbed():
@@ -113,4 +120,4 @@ def _owners(frame: FrameType) -> Iterator[object]:
     """A model's layers may be called from a method of it, such as Lightning's `training_step`."""
     for each in frames.outwards(frame.f_back):
         if each.f_code.co_varnames[:1] == ("self",):
-            yield local_variables(each).get("self")
+            yield first_argument(each)

@@ -103,7 +103,9 @@ class PeakRecord:
                 self.cards[index] = Card(first, first)
             card = self.cards[index]
             card.timeline.add(Point(started, lap.peak, lap.reserved_peak))
-            if lap.peak > card.highest:
+            # A loop's peak comes again in each step, so it need not be read until the end.
+            is_again = lap.peak == card.highest and index not in self._laps.may_repeat
+            if lap.peak > card.highest or (is_again and card.unread_since is not None):
                 card.highest, card.unread_since = lap.peak, card.last_event
             card.last_event = _events(lap)
 

@@ -20,16 +20,24 @@ def launch(playwright):
 
 class Page:
     def __init__(
-        self, browser, lab, cells=(), name="train.ipynb", app="lab/tree", kernel="python3"
+        self,
+        browser,
+        lab,
+        cells=(),
+        name="train.ipynb",
+        app="lab/tree",
+        kernel="python3",
+        height=900,
     ):
-        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+        cells = [nbformat.v4.new_code_cell(each) if type(each) is str else each for each in cells]
+        notebook = nbformat.v4.new_notebook(cells=cells)
         notebook.metadata.kernelspec = {
             "name": kernel,
             "display_name": kernel,
             "language": "python",
         }
         nbformat.write(notebook, lab.machine.folder / name)
-        self.page = browser.new_context(viewport={"width": 1280, "height": 900}).new_page()
+        self.page = browser.new_context(viewport={"width": 1280, "height": height}).new_page()
         self.page.goto(f"{lab.url}{app}/{name}?token={lab.token}")
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",

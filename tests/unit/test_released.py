@@ -46,7 +46,7 @@ def test_commands_and_flags(record):
         now = [line.split("  ")[0] for line in commands.overview(program).splitlines()]
         for synopsis in synopses:
             assert any(without_new_flags(each, synopsis) == synopsis for each in now), synopsis
-    assert all(read_options(" ".join(record["gpuwatch_flags"])))
+    assert all(getattr(read_options(flag), flag[2:]) for flag in record["gpuwatch_flags"])
 
 
 def test_functions(record):

@@ -1,0 +1,45 @@
+"""The charts, as a notebook that is not trusted shows them."""
+
+import nbformat
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support.lab import Lab
+from support.page import Page, launch
+
+pytestmark = [pytest.mark.long, pytest.mark.cuda]
+
+SET_UP = """blocks = [nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)) for _ in range(4)]
+model = nn.Sequential(*blocks).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+def validate():
+    return model(torch.ones(6000, 1024, device="cuda")).mean()"""
+WATCHED = """%%gpuwatch --layers
+for step in range(100):
+    model(torch.ones(1024, 1024, device="cuda")).mean().backward()
+    optimizer.step(); optimizer.zero_grad()
+    if step == 40:
+        validate()"""
+
+
+@pytest.mark.needs(mib=1800)
+def test_the_charts_survive_sanitising(machine):
+    kernel, cells = machine.kernel(SIMGPU_MIB=2600), []
+    for source in (SET_UP, WATCHED, "%gpumem cells"):
+        data = [{"text/html": html} for html in kernel.run(source).html]
+        outputs = [nbformat.v4.new_output("display_data", each) for each in data]
+        cells.append(nbformat.v4.new_code_cell(source, outputs=outputs))
+    with sync_playwright() as playwright:
+        page = Page(launch(playwright), Lab(machine), cells[1:], height=1500)
+        assert page.notebook("model.cells.get(0).trusted") is False
+        for chart, title in enumerate(("allocated", "peak in the cell")):
+            output = page.page.locator(".gpumem").nth(chart)
+            expect(output).to_contain_text("▼")
+            columns = [each.bounding_box() for each in output.locator(f'[title^="{title}"]').all()]
+            tallest, mark = max(columns, key=lambda box: box["height"]), output.get_by_text("▼")
+            middles = [box["x"] + box["width"] / 2 for box in (tallest, mark.bounding_box())]
+            assert tallest["height"] > 60 and middles[0] == pytest.approx(middles[1], abs=8)
+            assert output.evaluate("each => each.scrollWidth <= each.clientWidth")
+        page.page.evaluate("jupyterapp.shell.collapseLeft()")
+        page.screenshot("charts-light")
+        page.command("apputils:change-theme", theme="JupyterLab Dark")
+        page.screenshot("charts-dark")
