@@ -85,11 +85,10 @@ def __getattr__(name: str) -> Any:
 
 
 def widget() -> Any:
-    """An ipywidget with this notebook's memory, and Clean and Release buttons."""
+    """An ipywidget with this notebook's memory, and buttons that get it back."""
     from .frontends.ipython.widget import MemoryWidget
 
-    extension = _extension().loaded()
-    return MemoryWidget(extension.frontend, extension.hooks).box
+    return MemoryWidget(_extension().loaded().frontend).box
 
 
 def _extension() -> Any:
@@ -105,9 +104,9 @@ def unload_ipython_extension(shell: Any) -> None:
     _extension().unload(shell)
 
 
-def _panel(request: str) -> Any:
+def _panel(request: str, *arguments: str) -> Any:
     """The sidebar's way into a kernel. Sidebars of other versions call it too."""
-    return _extension().loaded().frontend.panel.answer(request)
+    return _extension().loaded().frontend.panel.answer(request, *arguments)
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..errors import GpumemError
 from ..pytorch import allocator, memory_map, runtime, transfers
+from ..pytorch.card_names import card_name
 from ..results.accounts import Resident
 from ..system import nvml_thread
 from ..tracking import own_account
@@ -82,7 +83,7 @@ def _shortage(card: int, sizes: list[int]) -> str:
         held -= memory_map.read().cache(device=card).releasable
     room = max(0, allocator.capacity(card) - held)
     return (
-        f"GPU {card} has room for {size(room)} of the {size(needed)} that is needed: "
+        f"{card_name(card)} has room for {size(room)} of the {size(needed)} that is needed: "
         f"{size(max(needed - room, _LEAST_MISSING))} is missing. {who_has(card, held)}"
     )
 

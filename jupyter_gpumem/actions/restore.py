@@ -18,7 +18,7 @@ from ..interpreter import interrupts
 from ..interpreter.objects import MISSING
 from ..keeping import archive, files, imports, process_state
 from ..keeping.archive import Index, Variable
-from ..keeping.files import Identity
+from ..keeping.files import Identity, KeptFile
 from ..keeping.reader import Earlier, Reader
 from ..pytorch import allocator, cuda_driver, runtime
 from ..results.actions import Restored, Skipped
@@ -36,12 +36,19 @@ _EXISTS = "a variable of that name exists"
 _earlier: defaultdict[Path, Earlier] = defaultdict(Earlier)
 
 
-def notice(identity: Identity, wording: Wording) -> Notice | None:
-    """If variables are waiting."""
+def waiting(identity: Identity) -> KeptFile | None:
+    """The newest file, unless it has been restored."""
     files.remove_expired()
     newest = next(iter(files.of(identity)), None)
-    if newest is None or newest.mark.exists():
-        return None
+    return None if newest is None or newest.mark.exists() else newest
+
+
+def is_untouched(path: Path) -> bool:
+    """By this process."""
+    return path not in _earlier or not _earlier[path].values
+
+
+def notice(newest: KeptFile, wording: Wording) -> Notice:
     age = duration(max(1, time.time() - newest.written))
     return Notice(
         f"Variables that were kept {age} ago are waiting ({size(newest.bytes)}, in {newest.path}). "

@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import GpumemError, first_line
 from ..keeping.archive import Index, Storage, Variable
 from ..pytorch import runtime
+from ..pytorch.card_names import card_name
 from ..units import counted
 from . import placing
 from .placing import NoRoom
@@ -31,7 +32,9 @@ class CardRoom:
                 self._leave_out(card, str(error))
             except (ImportError, RuntimeError, AssertionError) as error:
                 who = placing.who_has(card) if runtime.started() else ""
-                self._leave_out(card, f"GPU {card} cannot be used ({first_line(error)}). {who}")
+                self._leave_out(
+                    card, f"{card_name(card)} cannot be used ({first_line(error)}). {who}"
+                )
 
     def needed(self) -> dict[int, Storage]:
         numbers = {number for each in self.wanted for number in each.storages}
@@ -41,7 +44,7 @@ class CardRoom:
         count = importlib.import_module("torch").cuda.device_count()
         if card >= count:
             seen = counted(count, "card")
-            raise GpumemError(f"it was on GPU {card}, and this process sees {seen}")
+            raise GpumemError(f"it was on cuda:{card}, and this process sees {seen}")
         records = {number: each for number, each in self.needed().items() if each.card == card}
         try:
             self._get(records, card, dry_run)

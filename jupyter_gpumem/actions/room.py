@@ -5,6 +5,7 @@ from pathlib import Path
 from ..errors import GpumemError
 from ..heap.plans import Plan
 from ..pytorch import allocator, memory_map
+from ..pytorch.card_names import card_name
 from ..pytorch.memory_map import MemoryMap
 from ..system import folders, host_memory
 from ..units import listed, size
@@ -50,8 +51,8 @@ def check_cards(blocks: MemoryMap, plan: Plan) -> None:
         room = max(0, allocator.capacity(device) - staying)
         if needed > room:
             raise GpumemError(
-                f"The copies need {size(needed)} on GPU {device}, and this process could get only "
-                f"{size(room)} there. Nothing was changed."
+                f"The copies need {size(needed)} on {card_name(device)}, and this process could "
+                f"get only {size(room)} there. Nothing was changed."
             )
 
 

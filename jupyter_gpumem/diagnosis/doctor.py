@@ -170,5 +170,5 @@ def _use(reading: Reading, wording: Wording) -> Iterator[Finding]:
             yield Finding(
                 "warning",
                 f"Process {each.pid} is dead, and its orphaned children keep {size(each.bytes)} on "
-                f"card {each.nvml_index}: {wording.mention('kill', each.pid)} ends them.",
+                f"GPU {each.nvml_index}: {wording.mention('kill', each.pid)} ends them.",
             )

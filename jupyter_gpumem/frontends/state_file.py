@@ -57,12 +57,37 @@ class _Holder(TypedDict):
     frees: int | None
     origin: int | None
     shared_with: list[str]
+    device: int
 
 
-class _Holders(TypedDict):
+class _HoldersAsReleased(TypedDict):
     revision: int
     holders: list[_Holder]
     unexplained: int
+
+
+class _Holders(_HoldersAsReleased, total=False):
+    complete: bool
+
+
+class _Account(TypedDict):
+    uuid: str | None
+    total: int | None
+    allocated: int | None
+    cached: int | None
+    overhead: int | None
+    other_processes: int | None
+    driver: int | None
+    unattributed: int | None
+    free: int | None
+    notes: list[str]
+
+
+class _Diagnosis(TypedDict):
+    cell: int | None
+    summary: str
+    remedy: str
+    code: str | None
 
 
 _KEYS: dict[str, tuple[Any, Any]] = {  # each key's type, and what stands in for a bad value
@@ -76,6 +101,13 @@ _KEYS: dict[str, tuple[Any, Any]] = {  # each key's type, and what stands in for
     "warning": (_Warning, None),
     "revision": (int, 0),
     "holders": (_Holders, None),
+    "written": (float, 0.0),
+    "accounts": (list[_Account], []),  # each from one moment
+    "running": (bool, False),
+    "parked": (int, 0),
+    "has_kept": (bool, False),  # variables are waiting for `restore`
+    "diagnosis": (_Diagnosis, None),
+    "requests": (list[str], []),  # those that the kernel answers
 }
 
 

@@ -1,8 +1,9 @@
 """Whole cards: their accounts, who is on them, and the ending of processes."""
 
+import os
 from collections.abc import Iterator, Sequence
 
-from ..results.accounts import Account, DeviceAccount, Resident, Residents
+from ..results.accounts import Account, DeviceAccount, Resident, Residents, label
 from ..results.actions import Autoload, Killed, Picked
 from ..results.fixes import Wording
 from ..units import listed, size
@@ -19,9 +20,7 @@ def account(result: Account, wording: Wording) -> Document:
 
 
 def card(device: DeviceAccount, wording: Wording) -> Iterator[Block]:
-    renumbered = None not in (device.index, device.nvml_index) and device.index != device.nvml_index
-    number = f" (nvidia-smi's {device.nvml_index})" if renumbered else ""
-    yield Text(f"{device.label}{number} · {device.name} · {size(device.total)}", "strong")
+    yield Text(f"{device.label} · {device.name} · {size(device.total)}", "strong")
     cache = ""
     if device.cached and device.releasable is not None:
         pinned = device.cached - device.releasable
@@ -53,20 +52,40 @@ def _pids(pids: Sequence[int], most: int = 3) -> str:
     return listed([str(pid) for pid in pids], most)
 
 
-def _who(each: Resident) -> str:
+def _who(each: Resident, everyone: Sequence[Resident]) -> str:
     if each.kind == "orphan":
-        keepers = _pids(each.kept_by)
-        return f"dead; kept by its children {keepers} ({each.notebook or each.name})"
+        name = os.path.basename(each.notebook or each.name or "")
+        return f"dead; kept by its children {_pids(each.kept_by)} ({name})"
     command = (each.command or "")[:_LONGEST_COMMAND]
-    return each.notebook or command or each.name or each.note or ""
+    what = each.notebook or command or each.name or each.note or ""
+    if each.started_by is None:
+        return what
+    notebooks = (p.notebook for p in everyone if p.local_pid == each.started_by and p.notebook)
+    return f"↳ {what}, started by {next(notebooks, f'the kernel {each.started_by}')}"
+
+
+def _under_their_kernels(everyone: Sequence[Resident]) -> list[Resident]:
+    kernels = {(p.uuid, p.local_pid) for p in everyone if p.local_pid}
+    ordered = []
+    for each in (p for p in everyone if (p.uuid, p.started_by) not in kernels):
+        started = [p for p in everyone if p.started_by and p.started_by == each.local_pid]
+        ordered += [each, *(p for p in started if p.uuid == each.uuid)]
+    return ordered
 
 
 def processes(result: Residents, wording: Wording) -> Document:
     rows = [
-        (str(p.nvml_index), str(p.pid), size(p.bytes), p.kind, p.user or "", _who(p))
-        for p in result.processes
+        (
+            str(p.nvml_index),
+            str(p.pid),
+            size(p.bytes),
+            p.kind,
+            p.user or "",
+            _who(p, result.processes),
+        )
+        for p in _under_their_kernels(result.processes)
     ]
-    titles = ("Card", "PID", "Memory", "Kind", "User", "What")
+    titles = ("GPU", "PID", "Memory", "Kind", "User", "What")
     blocks: list[Block] = [Text(f"Not shown: {note}.", "muted") for note in result.notes]
     if rows:
         blocks.insert(
@@ -93,7 +112,7 @@ def picked(result: Picked, _: Wording) -> Document:
     if not result.applied:
         return Document([Text(result.value)])
     rows = [
-        (f"cuda:{index}", f"card {card.nvml_index}", card.name, f"{size(card.free)} free")
+        (f"cuda:{index}", label(card.nvml_index), card.name, f"{size(card.free)} free")
         for index, card in enumerate(result.devices)
     ]
     table = Table(("code", "text", "text", "number"), rows)

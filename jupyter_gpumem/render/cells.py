@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from ..pytorch.card_names import card_name
 from ..results.cells import Cell, CellDevice, Footer, History
 from ..results.fixes import Wording
 from ..units import signed, size
@@ -21,7 +22,7 @@ def _footer_line(device: CellDevice, footer: Footer) -> str:
     free = footer.free.get(device.index)
     change = f"{signed(device.allocated_delta)} → {size(device.allocated)}"
     parts = [
-        f"GPU {device.index}  {change} in tensors",
+        f"{card_name(device.index)}  {change} in tensors",
         f"peak {size(device.peak)}",
         "free unknown" if free is None else f"{size(free)} free",
     ]
@@ -59,7 +60,7 @@ def _rows(cell: Cell) -> Iterator[Sequence[str]]:
             size(d.peak),
             signed(d.reserved_delta),
         )
-        yield (name, str(d.index), *figures, *rest)
+        yield (name, card_name(d.index).removeprefix("GPU "), *figures, *rest)
         name, rest = "", ("", "", "")
     if not cell.devices:
         yield (name, *[""] * 5, *rest)
@@ -80,7 +81,7 @@ def _chart(cells: Sequence[Cell], index: int) -> Chart:
     labelled = sorted(range(len(cells) - 1, -1, -step))
     where = cell_name(cells[highest].count)
     return Chart(
-        f"GPU {index}",
+        card_name(index),
         back=Series("peak in the cell", peaks),
         front=Series("after the cell", levels),
         ticks=[((n + 0.5) / len(cells), cell_name(cells[n].count)) for n in labelled],

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..pytorch.card_names import card_name
 from ..results.diagnoses import Alert
 from ..results.fixes import Command, Fix, Wording
 from ..results.holders import Holder, Holders, Unexplained, Unreleasable
@@ -13,9 +14,11 @@ _MOST_HOLDERS = 12
 
 def holder_table(holders: Sequence[Holder | Unexplained], wording: Wording | None) -> Table:
     """With no wording, the fixes are left out."""
-    rows = []
+    rows, has_several_cards = [], len({each.device for each in holders}) > 1
     for each in holders:
         origin = cell_name(each.origin, each.before_tracking)
+        if has_several_cards:
+            origin = f"{card_name(each.device)}  {origin}".strip()
         if isinstance(each, Unexplained):
             what = each.description + (
                 " (the fix ends the kernel)" if each._ends_the_kernel else ""
@@ -44,7 +47,7 @@ def _parked(result: Holders, wording: Wording) -> Iterator[Block]:
     for device in sorted({each.device for each in result.parked}):
         here = [each for each in result.parked if each.device == device]
         total, resume = size(sum(each.bytes for each in here)), wording.mention("resume")
-        yield Text(f"Parked off GPU {device}, until {resume}: {total}", "strong")
+        yield Text(f"Parked off {card_name(device)}, until {resume}: {total}", "strong")
         rows = [(size(each.bytes), each.path, each.description) for each in here[:_MOST_HOLDERS]]
         yield Table(("number", "code", "text"), rows)
         if rest := here[_MOST_HOLDERS:]:
@@ -73,7 +76,7 @@ def _on_the_cards(result: Holders, wording: Wording) -> list[Block]:
         heading = f"under `{result._name}`" if result._name else "allocated"
         if stuck:
             heading += f", and {size(sum(each.bytes for each in stuck))} unused but not releasable"
-        blocks.append(Text(f"GPU {device}: {size(total)} {heading}", "strong"))
+        blocks.append(Text(f"{card_name(device)}: {size(total)} {heading}", "strong"))
         blocks += _largest_in_full(holders, least=min(MIB, total // 100))
         for part in unexplained:
             origin = cell_name(part.origin, part.before_tracking)

@@ -86,7 +86,8 @@ def _table(table: Table) -> str:
         + "</tr>"
         for tag, row in rows
     )
-    style = "margin:2px 0 2px 12px;font-size:inherit;color:inherit;table-layout:auto;width:auto"
+    margin = f"margin:{8 if table.titles else 2}px 0 4px 12px"
+    style = f"{margin};font-size:inherit;color:inherit;table-layout:auto;width:auto"
     return f'<table style="{style};border-collapse:collapse">{body}</table>'
 
 

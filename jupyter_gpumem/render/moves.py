@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..pytorch.card_names import card_name
 from ..results.actions import Left, Parked, Resumed
 from ..results.fixes import Wording
 from ..units import counted, listed, size
@@ -37,7 +38,7 @@ def _parked(result: Parked) -> str:
 
 
 def resumed(result: Resumed, wording: Wording) -> Document:
-    cards = listed([f"GPU {card}" for card in result._cards], 8)
+    cards = listed([card_name(card) for card in result._cards], 8)
     headline = (
         f"{'Would bring' if result.dry_run else 'Brought'} {size(result.bytes)} back to {cards}."
     )

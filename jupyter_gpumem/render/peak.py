@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 
+from ..pytorch.card_names import card_name
 from ..results.watched import BACKWARD, AtPeak, PeakLayer, PeakLine, Place, WatchedDevice
 from ..units import counted, duration, size
 from .document import Bar, Block, Part, Table, Text, cell_name
@@ -43,7 +44,7 @@ def _quoted(place: Place, count: int | None) -> str:
 
 
 def headline(found: AtPeak, device: WatchedDevice, count: int | None) -> str:
-    start = f"GPU {device.index} peaked at {size(device.peak)}"
+    start = f"{card_name(device.index)} peaked at {size(device.peak)}"
     if found._is_the_start:
         return f"{start}, which it had at the start."
     parts = [f"{start} after {duration(found.seconds)}"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..pytorch.card_names import card_name
 from ..results.fixes import Wording
 from ..results.watched import Line, Place, Watched, WatchedDevice
 from ..units import counted, duration, signed, size
@@ -20,7 +21,13 @@ def report(result: Watched, wording: Wording) -> Document:
     title = f"{name or f'The {result._subject}'} took {duration(result.seconds)}{outcome}"
     blocks: list[Block] = [Text(f"{title}; RAM {signed(result.host_delta)}", "strong")]
     rows = [
-        (f"GPU {d.index}", size(d.before), size(d.after), signed(d.after - d.before), size(d.peak))
+        (
+            card_name(d.index),
+            size(d.before),
+            size(d.after),
+            signed(d.after - d.before),
+            size(d.peak),
+        )
         for d in result.devices
     ]
     titles = ("", "Before", "After", "Change", "Peak")
@@ -63,7 +70,7 @@ def _chart(device: WatchedDevice, seconds: float) -> Chart:
     column = min(tallest, key=lambda n: abs(n + 0.5 - at))
     is_near = device.limit and max(reserved) >= device.limit * _NEAR
     return Chart(
-        f"GPU {device.index}",
+        card_name(device.index),
         back=Series("reserved", reserved),
         front=Series("allocated", allocated),
         ticks=[(time / seconds, f"{time * scale:g} {unit}") for time in times],

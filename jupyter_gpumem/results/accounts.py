@@ -4,6 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 
+def label(nvml_index: int | None, index: int | None = None) -> str:
+    """By `nvidia-smi`'s number, which every process shares, with PyTorch's where that differs."""
+    if nvml_index is None:
+        return f"GPU {index}"
+    return f"GPU {nvml_index}" + ("" if index in (None, nvml_index) else f" (cuda:{index})")
+
+
 @dataclass(frozen=True)
 class DeviceAccount:
     """One card. The known parts, `allocated` to `free`, sum to `total`."""
@@ -26,7 +33,7 @@ class DeviceAccount:
 
     @property
     def label(self) -> str:
-        return f"Card {self.nvml_index}" if self.index is None else f"GPU {self.index}"
+        return label(self.nvml_index, self.index)
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class Resident:
     started: float | None = None  # of an orphan: when its oldest keeper did
     kept_by: tuple[int, ...] = ()
     note: str | None = None
+    started_by: int | None = None  # the pid of the kernel that it descends from
 
 
 @dataclass(frozen=True)

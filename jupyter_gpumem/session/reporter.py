@@ -99,6 +99,10 @@ class Reporter:
 
     def _name_what_grew(self, growth: Alert, shown_above: Alert | None) -> None:
         span, recorded = self._span, self._span.warnings[0]
+        if self._warner.current is growth:  # its forecast and its advice are out of date
+            where = f" in In[{span.count}]" if span.count else ""
+            past = f"Memory kept growing{where}. The holders show what is left of it."
+            self._warner.current = Alert("growth", past)
         if not recorded.shown:
             return
         sequel = replace(growth, headline="What grew:", notes=())

@@ -13,6 +13,7 @@ from ..diagnosis.notices import Notices
 from ..diagnosis.warnings.warner import Warner
 from ..errors import logging_our_faults
 from ..heap.holders import HolderFinder
+from ..keeping.files import KeptFile
 from ..pytorch import allocator, cuda_driver, cuda_graphs, oom, peaks, runtime
 from ..pytorch.allocator import Counters
 from ..pytorch.cache_calls import CacheListener
@@ -36,7 +37,7 @@ from .watch_report import WatchReport
 # In seconds. Reading the counters holds the GIL, so samples are far apart.
 _SAMPLE, _SAMPLE_WHEN_WATCHING = 0.06, 0.018
 _TIME_TO_REPLY = 0.015
-_BETWEEN_LIVE_UPDATES = 0.9
+_BETWEEN_LIVE_UPDATES, _LONGEST_SILENCE = 0.9, 2.5
 _VISIBLE_CHANGE = 32 * MIB  # about a pixel of the sidebar's bar
 
 
@@ -49,6 +50,8 @@ class Session:
         self.frontend = frontend
         self.cells: deque[Cell] = deque()
         self.levels: list[Counters] = []  # as last read by a span's own thread
+        self.begun = 0  # how many spans have
+        self._kept: KeptFile | None = None  # the file that was waiting at the start
         self.changes = 0  # how often those have moved
         self.origins = Origins(lambda: frontend.roots.namespace, self._running_count)
         self.finder = HolderFinder(frontend.roots, self.origins, frontend.wording)
@@ -59,7 +62,7 @@ class Session:
         self._free_memory = FreeMemory()
         self._open: dict[Span, Reporter] = {}  # oldest first
         self._sampler = Sampler(self._tick, self._next_tick)
-        self._last_live_update = (0.0, Counters())
+        self._last_live_update = (0.0, 0.0, Counters())
         self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
@@ -73,8 +76,14 @@ class Session:
             if notice := self.notices.at_start():
                 self.frontend.show(notice)
         with logging_our_faults():
-            if notice := restore.notice(self.frontend.identity(), self.frontend.wording):
-                self.frontend.show(notice)
+            self._kept = restore.waiting(self.frontend.identity())
+            if self._kept:
+                self.frontend.show(restore.notice(self._kept, self.frontend.wording))
+
+    @property
+    def has_kept(self) -> bool:
+        """Whether kept variables are waiting."""
+        return self._kept is not None and restore.is_untouched(self._kept.path)
 
     def stop(self) -> None:
         self.is_tracking = False
@@ -96,6 +105,7 @@ class Session:
 
     def begin(self, source: str, count: int | None = None, cell_id: str | None = None) -> Span:
         span = Span(source, count, cell_id)
+        self.begun += 1
         if span.peaks:  # what is new since the last span is no cell's, or that of one still running
             self._note_levels(span.peaks.before, self._running_count())
         self.origins.catch_up()
@@ -248,13 +258,11 @@ class Session:
 
     def _update_live_figures(self, now: float, total: Counters) -> None:
         """An update costs more than a sample, and a loop's level never rests."""
-        updated, shown = self._last_live_update
-        if now - updated < _BETWEEN_LIVE_UPDATES:
+        looked, updated, shown = self._last_live_update
+        if now - looked < _BETWEEN_LIVE_UPDATES:
             return
-        if (
-            total.reserved != shown.reserved
-            or abs(total.allocated - shown.allocated) > _VISIBLE_CHANGE
-        ):
+        has_moved = abs(total.allocated - shown.allocated) > _VISIBLE_CHANGE
+        if has_moved or total.reserved != shown.reserved or now - updated > _LONGEST_SILENCE:
             self.frontend.note_change()
-            shown = total
-        self._last_live_update = now, shown
+            updated, shown = now, total
+        self._last_live_update = now, updated, shown

@@ -8,6 +8,7 @@ from ..diagnosis.peak import roles, summary
 from ..diagnosis.peak.places import Places
 from ..heap.holders import HolderFinder
 from ..pytorch import allocator, history, memory_map
+from ..pytorch.card_names import card_name
 from ..results.cells import Cell, CellDevice
 from ..results.holders import Holder
 from ..results.watched import AtPeak, EmptyCacheCalls, Line, Watched, WatchedDevice
@@ -119,8 +120,8 @@ class WatchReport:
         for device in devices:
             if device.peak and not device.at_peak:
                 yield (
-                    f"What made the peak on GPU {device.index} is unknown: it had left PyTorch's "
-                    "memory history. If you record your own, give it more `max_entries`."
+                    f"What made the peak on {card_name(device.index)} is unknown: it had left "
+                    "PyTorch's memory history. If you record your own, raise `max_entries`."
                 )
         if self._watch.record.lacks_stacks:
             yield "Lines and some roles are unknown: your own memory history records no stacks."

@@ -24,6 +24,20 @@ def _is_fork_of(process: psutil.Process, kernel: psutil.Process) -> bool:
     return same and driver_users.is_fork(process.pid)
 
 
+def kernel_above(process: psutil.Process) -> int | None:
+    """The pid of the kernel that started it: a parent, or the one whose mark it has."""
+    with contextlib.suppress(psutil.Error):
+        for parent in process.parents():
+            if processes.describe(parent).is_kernel:
+                return parent.pid
+        mark = processes.environment(process).get(MARK, "")
+        pid = mark.partition(":")[0]
+        marker = processes.find(int(pid)) if pid.isdecimal() else None
+        if marker and mark_of(marker) == mark and processes.describe(marker).is_kernel:
+            return marker.pid
+    return None
+
+
 def descendants(ancestor: psutil.Process) -> list[psutil.Process]:
     """Its children's tree, and the user's processes that left that tree when a parent exited."""
     found: set[psutil.Process] = set()

@@ -22,6 +22,8 @@ _PROBLEMS = {
 }
 _GARBLES_PROCESSES = "535.54"
 
+numbers: dict[str | None, int] = {}  # of the cards that have been read, by UUID
+
 
 class Card(NamedTuple):
     """One card. What NVML could not tell is None, and `problem` says why."""
@@ -104,6 +106,7 @@ def read(with_processes: bool = True) -> Reading:
 def _identify(nvml: Any, number: int) -> tuple[Any, Card]:
     handle = nvml.nvmlDeviceGetHandleByIndex(number)
     uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+    numbers[_text(uuid)] = number
     return handle, Card(number, _text(uuid), _text(name))
 
 

@@ -96,6 +96,8 @@ def _identified(
         entry = replace(entry, kind="orphan", kept_by=tuple(sorted(each.pid for each in keepers)))
     else:
         entry = replace(entry, kind="kernel" if who.is_kernel else "other", local_pid=process.pid)
+        if not who.is_kernel or driver_users.is_fork(process.pid):
+            entry = replace(entry, started_by=lineage.kernel_above(process))
     return replace(
         entry,
         notebook=who.notebook,

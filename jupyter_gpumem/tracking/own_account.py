@@ -12,6 +12,8 @@ from . import gpu_processes
 from .account import Use, balance
 from .own_entry import OwnEntry
 
+_ATTEMPTS = 3
+
 entry = OwnEntry()
 
 
@@ -35,6 +37,16 @@ def devices(reading: Reading) -> tuple[DeviceAccount, ...]:
         each if each.index is None else replace(each, parked=parked[each.index])
         for each in accounts
     )
+
+
+def devices_at_one_moment(timeout: float) -> tuple[DeviceAccount, ...] | None:
+    """None if another thread kept changing what is reserved while NVML was read."""
+    for _ in range(_ATTEMPTS):
+        before = [level.reserved for level in allocator.counters()]
+        found = devices(nvml_thread.read(timeout))
+        if before == [(each.allocated or 0) + (each.cached or 0) for each in found[: len(before)]]:
+            return found
+    return None
 
 
 def aliases(reading: Reading) -> dict[int, int]:

@@ -1,5 +1,7 @@
 /** Going to a cell, and adding one. */
-import { NotebookActions, type NotebookPanel } from '@jupyterlab/notebook';
+import { NotebookActions, NotebookPanel } from '@jupyterlab/notebook';
+
+import type { KernelView } from './front';
 
 /** By id, which a cell keeps when it is moved. False if it has been deleted. */
 export function goToCell(panel: NotebookPanel, id: string | null): boolean {
@@ -14,13 +16,17 @@ export function goToCell(panel: NotebookPanel, id: string | null): boolean {
   return index >= 0;
 }
 
-/** Add the code below the active cell, and leave running it to the user. */
-export function insertCell(panel: NotebookPanel, code: string): void {
-  const notebook = panel.content;
-  NotebookActions.insertBelow(notebook);
-  if (notebook.activeCell?.model.type !== 'code') {
-    NotebookActions.changeCellType(notebook, 'code');
+/** Add the code below the active cell, or at a console's prompt. Running it is left to the user. */
+export function insertCode(view: KernelView, code: string): void {
+  if (view instanceof NotebookPanel) {
+    const notebook = view.content;
+    NotebookActions.insertBelow(notebook);
+    if (notebook.activeCell?.model.type !== 'code') {
+      NotebookActions.changeCellType(notebook, 'code');
+    }
+    notebook.activeCell?.model.sharedModel.setSource(code);
+  } else {
+    view.console?.replaceSelection(code);
   }
-  notebook.activeCell?.model.sharedModel.setSource(code);
-  panel.activate();
+  view.activate();
 }

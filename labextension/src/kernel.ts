@@ -10,11 +10,32 @@ export interface IReclaimed {
   ends_debug: boolean;
 }
 
+export interface IKept {
+  kept: string;
+  variables: string[];
+  lost: { name: string; reason: string }[];
+}
+
+/** The report of an action, as a cell would show it. */
+export interface IReport {
+  text: string;
+}
+
+export interface IRestored extends IReport {
+  restored: string[];
+}
+
 interface IAnswers {
   holders: object;
   preview: IReclaimed;
   clean: IReclaimed;
   variables: { variables: string[] };
+  park: IReport & { bytes: number; freed: Bytes; left: object[] };
+  resume: IReport;
+  keep_preview: IKept;
+  keep: IKept;
+  is_kept: { is_kept: boolean };
+  restore: IRestored;
 }
 
 type Expression =
@@ -53,11 +74,13 @@ async function evaluate(kernel: Kernel.IKernelConnection, expression: string): P
 
 export async function ask<K extends keyof IAnswers>(
   kernel: Kernel.IKernelConnection,
-  request: K
+  request: K,
+  ...more: string[]
 ): Promise<IAnswers[K]> {
+  const literals = [request, ...more].map(each => JSON.stringify(each)).join(', ');
   return (await evaluate(
     kernel,
-    `__import__('jupyter_gpumem')._panel('${request}')`
+    `__import__('jupyter_gpumem')._panel(${literals})`
   )) as IAnswers[K];
 }
 

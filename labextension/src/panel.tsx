@@ -40,6 +40,9 @@ export class GpuPanel extends VDomRenderer<GpuModel> {
     }
     return (
       <>
+        <div className="gpumem-pending" role="status">
+          {this.model.pending}
+        </div>
         <Cards {...this.props} />
         <CurrentNotebook {...this.props} />
         {!overview.problem && <Processes {...this.props} />}

@@ -14,6 +14,22 @@ export interface ICard extends Record<PartKey, Bytes> {
   total: Bytes;
   notes: string[];
   timeline: [secondsAgo: number, used: number][];
+  /** False where all of the kernel's memory stands as `overhead`. */
+  is_split?: boolean;
+}
+
+/** What is optional here and below is missing from an older server's reply. */
+export interface IKernelSummary {
+  id: string;
+  busy?: boolean;
+  closed?: boolean;
+  idle_seconds?: number;
+  path?: string | null;
+  /** It changes at a restart, as the id does not. */
+  process?: number | null;
+  reserved?: number;
+  parked?: number;
+  requests?: string[];
 }
 
 export interface IProcess {
@@ -30,7 +46,8 @@ export interface IProcess {
   started: number | null;
   kept_by: number[];
   note: string | null;
-  kernel: { id: string; busy: boolean; closed: boolean; idle_seconds: number } | null;
+  kernel: IKernelSummary | null;
+  started_by_kernel?: string | null;
 }
 
 export interface ICell {
@@ -50,25 +67,36 @@ export interface IHolder {
   frees: Bytes;
   origin: number | null;
   shared_with: string[];
+  device?: number;
 }
 
-export interface IKernelState {
-  id: string;
+export interface IDiagnosis {
+  cell: number | null;
+  summary: string;
+  remedy: string;
+  code: string | null;
+}
+
+export interface IKernelState extends IKernelSummary {
   status: 'loaded' | 'unloaded' | 'remote';
   pid: number | null;
   bytes: Bytes;
-  reserved: number;
+  why_unknown?: string | null;
   is_newer: boolean;
   notice: string | null;
   cells: ICell[];
   warning: { kind: string; headline: string; notes: string[] } | null;
   revision: number | null;
-  holders: { revision: number; holders: IHolder[]; unexplained: number } | null;
+  holders: { revision: number; holders: IHolder[]; unexplained: number; complete?: boolean } | null;
+  diagnosis?: IDiagnosis | null;
+  has_kept?: boolean | null;
 }
 
 export interface IOverview {
   problem: string | null;
+  notes?: string[];
   cards: ICard[];
+  kernels?: IKernelSummary[];
   processes: IProcess[];
   kernel: IKernelState | null;
 }
@@ -102,4 +130,9 @@ export class Server {
     }
     return (await response.json()) as T;
   }
+}
+
+/** The HTTP status of a failed request, or 0 if there was no reply. */
+export function statusOf(error: unknown): number {
+  return error instanceof ServerConnection.ResponseError ? error.response.status : 0;
 }

@@ -3,7 +3,7 @@ import { VDomRenderer } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { COMMANDS, type IProps } from './components/common';
-import { size } from './format';
+import { kernelSize, size } from './format';
 import type { GpuModel } from './model';
 
 export class GpuStatus extends VDomRenderer<GpuModel> {
@@ -13,22 +13,23 @@ export class GpuStatus extends VDomRenderer<GpuModel> {
   }
 
   get isActive(): boolean {
-    const { settings, failure, overview, kernelState } = this.model;
+    const { settings, failure, overview, kernelState, front } = this.model;
     const isLocal = !!kernelState && kernelState.status !== 'remote';
-    return settings.showInStatusBar && !failure && !!overview?.cards.length && isLocal;
+    const hasFigures = !failure && !!overview?.cards.length && isLocal;
+    return settings.showInStatusBar && front.isInFront && hasFigures;
   }
 
   protected render(): JSX.Element | null {
     const { trans, run } = this.props;
-    const state = this.model.kernelState;
-    // Where NVML has no sizes, what PyTorch has reserved is the nearest figure.
-    const amount =
-      state?.bytes === null && state.reserved
-        ? `≥ ${size(state.reserved)}`
-        : size(state?.bytes ?? null);
+    const { kernelState: state, front } = this.model;
+    const amount = trans.__('GPU: %1', kernelSize(state, trans));
+    const title = trans.__('The GPU memory of %1', front.name);
     return (
-      <button title={trans.__("This kernel's GPU memory")} onClick={() => run(COMMANDS.open)}>
-        {trans.__('GPU: %1', amount)}
+      <button
+        title={state?.why_unknown ? `${title}. ${state.why_unknown}.` : title}
+        onClick={() => run(COMMANDS.open)}
+      >
+        {state?.parked ? trans.__('%1, %2 parked', amount, size(state.parked)) : amount}
       </button>
     );
   }

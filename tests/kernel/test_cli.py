@@ -16,11 +16,11 @@ main([]), main(["processes"])
 assert not {"torch", "IPython"} & set(sys.modules)
 """
     done = machine.run(sys.executable, "-c", code)
-    assert done.returncode == 0 and "Card 0 · " in done.stdout
+    assert done.returncode == 0 and "GPU 0 · " in done.stdout
     card = json.loads(machine.gpumem("--json").stdout)["devices"][0]
     assert 0 < card["free"] <= card["total"]
     if not REAL:
-        assert "Card 0 · Simulated GPU · 8.00 GiB" in done.stdout and card["free"] == 7936 * MIB
+        assert "GPU 0 · Simulated GPU · 8.00 GiB" in done.stdout and card["free"] == 7936 * MIB
     assert machine.gpumem(PYTHONIOENCODING="ascii").returncode == 0
 
 

@@ -163,8 +163,8 @@ def test_every_other_family(family):
     ("text", "words"),
     [
         (SUMMARY, ["6.00 GiB of the 10.0 GiB", "3.00 GiB is fragmented", "2 out-of-memory errors", "give back 1.00 GiB"]),
-        (SMI, ["Card 1", "pid 41002 (12.0 GiB) and pid 41777 (2.00 GiB)", "6.00 GiB of that has no listed"]),
-        (SMI.replace("20480", " 1000") + SMI, ["Card 1, the fullest, has 20.0 GiB"]),
+        (SMI, ["GPU 1", "pid 41002 (12.0 GiB) and pid 41777 (2.00 GiB)", "6.00 GiB of that has no listed"]),
+        (SMI.replace("20480", " 1000") + SMI, ["GPU 1, the fullest, has 20.0 GiB"]),
         ("Free memory on device cuda:0 (6.0/24.0 GiB) on startup is less than desired GPU memory utilization (0.85, 20.4 GiB).",
          ["18.0 GiB of its 24.0 GiB", "under 0.25"]),
         ("(3.5 GiB KV cache is needed, which is larger than the available KV cache memory (1.0 GiB). Based on "

@@ -29,7 +29,7 @@ def _nvidia_smi(before: str, message: str) -> Details:
     used, total = cards[index]
     rows = _SMI_PROCESS.findall(table.partition("processes:")[2])
     here = {pid: int(n) * MIB for card, pid, n in rows if len(cards) == 1 or int(card) == index}
-    name = "The card" if len(cards) == 1 else f"Card {index}, the fullest,"
+    name = "The card" if len(cards) == 1 else f"GPU {index}, the fullest,"
     meaning, advice = f"{name} has {size(used)} of its {size(total)} in use", []
     if here:
         ranked = sorted(here, key=lambda pid: -here[pid])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...interpreter import collector, frames
 from ...pytorch import allocator, calls, tensors
 from ...pytorch.allocator import Counters
+from ...pytorch.card_names import card_name
 from ...results.diagnoses import Alert
 from ...system import nvml_thread
 from ...tracking.growth import Floor, FloorWatch, Trend
@@ -113,7 +114,7 @@ def _alert(index: int, trend: Trend, room: int, cache_calls: int, unit: str) -> 
     if cache_calls:
         notes.insert(0, "empty_cache() cannot help: it gives back only what no tensor is using.")
     headline = (
-        f"Memory on GPU {index} is growing by {size(trend.rate)}/s (+{size(trend.rise)} in "
+        f"Memory on {card_name(index)} is growing by {size(trend.rate)}/s (+{size(trend.rise)} in "
         f"{duration(trend.seconds)}). At this rate the card is full in "
         f"{duration(room / trend.rate)}."
     )

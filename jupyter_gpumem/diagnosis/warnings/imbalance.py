@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...pytorch import allocator
+from ...pytorch.card_names import card_name
 from ...pytorch.parallel import Replication
 from ...results.accounts import DeviceAccount
 from ...results.cells import CellDevice
@@ -38,7 +39,7 @@ def _uneven(seen: Replication, used: list[CellDevice]) -> tuple[str, list[str]] 
     first, other = used[0].peak or 0, max(device.peak or 0 for device in used[1:])
     if first < _UNEVEN * other or first - other < _LEAST_GAP:
         return None
-    peaks = listed([f"{size(device.peak)} on GPU {device.index}" for device in used], 8)
+    peaks = listed([f"{size(device.peak)} on {card_name(device.index)}" for device in used], 8)
     headline = f"DataParallel loads its first card most: the peaks were {peaks}."
     count, gap = len(used), first - other
     # Only activations move with a share: not the weights, the outputs, or their gradients.
@@ -71,14 +72,15 @@ def _on_gpu_zero(
     if 0 not in seen.devices and allocator.has_context(0):
         taken = size(None if zero.overhead is None else zero.overhead + (zero.allocated or 0))
         return "stray", [
-            f"GPU 0 is not among DataParallel's cards, yet this kernel has {taken} on it; "
+            f"{card_name(0)} is not among DataParallel's cards, yet this kernel has {taken} on it; "
             f"{size(zero.free)} is free there.",
             remedy,
         ]
     taken_by_others = (zero.other_processes or 0) + (zero.unattributed or 0)
     if 0 in seen.devices and zero.free is not None and taken_by_others > zero.total / 2:
         return "full", [
-            f"DataParallel uses GPU 0 although other processes hold {size(taken_by_others)} of its "
+            f"DataParallel uses {card_name(0)} although other processes hold "
+            f"{size(taken_by_others)} of its "
             f"{size(zero.total)}; {size(zero.free)} is free.",
             remedy,
         ]

@@ -8,6 +8,7 @@ from ...heap.roots import RootProvider
 from ...pytorch import allocator, memory_map
 from ...pytorch.allocator import Counters
 from ...pytorch.cache_calls import CacheCalls
+from ...pytorch.card_names import card_name
 from ...pytorch.memory_map import Cache
 from ...results.accounts import DeviceAccount
 from ...results.cells import CellDevice
@@ -99,7 +100,7 @@ class Warner:
             if not counts:
                 continue
             headline = (
-                f"Memory on GPU {device.index} is growing with each run of this cell: "
+                f"Memory on {card_name(device.index)} is growing with each run of this cell: "
                 f"+{size(device.allocated_delta)} again, {len(counts)} runs in a row."
             )
             alert = Alert("growth", headline, cause=("reruns", hash(source)))

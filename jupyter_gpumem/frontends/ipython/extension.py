@@ -45,7 +45,7 @@ def load(shell: Any) -> None:
     frontend.settings.observe(lambda _: frontend.idle.reschedule(), "park_after_minutes")
     frontend.idle.reschedule()
     with logging_our_faults():
-        frontend.panel.start()
+        frontend.panel.state.start()
 
 
 def unload(shell: Any) -> None:
@@ -56,7 +56,8 @@ def unload(shell: Any) -> None:
     _loaded = Session.current = None
     hooks.remove()
     frontend.idle.stop()
-    frontend.panel.stop()
+    frontend.retire_the_widget()
+    frontend.panel.state.stop()
     frontend.session.stop()
     shell.magics_manager.registry.pop(GpuMemMagics.__name__, None)
     for kind, name in (("line", "gpumem"), ("cell", "gpumem"), ("cell", "gpuwatch")):

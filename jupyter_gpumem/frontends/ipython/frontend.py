@@ -4,11 +4,12 @@ import contextlib
 import os
 import threading
 import time
-from typing import Any
+from typing import Any, Protocol
 
 from ...actions import release
 from ...keeping.files import Identity
 from ...render import document_for, text
+from ...render.document import Document, Text
 from ...render.wording import MAGICS
 from ...results import to_json
 from ...session import IdleParking, Session
@@ -28,6 +29,16 @@ class Released(Exception):
         return ["The kernel is ending. Cells that were queued will not run."]
 
 
+class Widget(Protocol):
+    """A view that follows the cells."""
+
+    def before_cell(self) -> None: ...
+
+    def after_cell(self, has_changed: bool) -> None: ...
+
+    def retire(self, last_words: Document | None = None) -> None: ...
+
+
 class ShellFrontend:
     """One for each load of the extension."""
 
@@ -38,6 +49,7 @@ class ShellFrontend:
         self.session = Session(self)
         self.idle = IdleParking(self.session, lambda: self.settings.park_after_minutes)
         self.panel = Panel(self.session, shell)
+        self.widget: Widget | None = None  # the one that follows the cells
 
     def cells(self) -> list[str]:
         return list(self.shell.history_manager.input_hist_parsed)
@@ -61,7 +73,12 @@ class ShellFrontend:
         self.output.show_progress(line)
 
     def note_change(self) -> None:
-        self.panel.publish()
+        self.panel.state.publish()
+
+    def retire_the_widget(self, last_words: Document | None = None) -> None:
+        widget, self.widget = self.widget, None
+        if widget:
+            widget.retire(last_words)
 
     def end_process(self) -> None:
         self.end_process_soon()
@@ -71,6 +88,8 @@ class ShellFrontend:
         """In a kernel this returns, and the end comes once the request has had time to reply."""
         with contextlib.suppress(Exception):  # nothing may stand in the way of the release
             self.shell.history_manager.writeout_cache()
+        with contextlib.suppress(Exception):
+            self.retire_the_widget(Document([Text("This kernel has been released.", "muted")]))
         if getattr(self.shell, "kernel", None) is None:
             release.exit_now()
         # A client that does not stop on errors would still send its next cell.

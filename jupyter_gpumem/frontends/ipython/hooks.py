@@ -23,9 +23,7 @@ class Hooks:
 
     def __init__(self, frontend: ShellFrontend) -> None:
         self._frontend, self._session, self._shell = frontend, frontend.session, frontend.shell
-        self.cells_started = 0
         self._last_error = _last_error_id()  # as the latest cell began
-        self.on_change: Callable[[], None] | None = None
         self._events: dict[str, Callable[..., None]] = {
             "pre_execute": self._before_any_execution,
             "post_execute": frontend.idle.end,
@@ -78,10 +76,11 @@ class Hooks:
     def _begin(self, info: Any) -> None:
         if unfinished := self.own_span():
             self._session.abandon(unfinished)
-        self.cells_started += 1
         self._last_error = _last_error_id()
         cell_id = getattr(info, "cell_id", None)
         self._session.begin(info.raw_cell, _count_of(_running_result()), cell_id)
+        if self._frontend.widget:
+            self._frontend.widget.before_cell()
 
     def _after_cell(self, result: Any) -> None:
         # An interrupt that lands here was meant for the cell, which is already over.
@@ -96,9 +95,9 @@ class Hooks:
             if type(error).__name__ == "UsageError":  # it may quote an error that was pasted
                 error = None
             cell = self._session.end(span, bool(result and result.success), error)
-            self._frontend.panel.note_cell(cell)
-            if self.on_change and (cell.devices or cell.warnings):
-                self.on_change()
+            self._frontend.panel.state.note_cell(cell)
+            if self._frontend.widget:
+                self._frontend.widget.after_cell(bool(cell.devices or cell.warnings or not cell.ok))
 
     def _strip_gpuwatch(self, lines: list[str]) -> list[str]:
         options = watch.options_of(lines[0]) if lines else None

@@ -6,7 +6,6 @@ from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class, no_var_expand
-from IPython.display import display
 
 from ... import api
 from ...errors import GpumemError, InterruptedTooLate
@@ -106,9 +105,9 @@ class GpuMemMagics(Magics):
     def _display_widget(self) -> dict[str, str]:
         from .widget import MemoryWidget  # ipywidgets is slow to import
 
-        box = MemoryWidget(self._frontend, self._hooks).box
-        display(box)
-        return {"model_id": box.model_id}
+        widget = MemoryWidget(self._frontend)
+        widget.show()
+        return {"model_id": widget.box.model_id}
 
     @no_var_expand
     @cell_magic

@@ -1,22 +1,17 @@
-"""What a kernel tells the sidebar: its state, and its answers to the sidebar's requests."""
+"""A kernel's answers to the sidebar's requests. Sidebars of other versions ask too."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
-import psutil
-
 from ... import api
+from ...actions.resume import Resumer
 from ...errors import GpumemError
-from ...pytorch import allocator
+from ...pytorch import moved
 from ...results import as_json
-from ...results.cells import Cell
 from ...session import Session
-from ...system import nvml_thread
-from ...tracking import own_account
-from .publisher import Publisher
+from .panel_state import PanelState
 
-_MOST_CELLS, _MOST_HOLDERS = 200, 30
+_MOST_HOLDERS = 30
 _SEARCH_SECONDS = 3.0
 
 
@@ -34,67 +29,62 @@ class Panel:
     """The sidebar asks for the holders whenever the state's `revision` is not theirs."""
 
     def __init__(self, session: Session, shell: Any) -> None:
-        self._session = session
-        self._cells_that_matter = 0
-        self._holders: dict[str, Any] | None = None
-        publisher = Publisher(shell, self._state)
-        self.start, self.publish, self.stop = publisher.start, publisher.publish, publisher.stop
-
-    @property
-    def _revision(self) -> int:
-        return self._session.changes + self._cells_that_matter
-
-    def note_cell(self, cell: Cell) -> None:
-        # A cell can rename memory without changing it. That matters once the holders are shown.
-        if self._holders and any(level.allocated for level in self._session.levels):
-            self._cells_that_matter += 1
-            self.publish()
-        elif cell.devices or cell.warnings:
-            self.publish()
-
-    def answer(self, request: str) -> _Reply:
-        requests: dict[str, Callable[[], object]] = {
+        self._frontend, self._session = session.frontend, session
+        self._cells_at_the_keep: int | None = None
+        self._requests: dict[str, Callable[..., object]] = {
             "holders": self._refresh_holders,
             "preview": lambda: api.clean(dry_run=True),
-            "clean": api.clean,
+            "clean": self._acting(api.clean),
             "variables": lambda: api.release(dry_run=True),
+            "park": self._acting(api.park),
+            "resume": self._acting(self.resume),
+            "keep_preview": lambda: api.release(dry_run=True, keep=True),
+            "keep": self._keep,
+            "is_kept": lambda: {"is_kept": self._cells_at_the_keep == self._session.begun},
+            "restore": self._acting(api.restore),
         }
+        self.state = PanelState(session, shell, list(self._requests))
+
+    def answer(self, request: str, *arguments: str) -> _Reply:
+        if request not in self._requests:
+            return _Reply({"error": "The kernel's jupyter-gpumem is too old for that. Update it."})
         try:
-            return _Reply(as_json(requests[request]()))
+            return _Reply(as_json(self._requests[request](*arguments)))
         except GpumemError as error:
             return _Reply({"error": str(error)})
         finally:
             self._session.refresh()
 
+    def resume(self) -> object:
+        """A button undoes only Park. What was offloaded was so on purpose."""
+        frontend = self._frontend
+        resumer = Resumer(frontend.roots, self._session.origins, frontend.wording, None)
+        return resumer.resume_among(moved.parked())
+
+    def _acting(self, action: Callable[..., object]) -> Callable[..., object]:
+        """The reply has the report's words too."""
+
+        def act(*arguments: str) -> object:
+            result = action(*arguments)
+            self.state.note_action()
+            return {**as_json(result), "text": self._frontend.as_text(result)}
+
+        return act
+
+    def _keep(self) -> object:
+        """The sidebar ends the kernel, once it has seen that no cell has run since."""
+        result = api.prepare_release(dry_run=False, keep=True)
+        self._cells_at_the_keep = self._session.begun
+        return result
+
     def _refresh_holders(self) -> dict[str, Any]:
         self._session.refresh()
         found = self._session.finder.find(seconds=_SEARCH_SECONDS)
-        self._holders = {
-            "revision": self._revision,
+        self.state.holders = {
+            "revision": self.state.revision,
             "holders": as_json(found.holders[:_MOST_HOLDERS]),
             "unexplained": found.unexplained,
+            "complete": found.complete,
         }
-        self.publish()
-        return self._holders
-
-    def _state(self) -> dict[str, Any]:
-        """Sizes and names, and no values. This runs on the publisher's thread, at any moment."""
-        session, entry = self._session, own_account.entry
-        uses = own_account.uses(allocator.counters() if allocator.can_sample() else session.levels)
-        own_pid = entry.pid
-        if own_pid is None and any(use.reserved for use in uses) and not entry.is_local:
-            own_pid = entry.identify(nvml_thread.read(), uses)
-        warning = None
-        if alert := session.warner.current:
-            warning = {"kind": alert.kind, "headline": alert.headline, "notes": alert.notes}
-        return {
-            "pid": os.getpid(),
-            "started": psutil.Process().create_time(),
-            "nvml_pid": own_pid,
-            "notice": session.notices.given,
-            "uses": [use._asdict() for use in uses],
-            "cells": as_json([cell for cell in list(session.cells) if cell.devices][-_MOST_CELLS:]),
-            "warning": warning,
-            "revision": self._revision,
-            "holders": self._holders,
-        }
+        self.state.publish()
+        return self.state.holders

@@ -5,102 +5,157 @@ from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
+from IPython.display import display
 
 from ... import api
-from ...actions import release
 from ...errors import GpumemError
-from ...render import cards, document_for, html
-from ...render.document import Block, Document, Text
-from ...render.holders import holder_table
-from ...results.cells import History
-from ...system import nvml_thread
-from ...tracking import own_account
+from ...pytorch import moved
+from ...render import document_for, html, text
+from ...render.document import Document, Text
+from . import widget_view
 from .frontend import ShellFrontend
-from .hooks import Hooks
 
 _QUESTION_LASTS = 60  # seconds
-_MOST_CELLS, _MOST_HOLDERS = 8, 6
+_RUNNING = "A cell is running. The figures follow when it ends, and a click waits until then."
+
+Action = Callable[[], None]
+
+
+class _Box(ipywidgets.VBox):  # type: ignore[misc]
+    """Where no widget can be shown, as in an export, its last state is."""
+
+    plain: dict[str, str] = {}  # noqa: RUF012
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        return {**super()._repr_mimebundle_(**options), **self.plain}
 
 
 class MemoryWidget:
     """Its `box` is the widget. Only the newest one follows the cells."""
 
-    def __init__(self, frontend: ShellFrontend, hooks: Hooks) -> None:
-        self._frontend, self._session, self._hooks = frontend, frontend.session, hooks
+    def __init__(self, frontend: ShellFrontend) -> None:
+        self._frontend, self._session = frontend, frontend.session
         self._view, self._message = ipywidgets.HTML(), ipywidgets.HTML()
-        self._pending: tuple[Callable[[], None], int, float] | None = None
-        self._confirm = _button("Confirm", self._confirmed, "danger")
-        self._answers = ipywidgets.HBox([self._confirm, _button("Cancel", lambda: self._say())])
-        buttons = [
-            _button("Clean", self._offer_clean),
-            _button("Release", self._offer_release),
-            _button("Refresh", lambda: self.refresh(seconds=3)),
-        ]
-        self.box = ipywidgets.VBox(
-            [ipywidgets.HBox(buttons), self._message, self._answers, self._view]
+        self._status, self._answers = ipywidgets.HTML(), ipywidgets.HBox()
+        self._question: tuple[int, float] | None = None  # the count of cells then, and the time
+        self._output: Any = None  # the handle by which its output is replaced
+        self._resume = self._button("Resume", lambda: self._act(frontend.panel.resume))
+        self._buttons = ipywidgets.HBox(
+            [
+                self._button("Clean", self._offer_clean),
+                self._button("Park", lambda: self._act(api.park)),
+                self._resume,
+                self._button("Release", self._offer_release),
+                self._button("Refresh", lambda: self._refresh(seconds=3)),
+            ]
         )
-        self._say()
-        self.refresh(seconds=1)
-        hooks.on_change = self.refresh
+        self.box = _Box([self._buttons, self._status, self._message, self._answers, self._view])
+        self._refresh(seconds=1)
+        frontend.retire_the_widget()
+        frontend.widget = self
 
-    def refresh(self, seconds: float = 0.3) -> None:
-        session, wording = self._session, self._frontend.wording
-        accounts = own_account.devices(nvml_thread.read(min(seconds / 10, 1)))
-        used = [each for each in accounts if each.allocated or each.cached] or accounts
-        blocks: list[Block] = [block for each in used for block in cards.card(each, wording)]
-        if not blocks:
-            blocks.append(Text(session.notices.given or "No GPU is in sight."))
-        if warning := session.warner.current:
-            blocks += [Text(warning.headline, "strong"), *(Text(note) for note in warning.notes)]
-        try:
-            if found := session.finder.find(seconds=seconds).holders:
-                blocks += [Text("Holders", "strong"), holder_table(found[:_MOST_HOLDERS], wording)]
-        except GpumemError as error:
-            blocks.append(Text(str(error), "muted"))
-        if recent := [cell for cell in list(session.cells) if cell.devices][-_MOST_CELLS:]:
-            blocks += document_for(History(tuple(recent)), wording).blocks
-        self._view.value = html.render(Document(blocks))
+    def show(self) -> None:
+        self._output = display(self.box, display_id=True)
 
-    def _say(self, what: object = "", ask: Callable[[], None] | None = None) -> None:
-        """Show a sentence or a result. With `ask`, offer to confirm that action."""
+    def before_cell(self) -> None:
+        self._status.value = _as_html(_RUNNING)
+
+    def after_cell(self, has_changed: bool) -> None:
+        """A cell can rename memory without changing it."""
+        self._status.value = ""
+        if has_changed or self._resume.disabled == bool(moved.parked()) or self._has_memory():
+            self._refresh()
+
+    def retire(self, last_words: Document | None = None) -> None:
+        """Leave a state that needs no kernel."""
+        if last_words:
+            self._set(last_words)
+        self.box.children = [self._view]
+        if self._output:
+            self._output.update(self.box.plain, raw=True)
+
+    def _has_memory(self) -> bool:
+        return bool(moved.parked()) or any(level.allocated for level in self._session.levels)
+
+    def _refresh(self, seconds: float = 0.3) -> None:
+        self._resume.disabled = not moved.parked()
+        self._set(widget_view.view(self._frontend, seconds))
+        if self._output:  # for the saved notebook
+            self._output.update(self.box)
+
+    def _set(self, document: Document) -> None:
+        self._view.value = html.render(document)
+        self.box.plain = {"text/html": self._view.value, "text/plain": text.render(document)}
+
+    def _say(self, what: object = "", answers: dict[str, Action] | None = None) -> None:
+        """Show a sentence or a result. With `answers`, ask which of those to do."""
         if isinstance(what, str):
-            self._message.value = what and html.render(Document([Text(what)]))
+            self._message.value = what and _as_html(what)
         else:
             self._message.value = html.render(document_for(what, self._frontend.wording))
-        self._answers.layout.display = None if ask else "none"
-        self._pending = (ask, self._hooks.cells_started, time.monotonic()) if ask else None
+        buttons = [self._answer(label, action) for label, action in (answers or {}).items()]
+        self._answers.children = [*buttons, self._button("Cancel", self._say)] if answers else []
+        self._question = (self._session.begun, time.monotonic()) if answers else None
+
+    def _button(self, label: str, action: Action, style: str = "") -> Any:
+        def on_click(_: object) -> None:
+            try:
+                action()
+            except GpumemError as error:
+                self._say(str(error))
+            finally:
+                self._status.value = ""
+
+        button = ipywidgets.Button(description=label, button_style=style, layout={"width": "auto"})
+        button.on_click(on_click)
+        return button
+
+    def _answer(self, label: str, action: Action) -> Any:
+        def if_still_asked() -> None:
+            if self._question is None:  # a second click
+                return
+            cells, asked = self._question
+            # A click waits behind a running cell, and may arrive when its question no longer holds.
+            if time.monotonic() - asked < _QUESTION_LASTS and cells == self._session.begun:
+                action()
+            else:
+                self._say("Nothing was done: that question was out of date. Ask again.")
+
+        return self._button(label, if_still_asked, "danger")
+
+    def _begin_work(self) -> None:
+        if self._session.spans:  # a click can arrive while a cell awaits something
+            raise GpumemError("A cell is running. Try again when it has finished.")
+        self._status.value = _as_html("Working…")
+
+    def _act(self, action: Callable[[], object]) -> None:
+        self._begin_work()
+        self._say(action())
+        self._frontend.panel.state.note_action()
+        self._session.refresh()
+        self._refresh()
 
     def _offer_clean(self) -> None:
-        if self._session.spans:
-            self._say("A cell is running. Clean when it has finished.")
-        else:
-            self._say(api.clean(dry_run=True), ask=self._clean)
+        self._begin_work()
+        self._say(api.clean(dry_run=True), {"Confirm": lambda: self._act(api.clean)})
 
     def _offer_release(self) -> None:
-        self._say(api.release(dry_run=True), ask=self._release)
-
-    def _confirmed(self) -> None:
-        if self._pending is None:
-            return
-        action, cells_started, asked = self._pending
-        # A click waits behind a running cell, and may arrive when its question no longer holds.
-        is_recent = time.monotonic() - asked < _QUESTION_LASTS
-        if is_recent and cells_started == self._hooks.cells_started:
-            action()
+        answers = {"Release and lose them all": lambda: self._release(keep=False)}
+        try:
+            self._begin_work()
+            forecast = api.release(dry_run=True, keep=True)
+        except GpumemError as error:
+            self._say(f"The variables cannot be kept. {error}", answers)
         else:
-            self._say("Nothing was done: that question was out of date. Ask again.")
+            self._say(forecast, {"Confirm": lambda: self._release(keep=True), **answers})
 
-    def _clean(self) -> None:
-        self._say(api.clean())
-        self._session.refresh()
-        self.refresh()
-
-    def _release(self) -> None:
-        self._say(release.plan(self._frontend.roots, dry_run=False))
+    def _release(self, keep: bool) -> None:
+        if keep:
+            self._begin_work()
+        result = api.prepare_release(dry_run=False, keep=keep)
+        self._frontend.retire_the_widget(document_for(result, self._frontend.wording))
         self._frontend.end_process_soon()
 
 
-def _button(label: str, action: Callable[[], None], style: str = "") -> Any:
-    button = ipywidgets.Button(description=label, button_style=style)
-    button.on_click(lambda _: action())
-    return button
+def _as_html(sentence: str) -> str:
+    return html.render(Document([Text(sentence)]))

@@ -26,7 +26,8 @@ class CardWatch:
         self._read_at = self._asked_at = -math.inf
         self._loop: asyncio.Task[None] | None = None
         self._fresh = asyncio.Event()
-        self.reading = nvml_thread.NO_ANSWER
+        self._latest = nvml_thread.NO_ANSWER
+        self.reading = nvml_thread.NO_ANSWER  # it changes together with `residents`
         self.residents = Residents(())
         self.timelines: dict[str, deque[tuple[float, int]]] = {}  # bytes in use, by card
 
@@ -35,8 +36,8 @@ class CardWatch:
         with self._lock:
             if time.monotonic() - self._read_at >= _PERIOD:
                 self._read_at = time.monotonic()
-                self.reading = nvml_thread.read()
-            return self.reading
+                self._latest = nvml_thread.read()
+            return self._latest
 
     async def keep_fresh(self) -> None:
         """Waits only for the first reading after a pause, and for that not long."""
@@ -52,9 +53,9 @@ class CardWatch:
         await asyncio.to_thread(self._kernels.sweep)
         while time.monotonic() - self._asked_at < _KEEPS_GOING:
             reading = await asyncio.to_thread(self.read)
-            self.residents = await asyncio.to_thread(
-                gpu_processes.identify, reading, self._kernels.aliases()
-            )
+            aliases = self._kernels.aliases()
+            residents = await asyncio.to_thread(gpu_processes.identify, reading, aliases)
+            self.reading, self.residents = reading, residents
             for card in reading.cards:
                 if card.total is not None and card.free is not None:
                     timeline = self.timelines.setdefault(card.uuid, deque(maxlen=_TIMELINE))

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from jupyter_server.auth.decorator import authorized
@@ -27,8 +27,8 @@ class _ReleaseBody(msgspec.Struct):
 
 
 class _KillBody(msgspec.Struct):
-    pid: int
-    started: float
+    pid: Annotated[int, msgspec.Meta(ge=0, le=2**32)]
+    started: Annotated[float, msgspec.Meta(ge=0, le=2**40)]
 
 
 class _Handler(APIHandler):

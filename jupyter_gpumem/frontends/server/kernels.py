@@ -14,6 +14,7 @@ from ...system import processes
 from .. import state_file
 
 _NO_FILE = (0, 0)
+_RECENT = 4.0  # seconds; a kernel that runs a cell writes its state more often
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,9 @@ class KernelInfo:
     """One kernel, with the contents of its state file if it has a current one."""
 
     id: str
-    path: str | None  # of its notebook
+    path: str | None  # of its notebook, or its console's name
     pid: int | None  # None on another host
+    launched: int | None  # the pid that the server started, which a restart changes
     busy: bool
     closed: bool  # no tab is connected to it
     idle_seconds: float
@@ -39,7 +41,8 @@ class Kernels:
 
     async def refresh(self) -> dict[str, KernelInfo]:
         sessions = await self._app.session_manager.list_sessions()
-        paths = {each["kernel"]["id"]: each["path"] for each in sessions if each.get("kernel")}
+        sessions.sort(key=lambda each: each["type"] == "notebook")  # a console may share its kernel
+        paths = {each["kernel"]["id"]: _name(each) for each in sessions if each.get("kernel")}
         models = await ensure_async(self._app.kernel_manager.list_kernels())
         self.latest = {
             model["id"]: self._describe(model, paths.get(model["id"])) for model in models
@@ -68,7 +71,10 @@ class Kernels:
             id=model["id"],
             path=path,
             pid=found["pid"] if found else launched or None,
-            busy=model.get("execution_state") == "busy",
+            launched=launched or None,
+            # A new connection can make the server think that a running kernel is idle.
+            busy=model.get("execution_state") == "busy"
+            or bool(found and found["running"] and is_recent(found)),
             closed=model.get("connections") == 0,
             idle_seconds=max(0, time.time() - last_activity.timestamp()),
             state=found,
@@ -89,6 +95,15 @@ class Kernels:
                 found if found and _is_current(found, launched) else None,
             )
         return self._states[kernel][1]
+
+
+def is_recent(state: dict[str, Any]) -> bool:
+    return bool(time.time() - state["written"] < _RECENT)
+
+
+def _name(session: dict[str, Any]) -> str:
+    """A console's path is made up."""
+    return str((session["type"] == "console" and session["name"]) or session["path"])
 
 
 def _is_current(found: dict[str, Any], launched: int) -> bool:

@@ -2,12 +2,17 @@ import type { TranslationBundle } from '@jupyterlab/translation';
 import { Button } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
+import type { KernelView } from '../front';
 import type { GpuModel } from '../model';
+import type { IKernelState, IKernelSummary } from '../server';
 
 export const COMMANDS = {
   open: 'gpumem:open',
   load: 'gpumem:load',
   clean: 'gpumem:clean',
+  park: 'gpumem:park',
+  resume: 'gpumem:resume',
+  restore: 'gpumem:restore',
   release: 'gpumem:release',
   end: 'gpumem:end-orphan'
 };
@@ -17,6 +22,8 @@ export interface IProps {
   trans: TranslationBundle;
   run: (command: string, args?: Record<string, string | number>) => void;
 }
+
+export type IStateProps = IProps & { state: IKernelState; view: KernelView };
 
 export function Section(props: { title: string; children: React.ReactNode }): JSX.Element {
   return (
@@ -33,16 +40,56 @@ export function Note({ text }: { text: string }): JSX.Element {
   return <p className="gpumem-note">{parts}</p>;
 }
 
+/** A disabled button would lose the keyboard's focus, so this only says that it is. */
 export function Action(props: {
   label: string;
   title: string;
   disabled?: boolean;
   onClick: () => void;
 }): JSX.Element {
-  const { label, ...rest } = props;
+  const { label, title, disabled = false, onClick } = props;
   return (
-    <Button className="gpumem-action" {...rest}>
+    <Button
+      className="gpumem-action"
+      title={title}
+      aria-disabled={disabled}
+      onClick={disabled ? undefined : onClick}
+    >
       {label}
     </Button>
+  );
+}
+
+/** Park or Resume, for a kernel that can. With both, it has parked tensors and new ones. */
+export function ParkOrResume(
+  props: IProps & { kernel: IKernelSummary; name: string }
+): JSX.Element {
+  const { model, trans, run, kernel, name } = props;
+  if (!kernel.requests?.includes('park')) {
+    return <></>;
+  }
+  const isBlocked = !!model.pending || (!!kernel.busy && kernel.id !== model.kernel?.id);
+  const park = {
+    command: COMMANDS.park,
+    label: trans.__('Park'),
+    title: trans.__('Move the tensors of %1 off the cards, until Resume', name)
+  };
+  const resume = {
+    command: COMMANDS.resume,
+    label: trans.__('Resume'),
+    title: trans.__('Bring the parked tensors of %1 back', name)
+  };
+  const offers = kernel.parked ? [resume, ...(kernel.reserved ? [park] : [])] : [park];
+  return (
+    <>
+      {offers.map(({ command, ...words }, place) => (
+        <Action
+          key={place}
+          {...words}
+          disabled={isBlocked}
+          onClick={() => run(command, { kernel: kernel.id })}
+        />
+      ))}
+    </>
   );
 }

@@ -1,0 +1,11 @@
+"""A card's name, from the number that PyTorch knows it by."""
+
+from ..results.accounts import label
+from ..system import nvml
+from . import allocator
+
+
+def card_name(index: int) -> str:
+    """It asks neither the driver nor NVML."""
+    devices = allocator.devices()
+    return label(nvml.numbers.get(devices[index].uuid) if index < len(devices) else None, index)
