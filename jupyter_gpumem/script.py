@@ -3,7 +3,6 @@
 import os
 import sys
 from dataclasses import dataclass
-from typing import TextIO
 
 from .actions import release
 from .heap.roots import RootProvider
@@ -23,9 +22,7 @@ class _Settings:
 class Script:
     """Its variables are those of `__main__`, and it writes to standard error."""
 
-    def __init__(self, stream: TextIO | None = None) -> None:
-        """With no stream, it writes to whatever `sys.stderr` is at the time."""
-        self._stream = stream
+    def __init__(self) -> None:
         self.roots, self.wording, self.settings = RootProvider(), PYTHON, _Settings()
 
     def cells(self) -> list[str]:
@@ -36,7 +33,7 @@ class Script:
 
     def show(self, result: object, as_json: bool = False) -> None:
         shown = to_json(result) if as_json else self.as_text(result)
-        print(shown, file=self._stream or sys.stderr, flush=True)
+        print(shown, file=sys.stderr, flush=True)
 
     def as_text(self, result: object) -> str:
         return text.render(document_for(result, self.wording))

@@ -57,9 +57,14 @@ def _show(result: object, as_json: bool) -> None:
 
 def _split_run(words: Sequence[str]) -> tuple[list[str], run.Program]:
     """Our flags come before the script. All that follows it is its own."""
-    end = next((n for n, word in enumerate(words) if n and not word.startswith("-")), len(words))
-    own, target = list(words[: end + 1]), "".join(words[end : end + 1])
-    return own, run.Program(target, "-m" in own, list(words[end + 1 :]))
+    own, rest = ["run"], list(words[1:])
+    while rest and rest[0].startswith("-"):
+        flag = rest.pop(0)
+        if flag.startswith("-m") and flag != "-m":  # as in `python -mpackage`
+            flag, rest = "-m", [flag[2:], *rest]
+        if flag != "--":
+            own.append(flag)
+    return [*own, *rest[:1]], run.Program("".join(rest[:1]), "-m" in own, rest[1:])
 
 
 def _misplaced_run(**_: object) -> None:

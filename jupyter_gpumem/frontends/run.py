@@ -7,7 +7,7 @@ import os
 import pkgutil
 import runpy
 import sys
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any, NamedTuple
 
@@ -40,26 +40,28 @@ def run(program: Program, detail: Detail, as_json: bool) -> None:
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.modules["__main__"] = main
-    Session.current = session = Session(Script(sys.stderr))
+    Session.current = session = Session(Script())
     block = Block(session, "script", as_json)
     ending: BaseException | None = None
     # Python runs this after it has waited for the script's threads, and after its exit handlers.
     atexit.register(lambda: block.end(ending))
     block.watch(detail)
     try:
-        run_code(program, main)
+        _execute(program, main)
     except SystemExit as error:
-        ending = error
+        ending = SystemExit(error.code)  # its frames must go now, and close their files
         raise
     except BaseException as error:
-        sys.excepthook(type(error), error, _without_our_frames(error))
+        try:
+            sys.excepthook(type(error), error, _without_our_frames(error))
+        except Exception:
+            sys.__excepthook__(type(error), error, error.__traceback__)
         sys.excepthook = _say_nothing
         block.end(error)
         raise
 
 
-def run_code(program: Program, main: ModuleType) -> None:
-    """It has the name of IPython's function, at which the user's part of a stack ends."""
+def _execute(program: Program, main: ModuleType) -> None:
     path = os.path.abspath(program.target)
     sys.argv = ["-m" if program.is_module else program.target, *program.arguments]
     if program.is_module:
@@ -81,6 +83,19 @@ def _look_first_in(folder: str) -> None:
     """In place of the folder that Python put there for us."""
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = folder
+        _forget_modules_hidden_by(folder)
+
+
+def _forget_modules_hidden_by(folder: str) -> None:
+    """The script may have its own `queue.py`. What Python imports up to `site` would win anyway."""
+    names = list(sys.modules)
+    ours = names[names.index("site") + 1 :] if "site" in names else []
+    for name in ours:
+        package = name.partition(".")[0]
+        found = PathFinder.find_spec(package, [folder])
+        is_hidden = found and found.origin and package not in sys.builtin_module_names
+        if is_hidden and package not in ("__main__", "jupyter_gpumem"):
+            del sys.modules[name]
 
 
 def _without_our_frames(error: BaseException) -> TracebackType | None:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import runtime
+from . import allocator, runtime
 from .patches import Patches
 
 EVENTS = 110_000  # allocations and frees that our ring holds, in about 50 MiB of RAM
@@ -30,11 +30,16 @@ class _History:
             )
         )
 
-    def join(self, before_a_wipe: Callable[[], None]) -> None:
-        """Switching it on would start the driver, so that waits until the user's code does."""
+    def join(self, before_a_wipe: Callable[[], None]) -> bool:
+        """Switching it on would start the driver, so that waits until the user's code does.
+
+        True if it was on already, and so has older events.
+        """
+        was_on = bool(allocator.can_sample() and runtime.loaded()._C._cuda_isHistoryEnabled())
         self._readers.append(before_a_wipe)
         self._patches.install(runtime.loaded()._C)
         runtime.when_cuda_starts(self._as_cuda_starts)
+        return was_on
 
     def leave(self, before_a_wipe: Callable[[], None]) -> None:
         with self._lock:
@@ -94,6 +99,10 @@ def _ring_options() -> dict[str, Any]:
 
 def can_tag() -> bool:
     return hasattr(runtime.loaded()._C, "_cuda_setMemoryMetadata")
+
+
+def current_tag() -> str:
+    return str(runtime.loaded()._C._cuda_getMemoryMetadata())
 
 
 def tag(text: str) -> None:

@@ -176,7 +176,7 @@ def without_importing_the_compiler() -> Iterator[None]:
 
 def _parse(snapshot: list[dict[str, Any]]) -> MemoryMap:
     segments, workspace_sized = [], []
-    workspace_sizes = _workspace_sizes()
+    of_workspaces = workspace_sizes()
     for raw in snapshot:
         live = [block for block in raw["blocks"] if block["state"] == "active_allocated"]
         sizes = {block["address"]: block["size"] for block in live}
@@ -185,15 +185,13 @@ def _parse(snapshot: list[dict[str, Any]]) -> MemoryMap:
             segment.pool = raw["segment_pool_id"]
         if raw.get("is_expandable"):
             segment.page = _SMALL_SEGMENT if raw["segment_type"] == "small" else _MEDIUM_SEGMENT
-        if sizes and max(sizes.values()) >= min(workspace_sizes):
-            workspace_sized += [
-                b["address"] for b in live if b["requested_size"] in workspace_sizes
-            ]
+        if sizes and max(sizes.values()) >= min(of_workspaces):
+            workspace_sized += [b["address"] for b in live if b["requested_size"] in of_workspaces]
         segments.append(segment)
     return MemoryMap(segments, workspace_sized)
 
 
-def _workspace_sizes() -> set[int]:
+def workspace_sizes() -> set[int]:
     """The sizes of the blocks that cuBLAS and cuBLASLt keep for each thread and stream."""
     native = runtime.loaded()._C
     getters = ("_cuda_getCublasWorkspaceSize", "_cuda_getCublasLtWorkspaceSize")

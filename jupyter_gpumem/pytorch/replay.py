@@ -60,6 +60,14 @@ class Level(NamedTuple):
     reserved: int
 
 
+class _Run(NamedTuple):
+    """Allocations of one phase in a row, by their indices."""
+
+    first: int
+    last: int
+    following: int  # the next allocation of another
+
+
 def read() -> list["Replay"]:
     """One for each card. Pause the collector for as long as they live."""
     with memory_map.without_importing_the_compiler():
@@ -136,21 +144,22 @@ class Replay:
                 allocated += _change(event)
             yield Level(_time(event), max(0, allocated), reserved)
 
+    def made_and_alive(self) -> set[int]:
+        """The live blocks that these events allocated."""
+        return set(self._births(len(self._events)))
+
     def _moment(self, position: int) -> Moment:
         born, freed = self._births(position), self._first_frees(position)
-        unborn = {each["addr"] for each in self._events[position:] if each["action"] == _ALLOC}
-        ends = {phase: self._end_of(phase, position) for phase in (Phase.BACKWARD, Phase.OPTIMIZER)}
+        made_later = {each["addr"] for each in self._events[position:] if each["action"] == _ALLOC}
+        addresses = born.keys() | freed.keys() | (self._alive.keys() - made_later)
+        blocks = {at: self._block(at, born.get(at), freed.get(at)) for at in addresses}
+        runs = {phase: self._run_at(position, phase) for phase in (Phase.BACKWARD, Phase.OPTIMIZER)}
         backward_pass = self._next_backward_pass(position)
-        blocks = {}
-        for address in born.keys() | freed.keys() | (self._alive.keys() - unborn):
-            block = blocks[address] = self._block(address, born.get(address), freed.get(address))
-            if address in freed:
-                block.ends_in_backward = freed[address] in backward_pass
-            if address in freed and address in born and block.phase in ends:
-                start, last, after = ends[block.phase]
-                if born[address] >= start and freed[address] < after:
-                    is_short = freed[address] < last
-                    block.lifetime = Lifetime.SHORT if is_short else Lifetime.WHOLE_PHASE
+        for address, end in freed.items():
+            block, run = blocks[address], runs.get(blocks[address].phase)
+            block.ends_in_backward = end in backward_pass
+            if run and born.get(address, -1) >= run.first and end < run.following:
+                block.lifetime = Lifetime.SHORT if end < run.last else Lifetime.WHOLE_PHASE
         self._note_who_started(blocks, born)
         if position == 0:
             return Moment(None, list(blocks.values()), None)
@@ -196,23 +205,23 @@ class Replay:
             if self._events[index]["action"] == _ALLOC:
                 yield index, self._stacks.read(self._events[index].get("frames", []))[1]
 
-    def _end_of(self, phase: Phase, position: int) -> tuple[int, int, int]:
-        """If the moment is in this phase: its first and last allocations, and the next one."""
-        start = last = position
+    def _run_at(self, position: int, phase: Phase) -> _Run:
+        """It is empty if the moment is not in this phase."""
+        first = last = position
         for index, found in self._phases(range(position - 1, -1, -1)):
             if found is not phase:
                 break
-            start = index
+            first = index
         for index, found in self._phases(range(position, len(self._events))):
             if found is not phase:
-                return start, last, index
+                return _Run(first, last, index)
             last = index
-        return start, last, len(self._events)
+        return _Run(first, last, len(self._events))
 
     def _next_backward_pass(self, position: int) -> range:
         for index, phase in self._phases(range(max(0, position - 1), len(self._events))):
             if phase is Phase.BACKWARD:
-                return range(index, self._end_of(phase, index)[1] + 1)
+                return range(index, self._run_at(index, phase).last + 1)
         return range(0)
 
     def _note_who_started(self, blocks: dict[int, LiveBlock], born: dict[int, int]) -> None:

@@ -3,6 +3,8 @@
 import enum
 from typing import Any, NamedTuple
 
+from ..interpreter import frames
+
 RawStack = list[dict[str, Any]]  # as in a snapshot: the innermost frame first
 
 # The outermost frame of a Python thread. Autograd's own threads have none, or start in a hook.
@@ -61,7 +63,7 @@ def _phase_of(stack: Stack) -> Phase:
             return Phase.BACKWARD
         if _is_in(frame, "torch/optim/"):
             return Phase.OPTIMIZER
-        if frame.function in _MAKES_WEIGHTS or _builds_a_layer(frame):
+        if _makes_weights(frame):
             return Phase.LOADING
         if frame.function in _RUNS_THE_MODEL or _is_in(frame, "torch/_dynamo/eval_frame.py"):
             return Phase.FORWARD
@@ -84,8 +86,10 @@ def makes_optimizer_state(stack: Stack) -> bool | None:
     return False if is_pytorchs else None
 
 
-def _builds_a_layer(frame: Frame) -> bool:
-    return frame.function == "__init__" and _is_in(frame, "torch/nn/modules/")
+def _makes_weights(frame: Frame) -> bool:
+    if frame.function == "__init__":
+        return _is_in(frame, "torch/nn/modules/")
+    return frame.function in _MAKES_WEIGHTS and frames.is_library_file(frame.file)
 
 
 def _is_in(frame: Frame, path: str) -> bool:

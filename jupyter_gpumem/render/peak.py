@@ -123,7 +123,7 @@ def _layers(layers: Sequence[PeakLayer], total: int) -> Iterator[Block]:
     ]
     rests = {
         counted(len(layers) - len(shown), "more layer"): sum(n.bytes for n in layers[len(shown) :]),
-        "in no layer": total - sum(each.bytes for each in layers),
+        "in no layer: backward, loss, data": total - sum(each.bytes for each in layers),
     }
     rows += [(size(n), _share(n, total), "", label, "") for label, n in rests.items() if n > 0]
     titles = ("", "", "Layer", "", "Weights, gradients, state")

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from ..pytorch.card_names import card_name
 from ..results.fixes import Wording
-from ..results.watched import Line, Place, Watched, WatchedDevice
-from ..units import counted, duration, signed, size
+from ..results.watched import EmptyCacheCalls, Line, Place, Watched, WatchedDevice
+from ..units import MIB, counted, duration, signed, size
 from . import peak
 from .document import Block, Chart, Document, Series, Table, Text, cell_name, round_step
 from .holders import holder_table
@@ -36,17 +36,24 @@ def report(result: Watched, wording: Wording) -> Document:
     )
     for device in result.devices:
         blocks += _device(device, result)
-    calls = result.empty_cache
-    by_libraries = f", and {calls.by_libraries:,} by libraries" if calls.by_libraries else ""
-    if calls.calls or calls.by_libraries:
-        freed = f"{counted(calls.calls, 'call')}, which freed {size(calls.freed)}"
-        blocks.append(Text(f"empty_cache(): {freed}{by_libraries}."))
-    if result.left_behind and result._subject != "script":  # a script's goes with its process
-        holders = holder_table(result.left_behind[:_MOST_HOLDERS], wording)
-        blocks += [Text("Left behind", "strong"), holders]
+    blocks += _cache_calls(result.empty_cache)
+    left = [each for each in result.left_behind[:_MOST_HOLDERS] if each.bytes >= MIB]
+    if left and result._subject != "script":  # a script's goes with its process
+        blocks += [Text("Left behind", "strong"), holder_table(left, wording)]
     if result.lines:
         blocks += _lines(result.lines, result.count)
     return Document([*blocks, *(Text(note, "muted") for note in result.notes)])
+
+
+def _cache_calls(calls: EmptyCacheCalls) -> Iterator[Text]:
+    if calls.calls:
+        yield Text(
+            f"empty_cache(): {counted(calls.calls, 'call')}, which freed {size(calls.freed)}."
+        )
+    if calls.by_libraries:
+        yield Text(
+            f"Libraries made {counted(calls.by_libraries, 'call')} to empty_cache().", "muted"
+        )
 
 
 def _device(device: WatchedDevice, result: Watched) -> Iterator[Block]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from ..errors import GpumemError, logging_our_faults
+from ..interpreter import frames
 from ..results.watched import Subject, Watched
 from ..tracking.watch import Detail
 from .session import Session
@@ -81,7 +82,8 @@ class Watcher:
 
     def __enter__(self) -> "Watcher":
         self._blocks.append(Block(self._session, "block"))
-        self._blocks[-1].watch(self._detail, sys._getframe(1))
+        callers = frames.outwards(sys._getframe(1))  # the first may be an ExitStack's
+        self._blocks[-1].watch(self._detail, next(filter(frames.is_users, callers), None))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

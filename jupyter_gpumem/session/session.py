@@ -127,17 +127,21 @@ class Session:
 
     def abandon(self, span: Span) -> None:
         """Close a span without a record."""
-        self._open.pop(span).close()
-        if span.watch:
-            span.watch.stop(wants_a_report=False)
+        self._close(span, wants_a_report=False)
+
+    def _close(self, span: Span, wants_a_report: bool) -> Reporter:
+        try:
+            reporter = self._open.pop(span)
+            reporter.close()
+        finally:
+            if span.watch:
+                span.watch.stop(wants_a_report)
+        return reporter
 
     def end(self, span: Span, ok: bool, error: BaseException | None = None) -> Cell:
         """Record the span, and show its diagnosis, footer, warnings and report."""
         seconds, host_delta = time.monotonic() - span.started, span.host_delta()
-        reporter = self._open.pop(span)
-        reporter.close()
-        if span.watch:
-            span.watch.stop(wants_a_report=True)
+        reporter = self._close(span, wants_a_report=True)
         is_nested = bool(self.own_spans())  # then the outer one keeps the record, and diagnoses
         devices: tuple[CellDevice, ...] = ()
         report = None

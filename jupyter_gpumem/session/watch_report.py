@@ -11,7 +11,7 @@ from ..pytorch import allocator, history, memory_map
 from ..pytorch.card_names import card_name
 from ..results.cells import Cell, CellDevice
 from ..results.holders import Holder
-from ..results.watched import AtPeak, EmptyCacheCalls, Line, Watched, WatchedDevice
+from ..results.watched import UNKNOWN, AtPeak, EmptyCacheCalls, Line, Watched, WatchedDevice
 from ..tracking.origins import Origins
 from ..tracking.peak_record import Capture, Card
 from ..tracking.span import Span
@@ -20,6 +20,7 @@ from ..tracking.watch import Watch
 from .frontend import Frontend
 
 _SECONDS_AT_THE_START = 0.5
+_MOST_UNKNOWN = 0.25
 _NEAR_ENOUGH = 0.98  # of the peak, for a moment to stand for it
 
 
@@ -39,7 +40,7 @@ class WatchReport:
         self._places = Places(span, Sources(frontend.cells()))
         self._roles: roles.Roles = {}
         self._left_behind: tuple[Holder, ...] = ()
-        self._notes = list(watch.notes)
+        self._notes, self._lacks_stacks = list(watch.notes), watch.record.lacks_stacks
         if reason := memory_map.why_no_map():
             self._notes.append(
                 f"What made the peak, when it came and what was left behind are unknown: {reason}."
@@ -55,7 +56,9 @@ class WatchReport:
     def _is_new(self, address: int, origin: int | None) -> bool:
         if self._span.subject == "cell":
             return origin == self._span.count
-        return address not in self._watch.record.baseline
+        record = self._watch.record
+        is_remade = any(address in card.made for card in record.cards.values())
+        return is_remade or address not in record.baseline
 
     def at_the_failure(self, index: int) -> AtPeak | None:
         card = self._watch.record.cards.get(index)
@@ -74,7 +77,7 @@ class WatchReport:
             left_behind=self._left_behind,
             lines=self._lines(),
             warnings=cell.warnings,
-            notes=(*self._notes, *self._what_was_not_seen(devices)),
+            notes=(*self._notes, *self._what_was_not_seen(devices), *self._failures(cell)),
             _subject=span.subject,
         )
 
@@ -86,6 +89,8 @@ class WatchReport:
         at_peak = None
         if card.peak and device.peak and (card.peak.level or 0) >= device.peak * _NEAR_ENOUGH:
             at_peak = self._summary(card.peak._replace(level=device.peak), device.index)
+            if at_peak.roles[UNKNOWN] > device.peak * _MOST_UNKNOWN and not self._lacks_stacks:
+                at_peak = None  # these events are not those of the peak
         points = [
             Point(0.0, device.before, device.reserved - device.reserved_delta),
             *(card.exact_timeline or card.timeline.points),
@@ -114,16 +119,26 @@ class WatchReport:
                 found.append(Line(frame.line, at.function, at.source, *figures, at.cell, at.file))
         return tuple(sorted(found, key=lambda each: (-each.peak, -each.net, -each.allocated)))
 
+    def _failures(self, cell: Cell) -> Iterator[str]:
+        if cell.ok and self._span.failure:
+            yield (
+                "An allocation ran out of memory, and the code went on. The peak may be that of "
+                "an attempt that it gave up, such as a larger batch."
+            )
+
     def _what_was_not_seen(self, devices: tuple[WatchedDevice, ...]) -> Iterator[str]:
         if memory_map.why_no_map():
+            if self._watch.lines:
+                yield "Lines were not traced under this allocator."
             return
         for device in devices:
             if device.peak and not device.at_peak:
                 yield (
-                    f"What made the peak on {card_name(device.index)} is unknown: it had left "
-                    "PyTorch's memory history. If you record your own, raise `max_entries`."
+                    f"What made the peak on {card_name(device.index)} is unknown: it is not "
+                    "in PyTorch's memory history. One of your own needs `enabled='all'`, and "
+                    "enough `max_entries`."
                 )
-        if self._watch.record.lacks_stacks:
+        if self._lacks_stacks:
             yield "Lines and some roles are unknown: your own memory history records no stacks."
         if self._watch.layers and self._watch.layers.could_not_tag:
             reason = "your own memory history is on" if history.can_tag() else "PyTorch is too old"

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..interpreter.objects import class_name, is_a, own_attributes
 from ..pytorch import runtime, tensors
 
+_MOST_OUTPUTS = 64
 _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "DataParallel": "module",
@@ -45,7 +46,7 @@ class Layer:
     name: str = ""
     model_size: int = 0  # in layers
     is_last: bool = False
-    output: Output | None = None  # its largest
+    outputs: dict[int, Output] = field(default_factory=dict)  # the largest, by their elements
     weights: dict[int, Weight] = field(default_factory=dict)  # by address
 
     def note_output(self, result: Any) -> None:
@@ -54,8 +55,11 @@ class Layer:
         if type(tensor) is reader.plain_tensor_type:
             with runtime.loaded()._C.DisableTorchFunction():  # cheaper than `undisturbed`
                 elements = tensor.numel()
-                if self.output is None or elements > self.output.elements:
-                    self.output = Output(reader.shape(tensor), elements, tensor.element_size())
+                if elements not in self.outputs:
+                    shape = reader.shape(tensor)
+                    self.outputs[elements] = Output(shape, elements, tensor.element_size())
+                if len(self.outputs) > _MOST_OUTPUTS:
+                    del self.outputs[min(self.outputs)]
 
 
 class LayerNames:

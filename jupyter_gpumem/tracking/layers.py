@@ -14,7 +14,7 @@ from ..errors import logging_our_faults
 from ..interpreter import frames
 from ..interpreter.frame_locals import first_argument
 from ..interpreter.objects import is_a
-from ..pytorch import history, runtime, tensors
+from ..pytorch import history, runtime, tensors, uncompiled
 from .layer_names import Layer, LayerNames
 
 _OF_PYTHON = frozenset(("call", "return"))
@@ -23,6 +23,7 @@ _OF_PYTHON = frozenset(("call", "return"))
 class _Running(threading.local):
     def __init__(self) -> None:
         self.layers: list[Layer | None] = []  # None for a module that is not a layer of a model
+        self.users_tag: str | None = None  # while ours is in its place
 
 
 class LayerTracer:
@@ -47,15 +48,15 @@ class LayerTracer:
         threading.setprofile(self._on_event)
         sys.setprofile(self._on_event)
 
-    def stop(self) -> None:
-        if not self._is_on:
-            return
-        self._is_on = False
+    def stop(self) -> bool:
+        """False if it had been stopped already."""
+        was_on, self._is_on = sys.getprofile() == self._on_event, False
         self._stop_here()
         if threading.getprofile() == self._on_event:
             threading.setprofile(None)
         self._learn_variables()
         self.names.finish()
+        return was_on
 
     def _stop_here(self) -> None:
         if sys.getprofile() == self._on_event:
@@ -75,45 +76,43 @@ class LayerTracer:
         if not self._is_on:
             self._stop_here()
         elif event in _OF_PYTHON and frame.f_code.co_name == "_call_impl":
-            compile_frames = runtime.loaded()._C._dynamo.eval_frame.set_eval_frame
-            compiler = compile_frames(None)  # or `torch.compile` would take our code for theirs
-            try:
-                with logging_our_faults():
-                    self._enter(frame) if event == "call" else self._leave(result)
-            finally:
-                compile_frames(compiler)
+            uncompiled.call(self._on_module, frame, event, result)
 
-    def _enter(self, frame: FrameType) -> None:
+    def _on_module(self, frame: FrameType, event: str, result: Any) -> None:
+        with logging_our_faults():
+            if event == "call":
+                self._running.layers.append(self._layer_of(frame))
+            elif self._running.layers:  # else the call began before the span
+                layer = self._running.layers.pop()
+                if layer and layer.is_leaf:
+                    layer.note_output(result)
+            self._tag()
+
+    def _layer_of(self, frame: FrameType) -> Layer | None:
         module = first_argument(frame)
-        if not is_a(module, tensors.reader().module_type):  # another library's `_call_impl`
-            self._running.layers.append(None)
-            return
-        layer = self.names.of(module)
-        if layer is None:
-            with tensors.undisturbed():
-                for each in (module, *_owners(frame)) if not self._running.layers else (module,):
-                    self.names.learn(each)
-            layer = self.names.of(module)
-        self._running.layers.append(layer)
-        self._tag()
-
-    def _leave(self, result: Any) -> None:
-        if not self._running.layers:  # the call began before the span
-            return
-        layer = self._running.layers.pop()
-        if layer and layer.is_leaf:
-            layer.note_output(result)
-        self._tag()
+        if not runtime.loaded() or not is_a(module, tensors.reader().module_type):
+            return None  # another library's `_call_impl`
+        if layer := self.names.of(module):
+            return layer
+        owners = [] if self._running.layers else list(_owners(frame))
+        with tensors.undisturbed():
+            for each in (module, *owners):
+                self.names.learn(each)
+        return self.names.of(module)
 
     def _tag(self) -> None:
-        """The user's own history is left as it is."""
-        if not runtime.started():
+        """The user's own history and their own tag are left as they are."""
+        running = self._running
+        innermost = next((each for each in reversed(running.layers) if each), None)
+        if innermost and history.recorder.is_ours and history.can_tag():
+            if running.users_tag is None:
+                running.users_tag = history.current_tag()
+            history.tag(innermost.tag)
             return
-        if not (history.recorder.is_ours and history.can_tag()):
-            self.could_not_tag = True
-            return
-        innermost = next((each for each in reversed(self._running.layers) if each), None)
-        history.tag(innermost.tag if innermost else "")
+        self.could_not_tag |= bool(innermost and runtime.started())
+        if running.users_tag is not None:
+            history.tag(running.users_tag)
+            running.users_tag = None
 
 
 def _owners(frame: FrameType) -> Iterator[object]:

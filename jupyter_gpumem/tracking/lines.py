@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 from ..interpreter import frames
-from ..pytorch import allocator
+from ..pytorch import allocator, uncompiled
 from ..pytorch.allocator import Counters
 from ..pytorch.peaks import PeakRecorder
 from ..pytorch.stacks import Frame
@@ -56,31 +56,36 @@ class LineTracer:
         self._calls.append(_Call(None))
         frame.f_trace = self._on_event
 
-    def stop(self) -> None:
-        if sys.gettrace() == self._on_call:
+    def stop(self) -> bool:
+        """False if it had been stopped already."""
+        if was_on := sys.gettrace() == self._on_call:
             sys.settrace(None)
         for frame in frames.outwards(sys._getframe()):
             if frame.f_trace == self._on_event:
                 frame.f_trace = None
+        return was_on
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
         if frame.f_globals is not self._namespace or frame.f_code.co_name in _COMPREHENSIONS:
             return None
-        self._charge()
-        resumed = frame.f_lasti > 0  # a generator or coroutine goes on in mid-line
-        self._calls.append(_Call(_line_of(frame) if resumed else None))
-        return self._on_event
+        return self._on_event(frame, event, None)
 
     def _on_event(self, frame: FrameType, event: str, arg: object) -> Any:
+        uncompiled.call(self._note, frame, event)
+        return self._on_event
+
+    def _note(self, frame: FrameType, event: str) -> None:
         self._charge()
-        if event == "line" and self._calls:
+        if event == "call":
+            resumed = frame.f_lasti > 0  # a generator or coroutine goes on in mid-line
+            self._calls.append(_Call(_line_of(frame) if resumed else None))
+        elif event == "line" and self._calls:
             line = _line_of(frame)
             if line != self._calls[-1].line:
                 self._calls[-1] = _Call(line)
             self._totals_of(line).hits += 1
         elif event == "return" and self._calls:
             self._calls.pop()
-        return self._on_event
 
     def _totals_of(self, line: Frame) -> LineTotals:
         return self.totals.get(line) or self.totals.setdefault(line, LineTotals())

@@ -31,14 +31,19 @@ class Capture(NamedTuple):
 
 @dataclass
 class Card:
-    """Events are counted as allocations plus frees."""
+    """Events are counted as allocations plus frees.
+
+    Either `peak` has been read for the `highest` level, or that level was reached at some event
+    after `unread_since`, and can be read for as long as the ring goes back so far.
+    """
 
     first_event: int
     last_event: int  # at the last sample
     highest: int = -1
-    unread_since: int | None = None  # a count from before the highest level
+    unread_since: int | None = None
     peak: Capture | None = None
     failure: Capture | None = None
+    made: set[int] = field(default_factory=set)  # the live blocks that are known to be new
     timeline: Timeline = field(default_factory=Timeline)
     exact_timeline: list[Point] | None = None
 
@@ -54,7 +59,7 @@ class PeakRecord:
         self._laps = PeakRecorder()
         self._lock = threading.RLock()
         self._last_sample = 0.0
-        self._is_on = False
+        self._is_on = self._has_older_events = False
 
     def begin(self) -> float:
         """Times count from now. Returns the monotonic time."""
@@ -68,7 +73,7 @@ class PeakRecord:
             with collector.paused():
                 self.baseline = replay.read_blocks_only()
         self._is_on = True
-        history.recorder.join(self._read_now)
+        self._has_older_events = history.recorder.join(self._read_now)
 
     def sample(self) -> None:
         """On the sampler's thread."""
@@ -119,7 +124,7 @@ class PeakRecord:
 
     def _read_card(self, card: Card, events: Replay, count: int, is_last: bool) -> None:
         """The cell may go on as we read. `count` is from after that, and the lap from before."""
-        if count >= card.last_event:  # else the user has reset the counts
+        if self._has_older_events:
             events.keep_last(count - card.first_event)
         oldest = card.last_event - len(events)
         is_whole = oldest <= card.first_event
@@ -128,6 +133,8 @@ class PeakRecord:
         if card.unread_since is not None and oldest <= card.unread_since:
             card.peak = Capture(events.highest(), card.highest, is_whole)
         card.unread_since = None
+        if is_last:
+            card.made = events.made_and_alive()
         if is_last and (failure := events.last_failure()):
             card.failure = Capture(failure, None, is_whole)
         if is_last and is_whole:

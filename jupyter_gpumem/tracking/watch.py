@@ -44,8 +44,10 @@ class Watch:
 
     def stop(self, wants_a_report: bool) -> None:
         try:
-            for tracer in (self.lines, self.layers):
-                if tracer:
-                    tracer.stop()
+            for name, tracer in (("Lines", self.lines), ("Layers", self.layers)):
+                if tracer and not tracer.stop():
+                    self.notes.append(
+                        f"{name} may be incomplete: an interrupt or another tool ended the tracing."
+                    )
         finally:
             self.record.finish(wants_a_report)

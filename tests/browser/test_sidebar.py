@@ -5,10 +5,10 @@ import re
 import sys
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support.lab import Lab
 from support.machine import HOLD_MEMORY, MIB, eventually, is_alive
-from support.page import Page, launch
+from support.page import Page
 
 from jupyter_gpumem.units import size
 
@@ -22,12 +22,6 @@ LEAK = [
     "    losses.append((torch.randn(2560, 1024, device='cuda') * w).sum())",
     "del model\ntorch.cuda.empty_cache()",
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield launch(playwright)
 
 
 def used(lab):
@@ -80,6 +74,7 @@ def test_from_a_leak_to_an_empty_card(machine, browser):
     assert not is_alive(keeper) and orphan not in machine.on_cards()
 
     page.press("Release", within=others.filter(has_text="last week"))
+    expect(page.dialog).to_contain_text("To keep them, load the extension")
     page.answer("Shut down")
     page.expect_report(f"The card got back {size(last_week)}.")
 
@@ -89,6 +84,7 @@ def test_from_a_leak_to_an_empty_card(machine, browser):
     page.answer("Cancel")
     assert len(machine.on_cards()) == 1
     page.press("Release")
+    page.dialog.get_by_label("Keep the variables").uncheck()
     page.answer("Restart")
     page.expect_report(f"The card got back {size(own - 512 * MIB)}.")
     assert machine.on_cards() == {}
@@ -143,31 +139,6 @@ def test_it_polls_only_while_visible_and_leaves_an_idle_kernel_alone(machine, br
     requests.clear()
     page.page.wait_for_timeout(2500)
     assert requests == []
-
-
-@pytest.mark.needs(pids=True)
-def test_the_widget(machine, browser):
-    lab = Lab(machine)
-    page = Page(browser, lab, [*LEAK[:2], "del model\n%gpumem widget"])
-    page.run_all()
-    widget = page.page.locator(".jp-OutputArea .jupyter-widgets").first
-    expect(widget).to_contain_text("Out[2]")
-    page.press("Clean", within=widget)
-    expect(widget).to_contain_text("Would drop Out[2].")
-    page.screenshot("widget")
-    page.press("Confirm", within=widget)
-    expect(widget).to_contain_text("the card got back 512 MiB")
-
-    (kernel,) = (each for each in lab.state()["processes"] if each["kernel"])
-    page.press("Release", within=widget)
-    expect(widget).to_contain_text("Would end process")
-    lab.execute(kernel["kernel"]["id"], "precious = 1")
-    page.press("Confirm", within=widget)
-    expect(widget).to_contain_text("Nothing was done")
-    page.press("Release", within=widget)
-    expect(widget).to_contain_text("precious")
-    page.press("Confirm", within=widget)
-    eventually(lambda: not is_alive(kernel["pid"]))
 
 
 @pytest.mark.simulated

@@ -220,6 +220,42 @@ def test_two_cards_and_a_failure_in_a_kernel_that_has_yet_to_import_pytorch(mach
     assert kernel.json("explain")["at_failure"]["lines"][0]["bytes"] == 300 * MIB
 
 
+def test_a_reset_of_the_counts_and_a_function_named_like_pytorchs(kernel):
+    kernel.run(f"for _ in range(5): mib(1)\ndef replicate(): {EMPTY.format(90)}")
+    body = "torch.cuda.reset_accumulated_memory_stats(); replicate()\nfor _ in range(6): mib(2)"
+    found = at_peak(kernel, body)
+    assert found["function"] == "replicate" and in_mib(found["roles"]) == {"other": 90}
+
+
+def test_the_shapes_are_those_of_the_peak(kernel):
+    kernel.run(f"{MODEL}\nmodel = Net().cuda()")
+    body = """torch._C._cuda_setMemoryMetadata("mine"); model(batch(3000))
+spare = mib(200); model(batch(2048)).backward()
+torch._C._cuda_clearCublasWorkspaces()"""
+    found = at_peak(kernel, body, "--layers")
+    assert found["layers"][0]["output"] == [1, 2048, 8192] and found["roles"]["workspaces"]
+    assert kernel.value("torch._C._cuda_getMemoryMetadata()") == "mine"
+    kernel.run("torch._C._cuda_setMemoryMetadata('')")
+
+
+def test_what_it_says_of_a_caught_error_and_another_profiler(kernel):
+    body = "sys.setprofile(None); mib(2)\ntry: mib(2**20)\nexcept RuntimeError: pass"
+    layers, failure = watch(kernel, body, "--layers")["notes"]
+    assert "Layers may be incomplete" in layers and "gave up" in failure
+
+
+def test_a_block_that_is_entered_indirectly_and_reuses_an_address(kernel):
+    kernel.run(f"""
+        import contextlib, jupyter_gpumem
+        a = mib(30)
+        with contextlib.ExitStack() as stack:
+            w = stack.enter_context(jupyter_gpumem.watch(lines=True))
+            del a
+            b = {EMPTY.format(30)}
+    """)
+    assert kernel.value("[w.result.left_behind[0].path, w.result.lines[0].line]") == ["b", 6]
+
+
 def test_the_users_text_stays_text(kernel):
     output = kernel.run(f"%%gpuwatch --lines\n'<img src=x>' and {EMPTY.format(9)};")
     assert "&lt;img src=x&gt;" in output.html[0] and "<img" not in output.html[0]

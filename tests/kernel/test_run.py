@@ -28,12 +28,19 @@ threading.Thread(target=lambda: (time.sleep(0.1), print("a thread"))).start()
         (["job/train.py"], "import os; time.sleep(0.5); os.kill(os.getpid(), 15)"),
         (["-m", "job.train", "--help"], ""),
         (["job"], ""),
+        (["-mjob.train"], ""),
+        (
+            ["job/train.py"],
+            "def f():\n  out = open(1, 'w', closefd=False); out.write('x'); sys.exit()\nf()",
+        ),
+        (["job/train.py"], "import tempfile; print(tempfile.MINE)"),
     ],
 )
 def test_as_python_would(machine, words, ending):
     (machine.folder / "job").mkdir()
     for name in ("train.py", "__main__.py"):
         (machine.folder / "job" / name).write_text(ITSELF + ending)
+    (machine.folder / "job/tempfile.py").write_text("MINE = 1")
     plain = machine.run(sys.executable, *words, input="typed")
     ours = machine.gpumem("run", *words, input="typed")
     assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
@@ -101,3 +108,8 @@ def test_a_test_can_assert_on_a_block(machine):
     )
     done = machine.run("pytest", "-p", "no:cacheprovider", "test_memory.py")
     assert "2 passed" in done.stdout, done.stdout
+
+
+def test_a_function_with_the_name_of_pytorchs(machine):
+    (machine.folder / "job.py").write_text("def _call_impl(): print(1)\n_call_impl()")
+    assert machine.gpumem("run", "--layers", "--", "job.py").stdout == "1\n"

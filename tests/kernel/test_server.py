@@ -33,6 +33,13 @@ def test_every_route_needs_a_login_and_every_action_xsrf(machine):
     for body in ({}, [], {"pid": "1", "started": 1}, {"pid": True, "started": 1}):
         assert lab.request("gpumem/kill", body)[0] == 400
     assert lab.request("gpumem/kill", {"pid": 0, "started": float("nan")})[0] == 400
+    for body, cause in [
+        ({"pid": 10**400, "started": 1}, "pid"),
+        ({"pid": 1, "started": 10**400}, "started"),
+        (b'{"kernel": "\xff"}', "utf-8"),
+    ]:
+        status, reply = lab.request("gpumem/release" if cause == "utf-8" else "gpumem/kill", body)
+        assert status == 400 and cause in reply["message"]
     assert (
         "missing required field `started`" in lab.request("gpumem/kill", {"pid": 0})[1]["message"]
     )

@@ -45,7 +45,7 @@ class Lab:
     def request(self, path, body=None, headers=None, method=None):
         """The status and the JSON of the reply. With `headers`, no token is sent."""
         headers = {"Authorization": f"token {self.token}"} if headers is None else headers
-        data = None if body is None else json.dumps(body).encode()
+        data = body if body is None or type(body) is bytes else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, headers, method=method)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:

@@ -116,10 +116,10 @@ class Machine:
         assert process.stdout.readline() == "ready\n"
         return process
 
-    def orphan(self, mib, new_session=True):
+    def orphan(self, mib, new_session=True, **options):
         """The pid of a dead process, and that of the fork that keeps its memory."""
         fork = "import os\nif not os.fork(): time.sleep(200)"
-        parent = self.neighbour(mib, then=fork, new_session=new_session)
+        parent = self.neighbour(mib, then=fork, new_session=new_session, **options)
         (child,) = psutil.Process(parent.pid).children()
         self.adopt(child.pid)
         parent.kill()

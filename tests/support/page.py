@@ -9,6 +9,13 @@ from playwright.sync_api import expect
 
 expect.set_options(timeout=30_000)
 QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
+KERNEL = "jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+RUN = """async code => {
+  const notebook = jupyterapp.shell.currentWidget.content;
+  notebook.model.sharedModel.addCell({ cell_type: 'code', source: code });
+  notebook.activeCellIndex = notebook.widgets.length - 1;
+  await jupyterapp.commands.execute('notebook:run-cell');
+}"""
 
 
 def launch(playwright):
@@ -39,12 +46,21 @@ class Page:
         nbformat.write(notebook, lab.machine.folder / name)
         self.page = browser.new_context(viewport={"width": 1280, "height": height}).new_page()
         self.page.goto(f"{lab.url}{app}/{name}?token={lab.token}")
-        self.page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'",
-            timeout=90_000,
-        )
+        self.wait_for_kernel()
+        self.status = self.page.locator("#gpumem-status")
         self.panel = self.page.locator("#gpumem-panel")
         self.dialog = self.page.locator(".jp-Dialog")
+
+    def wait_for_kernel(self, condition="?.status === 'idle'"):
+        self.page.wait_for_function(f"window.{KERNEL}{condition}", timeout=90_000)
+
+    @property
+    def kernel(self):
+        return self.page.evaluate(f"{KERNEL}.id")
+
+    def run(self, code, wait=True):
+        """In a new cell at the end."""
+        self.page.evaluate(RUN if wait else f"code => void ({RUN})(code)", code)
 
     def command(self, name, **arguments):
         self.page.evaluate(

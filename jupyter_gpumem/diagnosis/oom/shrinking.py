@@ -118,7 +118,7 @@ def _cheaper_training(evidence: Evidence) -> Iterator[Remedy]:
     step, dialect, room = evidence.step, evidence.dialect, evidence.room * _USABLE
     use, need = step.optimizer, evidence.fixed_need
     if use and use.temporary and need - use.temporary <= room and dialect.one_weight_at_a_time:
-        why = f"{use.name} now takes {size(use.temporary)} more, to step all weights at once."
+        why = f"{use.name} otherwise takes {size(use.temporary)} more, to step all weights at once."
         yield Remedy(use.temporary, f"{dialect.one_weight_at_a_time} {why}")
     if use and use.state and need - use.temporary - use.state <= room and dialect.leaner_optimizer:
         why = f"{use.name}'s state takes {size(use.state)}."

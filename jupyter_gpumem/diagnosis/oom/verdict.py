@@ -90,7 +90,11 @@ def _in_order(evidence: Evidence, wording: Wording) -> list[Remedy]:
         # A loop that has gone round has shown that its step fits. So have weights of a known size.
         is_sure = bool(surplus.piles) or evidence.step.phase not in ("forward", "backward")
         further = [] if is_sure else [_prefixed("If that is not enough", each) for each in smaller]
-        return [*making_room, *no_grad, *further, *card]
+        first, *rest = making_room
+        if first.code is None and any(not pile.is_stale for pile, _ in surplus.piles):
+            # Room alone only lets a pile grow for longer.
+            rest = [_prefixed("If that is not enough", r) if r.code else r for r in rest]
+        return [first, *rest, *no_grad, *further, *card]
     if evidence.from_message.cause == "fragmentation" and not _would_fit_without_gaps(evidence):
         for_the_cause, smaller = smaller[:1] + for_the_cause, smaller[1:]
     elif evidence.from_message.cause != "outside_pytorch":
@@ -181,6 +185,8 @@ def _remarks(evidence: Evidence, wording: Wording) -> Iterator[str]:
         yield f"The weights do not fit, so no batch size will help{sizes}."
     elif shrinking.weights_do_not_fit(evidence):
         what = "The weights, gradients and optimizer state"
+        if step.optimizer and step.optimizer.temporary:
+            what += ", with the temporaries of its step,"
         yield f"{what} do not fit, so no batch size will help{sizes}."
 
 

@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import sys
 from typing import NamedTuple
 
 from ...interpreter import frames
@@ -15,7 +16,8 @@ from ..code.source import Place as SourceLine
 from ..code.source import Source, Sources, is_method_call
 
 # Code that a compiler wrote, or that came with a model.
-_NOT_WRITTEN_BY_HAND = re.compile(r"torchinductor_|transformers_modules|<eval_with_key>")
+_GENERATED = re.compile(r"torchinductor_|transformers_modules|<eval_with_key>")
+_PROGRAMS = os.path.dirname(sys.executable)
 
 
 class Site(NamedTuple):
@@ -24,6 +26,15 @@ class Site(NamedTuple):
     place: Place = Place()
     called_from: Place | None = None
     is_earlier: bool = False  # than the span
+
+
+def _runs_a_cell(frame: Frame) -> bool:
+    return frame.function == "run_code" and frames.is_library_file(frame.file)
+
+
+def _is_users(file: str) -> bool:
+    is_a_launcher = os.path.dirname(file) == _PROGRAMS  # such as `pytest` or `gpumem`
+    return not (frames.is_library_file(file) or is_a_launcher or _GENERATED.search(file))
 
 
 class Places:
@@ -37,7 +48,8 @@ class Places:
     def of_frame(self, frame: Frame) -> Place:
         source = self._source(frame.file)
         text = "".join(source.lines[frame.line - 1 : frame.line]).strip() if source else ""
-        function = None if frame.function.startswith("<") else frame.function
+        name = re.sub(r"^torch_dynamo_resume_in_(.*?)_at_\d+$", r"\1", frame.function)
+        function = None if name.startswith("<") else name
         if source and source.count is not None:
             return Place(source.count, None, frame.line, function, text)
         if frame.file.startswith("<timed"):
@@ -65,19 +77,10 @@ class Places:
         return self._files[file]
 
     def _own_frames(self, stack: Stack) -> list[Frame]:
-        """The script that launched IPython or pytest is outside the watched code."""
-        ends = [n + 1 for n, frame in enumerate(stack) if self._is_the_entrance(frame)]
-        return [
-            frame
-            for frame in stack[: max(ends, default=len(stack))]
-            if not frames.is_library_file(frame.file)
-            and not _NOT_WRITTEN_BY_HAND.search(frame.file)
-        ]
-
-    def _is_the_entrance(self, frame: Frame) -> bool:
-        if self._span.home:
-            return (frame.file, frame.function) == self._span.home
-        return frame.function == "run_code" and frames.is_library_file(frame.file)
+        """What called the watched code is no part of it."""
+        homes = [n + 1 for n, f in enumerate(stack) if (f.file, f.function) == self._span.home]
+        ends = homes or [n for n, frame in enumerate(stack) if _runs_a_cell(frame)]
+        return [frame for frame in stack[: max(ends, default=None)] if _is_users(frame.file)]
 
     def _own_lines(self, stack: Stack) -> list[Place]:
         """Innermost first. Generated code, such as a dataclass's `__init__`, has no text."""

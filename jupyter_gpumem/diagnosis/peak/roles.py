@@ -74,6 +74,8 @@ def _part(block: LiveBlock, capture: Capture, watch: Watch, at_the_end: Roles) -
 
 
 def _by_phase(block: LiveBlock) -> str:
+    if block.requested % MIB and block.requested in memory_map.workspace_sizes():
+        return WORKSPACES  # Lightning frees them as it ends
     if block.phase is Phase.LOADING:
         return PARAMETERS
     if block.phase is Phase.BACKWARD:
