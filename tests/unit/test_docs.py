@@ -41,7 +41,7 @@ def test_settings_and_sidebar_commands():
     rows += [f"| `{name}` | `{json.dumps(each['default'])}` |" for name, each in schema.items()]
     source = (ROOT / "labextension/src/components/common.tsx").read_text()
     rows += [f"| `{name}` |" for name in re.findall(r"'(gpumem:[\w-]+)'", source)]
-    assert [row for row in rows if row not in COMMANDS] == [] and len(rows) == 11
+    assert [row for row in rows if row not in COMMANDS] == [] and len(rows) == 14
 
 
 def test_json_keys():
