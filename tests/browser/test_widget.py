@@ -23,7 +23,8 @@ losses = [(torch.randn(2048, 1024, device="cuda") * w).sum() for _ in range(200)
 def saved_widget(page, machine):
     page.page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => null)")
     notebook = json.loads((machine.folder / "train.ipynb").read_text())
-    return notebook["cells"][2]["outputs"][0]["data"]
+    outputs = notebook["cells"][2]["outputs"]
+    return {kind: data for each in outputs for kind, data in each["data"].items()}
 
 
 def test_it_follows_the_cells_and_leaves_a_plain_last_state(machine, browser):
@@ -38,7 +39,8 @@ def test_it_follows_the_cells_and_leaves_a_plain_last_state(machine, browser):
     expect(output).to_contain_text("Would drop Out[2].")
     page.screenshot("widget")
     output.get_by_role("button", name="Confirm").dblclick()
-    expect(output).to_contain_text("the card got back 512 MiB")
+    expect(output).to_contain_text("Freed 512 MiB of tensors")
+    expect(output.get_by_text("As of").locator("visible=true")).to_have_count(1)
 
     page.run(GRAPHS)
     expect(output).to_contain_text(re.compile(r"(1.56 GiB|at least [\d.]+ \w+)\s*losses"))
@@ -66,6 +68,7 @@ def test_it_follows_the_cells_and_leaves_a_plain_last_state(machine, browser):
     page.dialog.locator("button").last.click()
     expect(output).to_contain_text(re.compile("Kept 5 variables.*%gpumem restore", re.S))
     expect(output.locator(".jupyter-widgets")).to_have_count(0)
+    expect(output.get_by_text("Kept 5 variables")).to_be_visible()
     assert saved_widget(page, machine).keys() == {"text/plain", "text/html"}
     page.screenshot("widget-released")
 
@@ -79,8 +82,5 @@ def test_in_a_notebook_that_is_opened_again(machine, browser):
     lab.request(f"api/kernels/{page.kernel}/restart", {})
     page.page.reload()
     page.wait_for_kernel()
-    page.page.wait_for_timeout(3000)  # for the widgets' manager to give up
+    expect(page.page.locator(".jp-Cell").nth(2).get_by_text("big: float32")).to_be_visible()
     page.screenshot("widget-reopened")
-    expect(page.page.locator(".jp-Cell").nth(2)).to_contain_text(
-        re.compile("As of.*big: float32", re.S)
-    )

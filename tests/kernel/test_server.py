@@ -39,7 +39,7 @@ def test_every_route_needs_a_login_and_every_action_xsrf(machine):
         (b'{"kernel": "\xff"}', "utf-8"),
     ]:
         status, reply = lab.request("gpumem/release" if cause == "utf-8" else "gpumem/kill", body)
-        assert status == 400 and cause in reply["message"]
+        assert status == 400 and cause in reply["message"].lower()
     assert (
         "missing required field `started`" in lab.request("gpumem/kill", {"pid": 0})[1]["message"]
     )

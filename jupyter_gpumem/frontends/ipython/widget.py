@@ -17,6 +17,8 @@ from .frontend import ShellFrontend
 
 _QUESTION_LASTS = 60  # seconds
 _RUNNING = "A cell is running. The figures follow when it ends, and a click waits until then."
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_NOTHING = {"text/plain": ""}
 
 Action = Callable[[], None]
 
@@ -26,8 +28,12 @@ class _Box(ipywidgets.VBox):  # type: ignore[misc]
 
     plain: dict[str, str] = {}  # noqa: RUF012
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        return {**super()._repr_mimebundle_(**options), **self.plain}
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return {**self.reference, **self.plain}
+
+    @property
+    def reference(self) -> dict[str, Any]:
+        return {_WIDGET_VIEW: {"version_major": 2, "version_minor": 0, "model_id": self.model_id}}
 
 
 class MemoryWidget:
@@ -38,7 +44,9 @@ class MemoryWidget:
         self._view, self._message = ipywidgets.HTML(), ipywidgets.HTML()
         self._status, self._answers = ipywidgets.HTML(), ipywidgets.HBox()
         self._question: tuple[int, float] | None = None  # the count of cells then, and the time
-        self._output: Any = None  # the handle by which its output is replaced
+        self._live: Any = None  # the handles by which its two outputs are replaced
+        self._copy: Any = None
+        self._copy_class = f"gpumem-copy-{self._view.model_id}"
         self._resume = self._button("Resume", lambda: self._act(frontend.panel.resume))
         self._buttons = ipywidgets.HBox(
             [
@@ -55,7 +63,10 @@ class MemoryWidget:
         frontend.widget = self
 
     def show(self) -> None:
-        self._output = display(self.box, display_id=True)
+        """JupyterLab shows an error for a widget whose kernel has gone, and not its plain form.
+        So that is an output of its own, which the widget hides for as long as it lives."""
+        self._live = display(self.box.reference | _NOTHING, raw=True, display_id=True)
+        self._copy = display(self._plain_copy(), raw=True, display_id=True)
 
     def before_cell(self) -> None:
         self._status.value = _as_html(_RUNNING)
@@ -71,8 +82,8 @@ class MemoryWidget:
         if last_words:
             self._set(last_words)
         self.box.children = [self._view]
-        if self._output:
-            self._output.update(self.box.plain, raw=True)
+        if self._live:
+            self._live.update(_NOTHING, raw=True)
 
     def _has_memory(self) -> bool:
         return bool(moved.parked()) or any(level.allocated for level in self._session.levels)
@@ -80,12 +91,17 @@ class MemoryWidget:
     def _refresh(self, seconds: float = 0.3) -> None:
         self._resume.disabled = not moved.parked()
         self._set(widget_view.view(self._frontend, seconds))
-        if self._output:  # for the saved notebook
-            self._output.update(self.box)
 
     def _set(self, document: Document) -> None:
-        self._view.value = html.render(document)
-        self.box.plain = {"text/html": self._view.value, "text/plain": text.render(document)}
+        self.box.plain = {"text/html": html.render(document), "text/plain": text.render(document)}
+        hiding = f"<style>.{self._copy_class} {{ display: none; }}</style>"
+        self._view.value = hiding + self.box.plain["text/html"]
+        if self._copy:
+            self._copy.update(self._plain_copy(), raw=True)
+
+    def _plain_copy(self) -> dict[str, str]:
+        plain = self.box.plain
+        return plain | {"text/html": f'<div class="{self._copy_class}">{plain["text/html"]}</div>'}
 
     def _say(self, what: object = "", answers: dict[str, Action] | None = None) -> None:
         """Show a sentence or a result. With `answers`, ask which of those to do."""

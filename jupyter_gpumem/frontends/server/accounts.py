@@ -23,20 +23,29 @@ def accounts(
     uses = [Use(**use) for use in state["uses"]]
     measured = {each["uuid"]: each for each in state["accounts"]}
     whole = balance(reading, [use._replace(allocated=0, reserved=0) for use in uses], own_pid)
-    found = []
-    for now, unsplit in zip(balance(reading, uses, own_pid), whole, strict=True):
-        then = measured.get(now.uuid)
-        adds_up = now.overhead is not None and (now.free is None) == (unsplit.free is None)
-        agrees = now.overhead == then["overhead"] if then else not kernel.busy
-        if unsplit.overhead is None or (adds_up and agrees):
-            found.append(_entry(now))
-        elif then and is_recent(state):
-            found.append(_entry(now) | then)
-        elif adds_up and not kernel.busy:  # the context has grown, or another library has
-            found.append(_entry(now))
-        else:
-            found.append(_entry(unsplit, is_split=False))
-    return found
+    return [
+        _choose(now, unsplit, measured.get(now.uuid), kernel.busy, is_recent(state))
+        for now, unsplit in zip(balance(reading, uses, own_pid), whole, strict=True)
+    ]
+
+
+def _choose(
+    now: DeviceAccount,
+    unsplit: DeviceAccount,
+    kernels_own: dict[str, Any] | None,
+    is_busy: bool,
+    is_fresh: bool,
+) -> dict[str, Any]:
+    """`now` joins the server's reading with the kernel's counters, which holds if neither moved."""
+    has_own_entry = unsplit.overhead is not None
+    adds_up = now.free == unsplit.free and (now.overhead is not None) == has_own_entry
+    if adds_up and has_own_entry and kernels_own and now.overhead == kernels_own["overhead"]:
+        return _entry(now)
+    if kernels_own and is_fresh and (is_busy or has_own_entry or not adds_up):
+        return _entry(now) | kernels_own
+    if adds_up and not (is_busy and has_own_entry):  # an idle kernel's context may have grown
+        return _entry(now)
+    return _entry(unsplit, is_split=False)
 
 
 def _entry(account: DeviceAccount, is_split: bool = True) -> dict[str, Any]:

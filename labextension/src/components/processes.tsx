@@ -86,7 +86,7 @@ function Row(props: IProps & { row: IRow }): JSX.Element {
       <div className="gpumem-buttons">
         <span className="gpumem-details gpumem-muted">{details.filter(Boolean).join(' · ')}</span>
         {kernel && kernel.id !== model.kernel?.id && (
-          <>
+          <span className="gpumem-row">
             <ParkOrResume {...props} kernel={kernel} name={name} />
             <Action
               label={trans.__('Release')}
@@ -94,7 +94,7 @@ function Row(props: IProps & { row: IRow }): JSX.Element {
               disabled={!!model.pending}
               onClick={() => run(COMMANDS.release, { kernel: kernel.id })}
             />
-          </>
+          </span>
         )}
         {first?.kind === 'orphan' && (
           <Action
