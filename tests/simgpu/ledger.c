@@ -20,6 +20,13 @@ int setting(const char *name, int fallback) {
   return text && *text ? atoi(text) : fallback;
 }
 
+const char *text_setting(const char *name, const char *fallback) {
+  const char *text = getenv(name);
+  return text && *text ? text : fallback;
+}
+
+int capability(void) { return setting("SIMGPU_CAPABILITY", 86); }
+
 static int card_sizes(uint64_t *sizes) {
   const char *text = getenv("SIMGPU_MIB");
   int count = 0;
@@ -44,13 +51,14 @@ int card_holdings(int card, Holding *out, int most) {
   DIR *dir = opendir(getenv("SIMGPU_DIR"));
   int count = 0;
   for (struct dirent *entry; dir && count < most && (entry = readdir(dir));) {
-    int pid = atoi(entry->d_name);
+    int pid = 0, lists = 0;
+    sscanf(entry->d_name, "%d.%d", &pid, &lists);
     int fd = pid > 0 ? openat(dirfd(dir), entry->d_name, O_RDONLY | O_CLOEXEC) : -1;
     if (fd < 0) continue;
     uint64_t bytes = 0;
     int held = flock(fd, LOCK_SH | LOCK_NB) != 0;
     if (held && pread(fd, &bytes, sizeof bytes, card * sizeof bytes) > 0 && bytes)
-      out[count++] = (Holding){pid, strchr(entry->d_name, '.') != NULL, bytes};
+      out[count++] = (Holding){pid, lists, bytes};
     close(fd);
   }
   if (dir) closedir(dir);
@@ -64,6 +72,11 @@ uint64_t card_used(int card) {
   return used;
 }
 
+uint64_t card_free(int card) {
+  uint64_t total = card_total(card), taken = card_reserved() + card_used(card);
+  return taken < total ? total - taken : 0;
+}
+
 void open_device_file(const char *name) {
   char path[4096];
   snprintf(path, sizeof path, "%s/dev", getenv("SIMGPU_DIR"));
@@ -75,8 +88,10 @@ void open_device_file(const char *name) {
 static void open_own_file(void) {
   char path[4096];
   open_device_file("nvidia-uvm");
-  snprintf(path, sizeof path, "%s/%d%s", getenv("SIMGPU_DIR"), getpid(),
-           setting("SIMGPU_UNLISTED", 0) ? ".unlisted" : "");
+  const char *type = text_setting("SIMGPU_PROCESS_TYPE", "C");
+  int lists = (strchr(type, 'C') ? COMPUTE : 0) | (strchr(type, 'G') ? GRAPHICS : 0);
+  if (setting("SIMGPU_UNLISTED", 0)) lists = 0;
+  snprintf(path, sizeof path, "%s/%d.%d", getenv("SIMGPU_DIR"), getpid(), lists);
   int fd = open(path, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0644);
   if (fd < 0 || flock(fd, LOCK_EX) || ftruncate(fd, MAX_CARDS * sizeof *own)) {
     perror("simgpu: cannot write under $SIMGPU_DIR");
@@ -88,7 +103,8 @@ static void open_own_file(void) {
 int charge(int card, int64_t bytes) {
   pthread_mutex_lock(&own_lock);
   if (!own) open_own_file();
-  int fits = bytes <= 0 || card_reserved() + card_used(card) + bytes <= card_total(card);
+  uint64_t room = card_total(card) + setting("SIMGPU_SPILL_MIB", 0) * MIB;
+  int fits = bytes <= 0 || card_reserved() + card_used(card) + bytes <= room;
   if (fits) own[card] += bytes;
   pthread_mutex_unlock(&own_lock);
   return fits;

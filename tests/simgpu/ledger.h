@@ -8,15 +8,19 @@
 
 #define MAX_CARDS 16
 #define MIB (1024ull * 1024)
-#define CARD_UUID "GPU-51a00000-0000-0000-0000-0000000000%02x"
+#define CARD_UUID "%s-51a00000-0000-0000-0000-0000000000%02x" /* after "GPU" or "MIG" */
 
-typedef struct { int pid, unlisted; uint64_t bytes; } Holding;
+enum { COMPUTE = 1, GRAPHICS = 2 }; /* NVML's two lists of processes */
+typedef struct { int pid, lists; uint64_t bytes; } Holding;
 
 int setting(const char *name, int fallback);
+const char *text_setting(const char *name, const char *fallback);
+int capability(void); /* 86 for 8.6 */
 int card_count(void);
 uint64_t card_total(int card);
 uint64_t card_reserved(void); /* set aside by the driver: NVML v1 counts it as used */
 uint64_t card_used(int card);
+uint64_t card_free(int card); /* 0 once memory has spilled to the host */
 int card_holdings(int card, Holding *out, int most);
 void open_device_file(const char *name); /* $SIMGPU_DIR/dev/<name>, kept open */
 int charge(int card, int64_t bytes); /* 0 if the card has no room */

@@ -51,11 +51,12 @@ static void read_visible_devices(void) {
     visible[visible_count] = reversed ? cards - 1 - visible_count : visible_count;
   for (const char *at = mask; at && visible_count < MAX_CARDS; at = strchr(at, ','), at += !!at) {
     int card = -1;
-    if (sscanf(at, "GPU-51a00000-0000-0000-0000-%x", &card) != 1 && sscanf(at, "%d", &card) == 1)
+    if (sscanf(at, "%*3[GPUMI]-51a00000-0000-0000-0000-%x", &card) != 1 && sscanf(at, "%d", &card) == 1)
       card = reversed ? cards - 1 - card : card;
     if (card < 0 || card >= cards) break;
     visible[visible_count++] = card;
   }
+  if (setting("SIMGPU_MIG", 0) && visible_count) visible_count = 1; /* one instance to a process */
 }
 
 static int device_count(void) { /* the mask is read once, as the real driver reads it */
@@ -97,8 +98,9 @@ cudaError_t cudaSetDevice(int device) {
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
   if (device < 0 || device >= device_count()) return fail(cudaErrorInvalidDevice);
   *out = (struct cudaDeviceProp){
-      .name = "Simulated GPU", .uuid.bytes = {0x51, 0xa0, [15] = visible[device]},
-      .totalGlobalMem = card_total(visible[device]) - card_reserved(), .major = 8, .minor = 6,
+      .uuid.bytes = {0x51, 0xa0, [15] = visible[device]},
+      .totalGlobalMem = card_total(visible[device]) - card_reserved(),
+      .major = capability() / 10, .minor = capability() % 10,
       .pciBusID = visible[device] + 1, .multiProcessorCount = 82, .warpSize = 32,
       .maxThreadsPerBlock = 1024, .maxThreadsPerMultiProcessor = 1536,
       .maxBlocksPerMultiProcessor = 16, .maxThreadsDim = {1024, 1024, 64},
@@ -106,13 +108,14 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *out, int device) {
       .regsPerMultiprocessor = 65536, .sharedMemPerBlock = 49152,
       .sharedMemPerBlockOptin = 101376, .sharedMemPerMultiprocessor = 102400,
       .l2CacheSize = 6 * MIB, .unifiedAddressing = 1, .integrated = setting("SIMGPU_UNIFIED", 0)};
+  snprintf(out->name, sizeof out->name, "%s", text_setting("SIMGPU_NAME", "Simulated GPU"));
   return 0;
 }
 
 cudaError_t cudaDeviceGetAttribute(int *out, enum cudaDeviceAttr what, int device) {
   switch (what) {
-    case cudaDevAttrComputeCapabilityMajor: *out = 8; break;
-    case cudaDevAttrComputeCapabilityMinor: *out = 6; break;
+    case cudaDevAttrComputeCapabilityMajor: *out = capability() / 10; break;
+    case cudaDevAttrComputeCapabilityMinor: *out = capability() % 10; break;
     case cudaDevAttrMultiProcessorCount: *out = 82; break;
     case cudaDevAttrMaxGridDimX: *out = 2147483647; break;
     default: *out = 49152;
@@ -172,7 +175,7 @@ static void *reserve(size_t bytes) {
 cudaError_t cudaMalloc(void **out, size_t bytes) {
   if (open_context(current)) return last_error;
   bytes = (bytes + 2 * MIB - 1) / (2 * MIB) * (2 * MIB);
-  if (bytes > card_total(visible[current]) || !charge(visible[current], bytes))
+  if (bytes > INT64_MAX || !charge(visible[current], bytes))
     return fail(cudaErrorMemoryAllocation);
   if (!(*out = reserve(bytes))) { /* device memory counts against RLIMIT_AS on a real machine too */
     charge(visible[current], -bytes);
@@ -203,7 +206,7 @@ cudaError_t cudaFree(void *address) {
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
   if (open_context(current)) return last_error;
   *total = card_total(visible[current]) - card_reserved();
-  *free_bytes = *total - card_used(visible[current]);
+  *free_bytes = card_free(visible[current]);
   return 0;
 }
 
@@ -285,6 +288,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t s) {
 }
 
 cudaError_t cudaLaunchKernel(const void *f, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t s) {
+  if (capability() < 75) return fail(cudaErrorNoKernelImageForDevice); /* CUDA 13 builds none */
   if (is_captured(s)) graph_uses_arguments(arguments);
   return launch_is_illegal(f, arguments) ? last_error : 0;
 }
@@ -308,16 +312,25 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatu
 }
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *out, const void *function) {
-  *out = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = 86, .binaryVersion = 86};
+  *out = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = capability(), .binaryVersion = capability()};
   return 0;
 }
 
 /* A library's first use makes the context grow, outside PyTorch's allocator. */
+static int load_library(int *loaded, uint64_t mib, void **handle) {
+  if (!loaded[current]) loaded[current] = charge(visible[current], mib * MIB);
+  *handle = new_handle();
+  return loaded[current];
+}
+
 int cublasCreate_v2(void **out) {
   static int loaded[MAX_CARDS];
-  if (!loaded[current]) loaded[current] = charge(visible[current], 60 * MIB);
-  *out = new_handle();
-  return loaded[current] ? 0 : 3; /* CUBLAS_STATUS_ALLOC_FAILED */
+  return load_library(loaded, 60, out) ? 0 : 3; /* CUBLAS_STATUS_ALLOC_FAILED */
+}
+
+int cudnnCreate(void **out) {
+  static int loaded[MAX_CARDS];
+  return load_library(loaded, setting("SIMGPU_CUDNN_MIB", 0), out) ? 0 : 4000; /* its internal error */
 }
 
 /* The driver API */
@@ -329,6 +342,7 @@ int cuDevicePrimaryCtxRetain(void **out, int device) { *out = &has_context[devic
 int cuGetExportTable(const void **out, const void *id) { *out = NULL; return 801; /* not supported */ }
 int cuDeviceGetCount(int *out) { *out = visible_count; return driver_pid ? 0 : 3; /* not initialised */ }
 int cuDeviceGet(int *out, int device) { *out = device; return 0; }
+int cuDeviceGetUuid_v2(char *out, int device) { memcpy(out, (char[16]){0x51, 0xa0, [15] = visible[device]}, 16); return driver_pid ? 0 : 3; }
 int cuDeviceGetAttribute(int *out, int what, int device) { *out = 0; return 0; }
 int cuDriverGetVersion(int *out) { return cudaDriverGetVersion(out); }
 int cuGetErrorString(int code, const char **out) { *out = cudaGetErrorString(code); return 0; }
