@@ -7,7 +7,7 @@ PYTEST = $(RUN) pytest -n 2
 SIDEBAR = $(shell find labextension/src labextension/style labextension/schema -type f) \
           labextension/package-lock.json
 
-.PHONY: demo test lint test-long test-slow test-newer test-gpu test-oldest test-cpu bench
+.PHONY: demo test lint test-long test-slow test-newer test-gpu test-gpu-long test-oldest test-cpu bench
 
 demo: $(VENV)/.demo $(VENV)/.package
 	@$(RUN) python scripts/demo.py $(if $(HEADLESS),--headless)
@@ -26,7 +26,7 @@ lint: $(VENV)/.dev $(VENV)/.package
 # Real libraries, notebooks, the server, the browser, faulty machines and repeated searches.
 test-long: $(VENV)/.dev $(VENV)/.package
 	@scripts/needs cc chromium
-	$(PYTEST) -m long
+	$(PYTEST) -m "long and not slow"
 
 # All that `test` leaves out to stay short.
 test-slow: test-long test-newer
@@ -42,10 +42,14 @@ test-newer:
 	  $(MAKE) VENV=$$venv run-suite ONLY="heap and not slow"; \
 	done
 
-# One at a time, since the tests share the real card.
-test-gpu: $(VENV)/.dev $(VENV)/.package
-	@scripts/needs nvidia-smi chromium
-	GPUMEM_REAL_GPU=1 $(RUN) pytest -m "not slow and not simulated"
+# One test at a time, since they share the real card. The first half starts with tests/card.
+test-gpu: test-gpu-1 test-gpu-2
+test-gpu-%: $(VENV)/.dev $(VENV)/.package
+	GPUMEM_REAL_GPU=1 $(RUN) pytest tests/card tests/kernel --half $* -m "not slow and not simulated and not long"
+
+test-gpu-long: $(VENV)/.dev $(VENV)/.package
+	@scripts/needs chromium
+	GPUMEM_REAL_GPU=1 $(RUN) pytest -m "long and not slow and not simulated"
 
 test-oldest:
 	@scripts/needs cc chromium $(OLDEST_PYTHON)

@@ -3,13 +3,21 @@ from hypothesis import settings
 from support.card import REAL, lacks
 from support.machine import Machine
 
-from jupyter_gpumem.pytorch.runtime import installed_build
+from jupyter_gpumem.system.torch_build import installed_build
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--half", type=int, choices=(1, 2), help="run only this half of the files")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if half := config.getoption("half"):
+        files = list(dict.fromkeys(item.path for item in items))[half - 1 :: 2]
+        items[:] = [item for item in items if item.path in files]
     build = installed_build()
     for item in items:
         needs_cuda = "kernel" in item.fixturenames or any(

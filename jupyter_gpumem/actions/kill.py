@@ -62,6 +62,11 @@ def _targets(entry: Resident, started: float | None) -> list[psutil.Process]:
         )
     if not entry.mine:
         raise GpumemError(f"Process {pid} belongs to {entry.user or 'another user'}, not to you.")
+    if entry._is_the_desktops:
+        raise GpumemError(
+            f"Process {pid} ({entry.name}) draws on the screen, so ending it may end your desktop "
+            "session or lose a window's work. Close it from the desktop."
+        )
     targets = [found for each in entry.kept_by or [pid] if (found := processes.find(each))]
     oldest = min((processes.describe(each).started for each in targets), default=None)
     expected = [time for time in (entry.started, started) if time is not None]

@@ -1,4 +1,4 @@
-"""Choose the freest cards, by UUID, since CUDA and NVML number them differently."""
+"""Choose the freest cards, and write the mask for them."""
 
 import os
 
@@ -27,18 +27,21 @@ def pick(count: int, apply: bool) -> Picked:
     current = os.environ.get(MASK)
     given = _replaced.get(current or "", current)
     allowed = _allowed(reading.cards, given)
-    cards = [PickedCard(c.number, c.uuid, c.name, c.free) for c in allowed if c.free is not None]
+    cards = [card for card in allowed if card.free is not None]
     if len(cards) < count:
         reasons = [card.problem for card in allowed if card.problem]
         if given is not None:
             reasons.append(f"{MASK} is {given!r}")
         asked = f"Asked for {counted(count, 'card')}, with {len(cards)} to choose from"
         raise GpumemError(": ".join([asked, *reasons[:1]]) + ".")
-    chosen = tuple(sorted(cards, key=lambda card: -card.free)[:count])
-    value = ",".join(card.uuid for card in chosen)
+    chosen = sorted(cards, key=lambda card: -(card.free or 0))[:count]
+    if count > 1 and any(card.is_mig for card in chosen):
+        raise GpumemError("These are MIG instances, and a process can use only one. Pick 1.")
+    value = mask.text_for(chosen, reading.cards)
     if apply:
         os.environ[MASK], _replaced[value] = value, given
-    return Picked(value, chosen, apply)
+    picked = (PickedCard(card.number, card.uuid, card.name, card.free or 0) for card in chosen)
+    return Picked(value, tuple(picked), apply)
 
 
 def _allowed(cards: tuple[Card, ...], given: str | None) -> list[Card]:

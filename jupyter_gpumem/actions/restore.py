@@ -26,6 +26,7 @@ from ..results.diagnoses import Notice
 from ..results.fixes import Wording
 from ..system import folders
 from ..system.mask import MASK
+from ..system.torch_build import installed_build
 from ..units import duration, listed, size
 from . import placing, room
 from .progress import Meter
@@ -198,7 +199,7 @@ class _Restoration:
             self._notes.append(f"Set `{MASK}={mask}`, as it was.")
 
     def _other_versions(self) -> str:
-        build = runtime.installed_build()
+        build = installed_build()
         versions = {
             "Python": (self._index.python, platform.python_version()),
             "PyTorch": (self._index.torch, build.version if build else "none"),

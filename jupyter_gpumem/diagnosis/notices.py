@@ -2,7 +2,7 @@
 
 from ..pytorch import allocator, runtime
 from ..results.diagnoses import Notice
-from ..system import nvml
+from ..system import nvml, torch_build
 from ..system.nvml import Reading
 
 
@@ -18,10 +18,15 @@ class Notices:
             return self._give(
                 f"{missing}, so there are no GPU tensors to see. Host RAM is still tracked."
             )
+        build = torch_build.installed_build()
+        if build and build.is_before(torch_build.OLDEST):
+            return self._give(
+                f"PyTorch {build.version} is older than 2.7, the first that is supported: "
+                "`%gpumem doctor` says what is lost."
+            )
         if nvml.library_is_installed():
             return None
-        build = runtime.installed_build()
-        self._nvml_problem = "ROCm has no NVML" if build and build.hip else nvml.NOT_INSTALLED
+        self._nvml_problem = nvml.why_not_installed()
         return self.news()
 
     def note(self, reading: Reading) -> None:

@@ -16,6 +16,7 @@ from ..pytorch.detaching import Detachment
 from ..pytorch.layouts import Layout, layout_of
 from ..pytorch.memory_map import MemoryMap, PoolId
 from ..pytorch.moved import Moved, MovedBlocks
+from ..units import MIB
 from .clock import Clock, OutOfTime
 from .graph import Cuts, ReferenceGraph
 from .index import HeapIndex
@@ -187,6 +188,8 @@ class _Search(contextlib.ExitStack):
         self._kinds = Kinds(self._index)
         native = NativeEdges(self._index, blocks.sizes if blocks else None, moved)
         self._walk = Walk(self._index, self._kinds, native, clock)
+        # A tensor can have a workspace's round size. Looking for one cannot be cut short.
+        self._may_list_tensors = clock.remaining > 1 or sys.getallocatedblocks() < _LARGE_HEAP
         self.callback(self._index.objects.clear)
         self.callback(self._walk.close)
 
@@ -256,6 +259,11 @@ class _Search(contextlib.ExitStack):
 
     def _has_found_every_block(self) -> bool:
         unfound = self._blocks.sizes.keys() - self._index.block_of.values()
+        if unfound != self._blocks.workspaces(unfound):
+            return False
+        if self._may_list_tensors and any(self._blocks.sizes[each] % MIB == 0 for each in unfound):
+            self._may_list_tensors = False
+            self._blocks.rule_out_tensors(tensors.addresses_in_the_heap(self._index.first_parent))
         return unfound == self._blocks.workspaces(unfound)
 
     def _has_grown(self, graph: ReferenceGraph) -> bool:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..pytorch import pools
+from ..pytorch.allocator_settings import setting_to_expand_segments
 from ..pytorch.memory_map import PoolId
 from ..results.fixes import CLEAN, Command, Fix, Wording
 from ..results.holders import Holder, Unreleasable, UnreleasableReason
@@ -14,8 +15,6 @@ from .paths import RetentionPath, retention_paths
 from .plans import Planner
 from .roots import Root, Source
 from .snapshot import HeapSnapshot
-
-EXPANDABLE = "`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`"
 
 _LEAST_POOL, _LEAST_FRAGMENTATION = 8 * MIB, 32 * MIB
 _MOST_NAMES = 6
@@ -130,7 +129,7 @@ class UnreleasableFinder:
             what = f"fragmentation: large segments that are kept by {_quoted(names)}"
         advice = "PyTorch still uses it for tensors that fit."
         if not any(segment.page for segment in self._blocks.segments):
-            advice += f" {EXPANDABLE}, set before CUDA starts, prevents it."
+            advice += f" {setting_to_expand_segments()}, set before CUDA starts, prevents it."
         fix = Fix(tuple(commands)) if commands else None
         return self._entry("fragmentation", (device, size), names, what, fix, advice)
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from . import runtime
+from . import cuda_driver, runtime
 from .patches import original
 
 Stats = dict[str, Any]
@@ -51,8 +51,8 @@ def _devices(torch: Any) -> tuple[Device, ...]:
     found = []
     for index in range(count()):
         card = describe(index)
-        uuid = f"GPU-{card.uuid}" if hasattr(card, "uuid") else None
-        found.append(Device(uuid, card.name, card.total_memory))
+        uuid = cuda_driver.uuid_of(index) or getattr(card, "uuid", None)  # ROCm has only the second
+        found.append(Device(uuid and f"GPU-{uuid}", card.name, card.total_memory))
     return tuple(found)
 
 
@@ -119,16 +119,6 @@ def _why_no_counters(torch: Any) -> str | None:
     if backend() in ("native", "cudaMallocAsync"):
         return None
     return f"PyTorch's {backend()} allocator keeps no counters that can be read"
-
-
-def code_to_expand_segments() -> str | None:
-    """The call, after `torch.`, that turns them on in a running process. It resets the other
-    settings, so there is none if the user has any."""
-    if any(name.startswith("PYTORCH_") and name.endswith("ALLOC_CONF") for name in os.environ):
-        return None
-    if hasattr(runtime.loaded()._C, "_accelerator_setAllocatorSettings"):
-        return '_C._accelerator_setAllocatorSettings("expandable_segments:True")'
-    return 'cuda.memory._set_allocator_settings("expandable_segments:True")'
 
 
 def has_context(index: int) -> bool | None:

@@ -8,4 +8,4 @@ from . import allocator
 def card_name(index: int) -> str:
     """It asks neither the driver nor NVML."""
     devices = allocator.devices()
-    return label(nvml.numbers.get(devices[index].uuid) if index < len(devices) else None, index)
+    return label(nvml.number_of(devices[index].uuid) if index < len(devices) else None, index)

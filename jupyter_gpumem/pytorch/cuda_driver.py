@@ -1,8 +1,9 @@
-"""Whether the CUDA driver has started, which fixes the visible cards for good."""
+"""The CUDA driver's cards, and whether it has started, which fixes them for good."""
 
 import ctypes
 import os
 import sys
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -33,17 +34,29 @@ class _StartWatch(Patches):
 start = _StartWatch()
 
 
-def visible_count() -> int | None:
-    """How many cards a started driver shows; None before it starts. Asking does not start it."""
-    count = ctypes.c_int()
+def _call(name: str, *arguments: object) -> bool:
+    """Whether it succeeded. Until the driver has started every call fails, and none starts it."""
     try:
-        if sys.platform == "win32":
-            library = ctypes.CDLL("nvcuda.dll")
-        else:
-            library = ctypes.CDLL("libcuda.so.1")
-        return count.value if library.cuDeviceGetCount(ctypes.byref(count)) == 0 else None
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return bool(getattr(library, name)(*arguments) == 0)
     except (OSError, AttributeError):
-        return None
+        return False
+
+
+def visible_count() -> int | None:
+    """How many cards a started driver shows."""
+    count = ctypes.c_int()
+    return count.value if _call("cuDeviceGetCount", ctypes.byref(count)) else None
+
+
+def uuid_of(index: int) -> uuid.UUID | None:
+    """Under MIG it is the instance's. Old PyTorch gives none of its own."""
+    device, found = ctypes.c_int(), ctypes.create_string_buffer(16)
+    if _call("cuDeviceGet", ctypes.byref(device), index) and _call(
+        "cuDeviceGetUuid_v2", found, device
+    ):
+        return uuid.UUID(bytes=found.raw)
+    return None
 
 
 def has_started() -> bool:

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -19,6 +21,7 @@ SMALL_BLOCK = MIB  # blocks up to this size have segments of their own kind
 _SMALL_SEGMENT, _MEDIUM_SEGMENT = 2 * MIB, 20 * MIB  # also the pages of expandable segments
 _MEDIUM_BLOCK = 10 * MIB  # from here on, a block gets a segment to itself
 _GRAIN = 512
+_MOST_THREADS = 32  # that have multiplied matrices at once; Python's thread pools stop there
 
 PoolId = tuple[int, int]
 
@@ -70,9 +73,11 @@ class Packed(NamedTuple):
 class MemoryMap:
     """All segments at one moment. A block is known by its address."""
 
-    def __init__(self, segments: list[Segment], workspace_sized: Collection[int] = ()) -> None:
+    def __init__(
+        self, segments: list[Segment], workspace_sized: dict[int, int] | None = None
+    ) -> None:
         self.segments = segments
-        self._workspace_sized = workspace_sized
+        self._workspace_sized = workspace_sized or {}  # each one's stream, by its address
         self.sizes: dict[int, int] = {}
         for segment in segments:
             self.sizes.update(segment.blocks)
@@ -113,16 +118,21 @@ class MemoryMap:
         return shares
 
     def workspaces(self, unfound: Collection[int]) -> set[int]:
-        """Those of these blocks that have the exact size of a cuBLAS workspace."""
-        candidates = [address for address in self._workspace_sized if address in unfound]
-        copies = Counter((self.device_of[address], self.sizes[address]) for address in candidates)
-        found = set()
-        for address in candidates:
-            # Tensors have round sizes too. There is one workspace for forward and one for backward.
-            size = self.sizes[address]
-            if size % MIB or copies[self.device_of[address], size] <= 2:
-                found.add(address)
-        return found
+        """Those of these blocks that seem to be cuBLAS's: one for each thread and stream."""
+        kinds = {
+            address: (self.device_of[address], stream, self.sizes[address])
+            for address, stream in self._workspace_sized.items()
+            if address in unfound
+        }
+        copies = Counter(kinds.values())
+        # Tensors have round sizes too. Beside others of C++, allow only for forward and backward.
+        most = _MOST_THREADS if len(kinds) == len(unfound) else 2
+        return {a for a, kind in kinds.items() if self.sizes[a] % MIB or copies[kind] <= most}
+
+    def rule_out_tensors(self, addresses: Collection[int]) -> None:
+        """Tensors are known to be here, so no workspace is."""
+        for address in self._workspace_sized.keys() & addresses:
+            del self._workspace_sized[address]
 
 
 def why_no_map() -> str | None:
@@ -175,7 +185,7 @@ def without_importing_the_compiler() -> Iterator[None]:
 
 
 def _parse(snapshot: list[dict[str, Any]]) -> MemoryMap:
-    segments, workspace_sized = [], []
+    segments, workspace_sized = [], {}
     of_workspaces = workspace_sizes()
     for raw in snapshot:
         live = [block for block in raw["blocks"] if block["state"] == "active_allocated"]
@@ -186,7 +196,8 @@ def _parse(snapshot: list[dict[str, Any]]) -> MemoryMap:
         if raw.get("is_expandable"):
             segment.page = _SMALL_SEGMENT if raw["segment_type"] == "small" else _MEDIUM_SEGMENT
         if sizes and max(sizes.values()) >= min(of_workspaces):
-            workspace_sized += [b["address"] for b in live if b["requested_size"] in of_workspaces]
+            sized = (block["address"] for block in live if block["requested_size"] in of_workspaces)
+            workspace_sized.update(dict.fromkeys(sized, raw["stream"]))
         segments.append(segment)
     return MemoryMap(segments, workspace_sized)
 
@@ -197,7 +208,11 @@ def workspace_sizes() -> set[int]:
     getters = ("_cuda_getCublasWorkspaceSize", "_cuda_getCublasLtWorkspaceSize")
     if all(hasattr(native, name) for name in getters):
         return {getattr(native, name)() for name in getters}
-    return {8_519_680, 32 * MIB}  # the defaults before and since Hopper
+    chunks = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+    chosen = sum(int(kib) * 1024 * int(count) for kib, count in chunks)
+    if runtime.loaded().version.hip:
+        return {chosen, 76 * MIB} if chunks else {32 * MIB, 128 * MIB, 76 * MIB}
+    return {chosen, MIB} if chunks else {8_519_680, 32 * MIB, MIB}  # before and since Hopper
 
 
 def block_size(requested: int) -> int:

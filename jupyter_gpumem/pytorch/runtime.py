@@ -1,18 +1,11 @@
 """Reach PyTorch without importing it or starting CUDA."""
 
-import importlib.util
-import re
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Build(NamedTuple):
-    version: str
-    cuda: str | None
-    hip: str | None
+from ..system.torch_build import installed_build
 
 
 def loaded() -> Any:
@@ -31,27 +24,13 @@ def when_cuda_starts(callback: Callable[[], None]) -> None:
     sys.modules["torch.cuda"]._lazy_call(callback)
 
 
-def installed_build() -> Build | None:
-    """Which PyTorch is installed, from the text of its version file."""
-    try:
-        spec = importlib.util.find_spec("torch")
-    except (ImportError, ValueError):
-        return None
-    if spec is None or spec.origin is None:
-        return None
-    try:
-        text = Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
-    except OSError:
-        return Build("unknown", "unknown", None)
-    values = dict(re.findall(r"^(\w+)[^=\n]*= *['\"]([^'\"]+)", text, re.MULTILINE))
-    return Build(values.get("__version__", "unknown"), values.get("cuda"), values.get("hip"))
-
-
 def missing() -> str | None:
-    """Why there can be no GPU tensors here, if there cannot."""
+    """Why no GPU tensors can be seen here, if none can."""
     build = installed_build()
     if build is None:
         return "PyTorch is not installed here"
+    if build.xpu:
+        return f"PyTorch {build.version} is for Intel's GPUs, whose allocator is not supported"
     return None if build.cuda or build.hip else f"PyTorch {build.version} is a CPU build"
 
 

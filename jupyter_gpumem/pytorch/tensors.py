@@ -7,9 +7,12 @@ reached. Use it inside `undisturbed()`.
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from itertools import compress, repeat
 from typing import Any
 
+from ..interpreter import collector
+from ..interpreter.objects import is_a
 from . import runtime
 
 _SPARSE_PARTS = {
@@ -152,3 +155,16 @@ class TensorReader:
 @functools.cache
 def reader() -> TensorReader:
     return TensorReader(runtime.loaded())
+
+
+def addresses_in_the_heap(known: Container[int] = ()) -> set[int]:
+    """Those of every tensor and storage that Python has, but for the objects with `known` ids."""
+    tensors, everything = reader(), collector.tracked_objects()
+    kinds = (tensors.tensor_type, tensors.storage_type)
+    found = set()
+    with undisturbed():
+        for each in compress(everything, map(issubclass, map(type, everything), repeat(kinds))):
+            if id(each) not in known:
+                storage = each if is_a(each, tensors.storage_type) else tensors.gpu_storage(each)
+                found.add(0 if storage is None else tensors.address(storage))
+    return found - {0}

@@ -176,6 +176,7 @@ class _Search:
         if found is None:
             return False
         self.peaks[batch_size] = found
+        allocator.empty_cache()  # on Windows a trial can spill into host RAM, which is no room
         self._budget |= {card: allocator.capacity(card) * (1 - self._headroom) for card in found}
         self._resident |= {card: torch.cuda.memory_allocated(card) for card in found}
         return batch_size == 1 or all(peak <= self._budget[card] for card, peak in found.items())

@@ -58,6 +58,8 @@ def _who(each: Resident, everyone: Sequence[Resident]) -> str:
         return f"dead; kept by its children {_pids(each.kept_by)} ({name})"
     command = (each.command or "")[:_LONGEST_COMMAND]
     what = each.notebook or command or each.name or each.note or ""
+    if each._is_the_desktops and what != each.note:
+        return f"{what} ({each.note})"
     if each.started_by is None:
         return what
     notebooks = (p.notebook for p in everyone if p.local_pid == each.started_by and p.notebook)

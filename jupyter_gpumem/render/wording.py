@@ -23,8 +23,8 @@ class _Magics:
     def after_a_release(self, has_kept: bool) -> str:
         step = self.mention("restore") if has_kept else "the cells that you need"
         return (
-            "Your front end will say that the kernel has died, and start a new one or offer to. "
-            f"In that, run `%load_ext jupyter_gpumem`, and then {step}."
+            "Your front end will say that the kernel has died or crashed. If it starts no new one, "
+            f"as in VS Code, press Restart. Then run `%load_ext jupyter_gpumem`, and {step}."
         )
 
     def _command(self, verb: str, targets: tuple[str | int, ...]) -> str:

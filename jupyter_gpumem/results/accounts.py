@@ -66,6 +66,7 @@ class Resident:
     kept_by: tuple[int, ...] = ()
     note: str | None = None
     started_by: int | None = None  # the pid of the kernel that it descends from
+    _is_the_desktops: bool = False
 
 
 @dataclass(frozen=True)

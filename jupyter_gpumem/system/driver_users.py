@@ -17,6 +17,7 @@ from . import processes
 _DEVICE_FILE = re.compile(r"nvidia(\d+|-uvm)|dxg")
 _CONTROL_FILE = re.compile(r"nvidiactl|dxg")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
+_DATA_LOADER_WORKER = "pt_data_worker"  # the name that PyTorch gives one
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's fixed number for the first one
 
 
@@ -64,11 +65,32 @@ class DriverUsers:
 
 def is_fork(pid: int) -> bool:
     """Whether it still runs its parent's program, and so has its parent's files."""
+    flags = _flags(pid)
+    if flags == 0 and _flags(1) == 0:  # gVisor has none
+        return _looks_like_a_fork(pid)
+    return bool((flags or 0) & _FORKED_WITHOUT_EXEC)
+
+
+def _flags(pid: int) -> int | None:
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[6])
     except OSError:
+        return None
+
+
+def _looks_like_a_fork(pid: int) -> bool:
+    """It has its parent's command line. Or it has lost its session's leader, and is no job that
+    the leader started: a job is no kernel or worker, and has threads once it has started CUDA."""
+    try:
+        process = psutil.Process(pid)
+        if process.ppid() and process.cmdline() == psutil.Process(process.ppid()).cmdline():
+            return True
+        if sys.platform == "win32" or processes.find(os.getsid(pid)):
+            return False
+        is_a_worker = process.name() == _DATA_LOADER_WORKER or process.num_threads() == 1
+        return is_a_worker or processes.describe(process).is_kernel
+    except (psutil.Error, OSError):
         return False
-    return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
 
 
 def sees_host_pids() -> bool:

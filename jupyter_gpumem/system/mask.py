@@ -24,11 +24,10 @@ def parse(text: str, cards: Sequence[Card]) -> Mask:
         entry = word.strip()
         is_number = entry.isascii() and entry.isdigit() and len(entry) < 5
         if is_number:
-            matches = [card for card in cards if card.number == int(entry)]
+            matches = [card for card in cards if card.number == int(entry)][:1]  # of instances
         else:
-            matches = [
-                card for card in cards if entry[:4] == "GPU-" and card.uuid.startswith(entry)
-            ]
+            is_uuid = entry.startswith(("GPU-", "MIG-"))
+            matches = [card for card in cards if is_uuid and card.uuid.startswith(entry)]
         if len(matches) != 1:
             return Mask(chosen, entry or None, by_number)
         if matches[0] in chosen:  # the driver rejects the whole list
@@ -42,3 +41,11 @@ def orders_agree(cards: Sequence[Card]) -> bool:
     """CUDA puts the fastest card first, and NVML goes by the bus."""
     alike = len({(card.name, card.total) for card in cards}) == 1
     return alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+
+
+def text_for(chosen: Sequence[Card], cards: Sequence[Card]) -> str:
+    """Numbers where they can mean nothing else, since many releases of vLLM reject UUIDs."""
+    # CUDA skips a card that it cannot use, and has no numbers for MIG instances.
+    if orders_agree(cards) and not any(card.is_mig or card.problem for card in cards):
+        return ",".join(str(card.number) for card in chosen)
+    return ",".join(card.uuid for card in chosen)

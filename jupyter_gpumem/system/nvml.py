@@ -7,28 +7,30 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-NOT_INSTALLED = "no NVIDIA driver is installed (NVML was not found)"
+from .torch_build import installed_build
+
+_NOT_FOUND = 12
 _PROBLEMS = {
     4: "NVML gives no permission to read this card",
     9: "the NVIDIA driver is not loaded",
-    12: NOT_INSTALLED,
     15: "NVML says that the GPU is lost; the machine may need a restart",
     18: "NVML and the NVIDIA driver differ in version; a reboot usually mends that",
 }
-_GARBLES_PROCESSES = "535.54"
+_GARBLES_PROCESSES = re.compile(r"535\.(4[3-9]|[5-7]\d|8[0-5])\b")  # from 535.43 until 535.86
 
-numbers: dict[str | None, int] = {}  # of the cards that have been read, by UUID
+_numbers: dict[str | None, int] = {}  # of the cards that have been read
 
 
 class Card(NamedTuple):
-    """One card. What NVML could not tell is None, and `problem` says why."""
+    """One card, or one MIG instance. What NVML could not tell is None, and `problem` says why."""
 
-    number: int  # NVML's, as in nvidia-smi; CUDA's may differ
+    number: int  # NVML's, as in nvidia-smi; CUDA's may differ. An instance has its GPU's
     uuid: str
     name: str
     total: int | None = None
@@ -36,6 +38,13 @@ class Card(NamedTuple):
     driver: int | None = None  # the driver's own reserve
     processes: dict[int, int | None] | None = None  # bytes by pid
     problem: str | None = None
+    drawing: frozenset[int] = frozenset()  # the processes with a graphics context
+    computing: frozenset[int] = frozenset()  # and those with a CUDA context
+    capability: tuple[int, int] | None = None
+
+    @property
+    def is_mig(self) -> bool:
+        return self.uuid.startswith("MIG-")
 
 
 class Reading(NamedTuple):
@@ -45,12 +54,22 @@ class Reading(NamedTuple):
     problem: str | None = None
 
     def card(self, uuid: str | None) -> Card | None:
-        return next((card for card in self.cards if card.uuid == uuid), None)
+        return next((card for card in self.cards if bare(card.uuid) == bare(uuid)), None)
 
 
 class Driver(NamedTuple):
     version: str
     cuda: tuple[int, int]  # the newest CUDA that it runs
+
+
+def bare(uuid: str | None) -> str | None:
+    """Without NVML's "GPU-" or "MIG-": CUDA does not say which a device is."""
+    return uuid and uuid.partition("-")[2]
+
+
+def number_of(uuid: str | None) -> int | None:
+    """From earlier readings alone."""
+    return _numbers.get(bare(uuid))
 
 
 @functools.cache
@@ -64,7 +83,19 @@ def _library() -> Any:
 def _explain(error: Exception) -> str:
     if isinstance(error, ImportError):
         return "NVML's bindings are missing (pip install nvidia-ml-py)"
-    return _PROBLEMS.get(getattr(error, "value", 0)) or f"NVML answers: {error}"
+    code = getattr(error, "value", 0)
+    if code == _NOT_FOUND:
+        return why_not_installed()
+    return _PROBLEMS.get(code) or f"NVML answers: {error}"
+
+
+def why_not_installed() -> str:
+    build = installed_build()
+    if build and build.hip:
+        return "ROCm has no NVML (`rocm-smi` shows its cards)"
+    if build and build.xpu:
+        return "Intel's GPUs have no NVML (`xpu-smi` shows them)"
+    return "no NVIDIA driver is installed (NVML was not found)"
 
 
 def _text(value: str | bytes) -> str:
@@ -83,6 +114,11 @@ def library_is_installed() -> bool:
     return True
 
 
+def has_old_bindings() -> bool:
+    """The package nvidia-ml-py3 overwrites NVIDIA's module with one from 2017."""
+    return "pynvml" in sys.modules and not hasattr(sys.modules["pynvml"], "nvmlMemory_v2")
+
+
 def driver() -> Driver | None:
     try:
         nvml = _library()
@@ -95,26 +131,63 @@ def driver() -> Driver | None:
 def read(with_processes: bool = True) -> Reading:
     try:
         nvml = _library()
-        count = nvml.nvmlDeviceGetCount()
+        count = _count(nvml)
     except Exception as error:
         return Reading(problem=_explain(error))
-    cards = tuple(_read_card(nvml, number, with_processes) for number in range(count))
-    return Reading(cards, None if cards else "NVML finds no GPU")
+    cards = []
+    for number in range(count):
+        try:
+            found = _cards_on(nvml, number)
+        except Exception as error:
+            cards.append(Card(number, f"unknown-{number}", "Unknown GPU", problem=_explain(error)))
+        else:
+            cards += [_read_card(nvml, handle, card, with_processes) for handle, card in found]
+    return Reading(tuple(cards), None if cards else "NVML finds no GPU")
+
+
+def _count(nvml: Any) -> int:
+    try:
+        return int(nvml.nvmlDeviceGetCount())
+    except nvml.NVMLError_Uninitialized:  # someone else has called nvmlShutdown once too often
+        _identify.cache_clear()
+        nvml.nvmlInit()
+        return int(nvml.nvmlDeviceGetCount())
 
 
 @functools.cache
 def _identify(nvml: Any, number: int) -> tuple[Any, Card]:
     handle = nvml.nvmlDeviceGetHandleByIndex(number)
-    uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
-    numbers[_text(uuid)] = number
-    return handle, Card(number, _text(uuid), _text(name))
+    card = _named(nvml, handle, number)
+    with contextlib.suppress(nvml.NVMLError, AttributeError):
+        card = card._replace(capability=tuple(nvml.nvmlDeviceGetCudaComputeCapability(handle)))
+    return handle, card
 
 
-def _read_card(nvml: Any, number: int, with_processes: bool) -> Card:
-    try:
-        handle, card = _identify(nvml, number)
-    except Exception as error:
-        return Card(number, f"unknown-{number}", "Unknown GPU", problem=_explain(error))
+def _named(nvml: Any, handle: Any, number: int) -> Card:
+    uuid, name = _text(nvml.nvmlDeviceGetUUID(handle)), "NVIDIA GPU"
+    with contextlib.suppress(UnicodeDecodeError):  # WSL2's driver 555 gives garbage
+        name = _text(nvml.nvmlDeviceGetName(handle))
+    _numbers[bare(uuid)] = number
+    return Card(number, uuid, name)
+
+
+def _cards_on(nvml: Any, number: int) -> list[tuple[Any, Card]]:
+    """The GPU, or its MIG instances. Those come and go, and answer where the GPU itself refuses."""
+    handle, gpu = _identify(nvml, number)
+    places, instances = 0, []
+    with contextlib.suppress(nvml.NVMLError, AttributeError):
+        if nvml.nvmlDeviceGetMigMode(handle)[0]:
+            places = nvml.nvmlDeviceGetMaxMigDeviceCount(handle)
+    for place in range(places):
+        with contextlib.suppress(nvml.NVMLError):  # it is empty, or another container's
+            instance = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, place)
+            found = _named(nvml, instance, number)
+            name = f"{found.name}, device {place}"
+            instances.append((instance, gpu._replace(uuid=found.uuid, name=name)))
+    return instances or [(handle, gpu)]
+
+
+def _read_card(nvml: Any, handle: Any, card: Card, with_processes: bool) -> Card:
     queries: list[Callable[[Any, Any, Card], Card]] = [_with_memory]
     if with_processes:
         queries.append(_with_processes)
@@ -129,16 +202,23 @@ def _read_card(nvml: Any, number: int, with_processes: bool) -> Card:
 def _with_memory(nvml: Any, handle: Any, card: Card) -> Card:
     try:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
-    except nvml.NVMLError_FunctionNotFound:  # an old driver, which counts its reserve as used
+    except (nvml.NVMLError_FunctionNotFound, AttributeError, TypeError):
+        # An old driver or old bindings, which count the reserve as used; or gpustat's replacement.
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
     reserve = getattr(memory, "reserved", None)
     return card._replace(total=memory.total, free=memory.free, driver=reserve)
 
 
 def _with_processes(nvml: Any, handle: Any, card: Card) -> Card:
-    entries = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+    computing, drawing = nvml.nvmlDeviceGetComputeRunningProcesses(handle), []
     with contextlib.suppress(nvml.NVMLError):
-        entries = nvml.nvmlDeviceGetGraphicsRunningProcesses(handle) + entries
-    if len(entries) > 1 and _text(nvml.nvmlSystemGetDriverVersion()).startswith(_GARBLES_PROCESSES):
-        return card._replace(problem=f"driver {_GARBLES_PROCESSES} garbles NVML's process list")
-    return card._replace(processes={entry.pid: entry.usedGpuMemory for entry in entries})
+        drawing = nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
+    if max(len(computing), len(drawing)) > 1:  # a list's first entry is sound
+        version = _text(nvml.nvmlSystemGetDriverVersion())
+        if _GARBLES_PROCESSES.match(version):
+            return card._replace(problem=f"driver {version} garbles NVML's process list")
+    return card._replace(
+        processes={entry.pid: entry.usedGpuMemory for entry in drawing + computing},
+        drawing=frozenset(entry.pid for entry in drawing),
+        computing=frozenset(entry.pid for entry in computing),
+    )

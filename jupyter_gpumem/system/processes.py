@@ -20,6 +20,7 @@ _SECRETS = re.compile(
 )
 _MASK = "***"
 _LONGEST_ARGUMENT = 1000
+_KERNEL = re.compile("ipykernel|colab_kernel_launcher")
 _SERVER = re.compile(r"jupyter[-_ ]?(lab|notebook|server|nbclassic|hub)|-m notebook\b")
 
 
@@ -79,7 +80,7 @@ def describe(process: psutil.Process) -> Description:
         started, name = process.create_time(), process.name()
         user = process.username()
     mine, words = is_mine(process), arguments(process)
-    is_kernel = any("ipykernel" in word for word in words[:6])
+    is_kernel = any(_KERNEL.search(word) for word in words[:6])
     command = notebook = None
     if mine:
         program = [os.path.basename(word) for word in words[:1]]

@@ -23,9 +23,9 @@ def balance(
     reading: Reading, uses: Sequence[Use], own_pid: int | None
 ) -> tuple[DeviceAccount, ...]:
     """One account for each card that NVML or PyTorch knows. `own_pid` is NVML's number for us."""
-    accounts = [_balance_card(reading.card(use.uuid), use, own_pid) for use in uses]
-    seen = {use.uuid for use in uses}
-    accounts += [_balance_card(c, None, own_pid) for c in reading.cards if c.uuid not in seen]
+    seen = [reading.card(use.uuid) for use in uses]
+    accounts = [_balance_card(card, use, own_pid) for card, use in zip(seen, uses, strict=True)]
+    accounts += [_balance_card(card, None, own_pid) for card in reading.cards if card not in seen]
     return tuple(accounts)
 
 

@@ -9,7 +9,7 @@ import psutil
 from ..results.accounts import Resident, Residents
 from ..system import driver_users, lineage, processes
 from ..system.driver_users import DriverUsers
-from ..system.nvml import Reading
+from ..system.nvml import Card, Reading
 
 _OUT_OF_SIGHT = "not visible from here: in another container, or known by the host's pid"
 
@@ -35,14 +35,24 @@ def identify(reading: Reading, aliases: Mapping[int, int] | None = None) -> Resi
             local = {}
     if aliases:
         local = {pid: found for pid, here in aliases.items() if (found := processes.find(here))}
-    residents = [
-        _identified(Resident(pid, card.uuid, card.number, n), local.get(pid), keepers.get(pid))
-        for card in reading.cards
-        for pid, n in (card.processes or {}).items()
-    ]
+    residents = []
+    for card in reading.cards:
+        for pid, size in (card.processes or {}).items():
+            entry = Resident(pid, card.uuid, card.number, size)
+            entry = _identified(entry, local.get(pid), keepers.get(pid))
+            if _is_the_desktops(entry, card):
+                entry = replace(entry, note="the desktop's", _is_the_desktops=True)
+            residents.append(entry)
     residents.sort(key=lambda each: (each.nvml_index, -(each.bytes or 0), each.pid))
     problems = [reading.problem, *(card.problem for card in reading.cards)]
     return Residents(tuple(residents), tuple(dict.fromkeys(each for each in problems if each)))
+
+
+def _is_the_desktops(entry: Resident, card: Card) -> bool:
+    """Browsers and remote desktops compute too, and a simulator in Python draws too."""
+    if entry.pid not in card.drawing or entry.kind != "other" or entry.started_by:
+        return False
+    return entry.pid not in card.computing or not (entry.name or "").lower().startswith("python")
 
 
 def _keepers(

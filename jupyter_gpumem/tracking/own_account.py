@@ -58,9 +58,9 @@ def aliases(reading: Reading) -> dict[int, int]:
 
 def neighbours(device: int, reading: Reading) -> list[Resident]:
     """The other processes on one of our cards, largest first."""
-    uuid, ours = allocator.devices()[device].uuid, aliases(reading)
+    card, ours = reading.card(allocator.devices()[device].uuid), aliases(reading)
     everyone = gpu_processes.identify(reading, ours).processes
-    return [each for each in everyone if each.uuid == uuid and each.pid not in ours]
+    return [each for each in everyone if card and each.uuid == card.uuid and each.pid not in ours]
 
 
 def read() -> Account:

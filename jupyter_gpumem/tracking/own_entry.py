@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 
 from ..pytorch import cuda_driver
+from ..system import driver_users
 from ..system.nvml import Reading
 from ..units import MIB
 from .account import Use
 
-_CONTEXT_GROWTH = 128 * MIB  # how much a context may grow as libraries load their kernels
+_CLEAR_MOVE = 256 * MIB  # of what PyTorch has reserved
 
 
 class OwnEntry:
@@ -18,7 +19,7 @@ class OwnEntry:
         self.pid: int | None = None
         self.is_local = False  # NVML last listed us under our own pid
         self._strangers: set[int] = set()  # listed before we had a context
-        self._overheads: dict[tuple[str, int], int] = {}
+        self._sizes: dict[tuple[str, int], int] = {}
         self._reserved: dict[str, int] = {}
 
     def note_strangers(self, reading: Reading) -> None:
@@ -33,10 +34,10 @@ class OwnEntry:
         if self.pid is None:
             fitting = [self._fitting(reading, use) for use in ours]
             candidates = set.intersection(*(pids for pids, _ in fitting))
+            candidates -= self._strangers
             self.is_local = os.getpid() in candidates
             if self.is_local:
                 return os.getpid()
-            candidates -= self._strangers
             if len(candidates) == 1 and any(conclusive for _, conclusive in fitting):
                 self.pid = candidates.pop()
         return self.pid
@@ -47,19 +48,27 @@ class OwnEntry:
         if card is None or not card.processes:
             return set(), False
         reserved = use.reserved or 0
-        moved = abs(reserved - self._reserved.get(card.uuid, reserved)) > 2 * _CONTEXT_GROWTH
+        move = reserved - self._reserved.get(card.uuid, reserved)
         self._reserved[card.uuid] = reserved
         fitting = set()
         for pid, size in card.processes.items():
             if size is None:
                 fitting.add(pid)
                 continue
-            overhead = size - reserved
-            earlier = self._overheads.get((card.uuid, pid), overhead)
-            self._overheads[card.uuid, pid] = overhead
-            if overhead > 0 and not (moved and abs(overhead - earlier) > _CONTEXT_GROWTH):
+            earlier = self._sizes.get((card.uuid, pid), size - move)
+            self._sizes[card.uuid, pid] = size
+            if size > reserved and _has_followed(pid, size - earlier, move):
                 fitting.add(pid)
         # If the unlisted memory has no room for us, we are listed.
         listed = sum(size or 0 for size in card.processes.values())
         unlisted = (card.total or 0) - (card.free or 0) - (card.driver or 0) - listed
         return fitting, unlisted < reserved + 64 * MIB
+
+
+def _has_followed(pid: int, change: int, move: int) -> bool:
+    """Our entry moves with the allocator, and grows besides as cuDNN, NCCL or CuPy start."""
+    if abs(move) < _CLEAR_MOVE:
+        return True
+    if pid == os.getpid():  # a match by chance is rare, so only an entry that stands still is one
+        return change != 0 or driver_users.sees_host_pids()
+    return change != 0 and change >= move - _CLEAR_MOVE // 2

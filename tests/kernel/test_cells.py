@@ -3,7 +3,6 @@
 import time
 
 import pytest
-from support.card import REAL
 from support.machine import MIB
 
 pytestmark = pytest.mark.cuda
@@ -133,7 +132,10 @@ def test_the_account_sums_and_a_neighbour_is_never_charged(machine):
         truth[kernel.pid] - 300 * MIB,
         truth[neighbour.pid] + others_before,
     ]
-    assert REAL or [card[part] // MIB for part in parts] == [100, 200, 300, 500, 256, 0, 6836]
+    nvml = machine.nvml(card["nvml_index"])
+    assert [card["driver"], card["free"]] == pytest.approx(
+        [nvml["reserved"], nvml["free"]], rel=0.001
+    )
     assert "200 MiB can be released, 0 B is pinned" in kernel.run("%gpumem").text
 
 
@@ -143,8 +145,10 @@ def test_each_card_has_its_footer_and_its_account(machine):
     kernel.run("x = mib(100)")
     unused = kernel.json()["devices"][1]
     assert (unused["allocated"], unused["cached"], unused["overhead"]) == (0, 0, 0)
-    rest = [unused[part] for part in ("other_processes", "driver", "unattributed", "free")]
-    assert REAL or rest == [0, 256 * MIB, 0, 3840 * MIB]
+    nvml = machine.nvml(unused["nvml_index"])
+    assert [unused["total"], unused["free"]] == pytest.approx(
+        [nvml["total"], nvml["free"]], rel=0.001
+    )
     footers = kernel.run("a, b = mib(20), mib(30, card=1)").text.splitlines()
     assert [line[:16] for line in footers] == ["GPU 0  +20.0 MiB", "GPU 1  +30.0 MiB"]
 

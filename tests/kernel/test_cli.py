@@ -4,8 +4,8 @@ import venv
 from pathlib import Path
 
 import pytest
-from support.card import REAL
-from support.machine import MIB
+
+from jupyter_gpumem.units import size
 
 
 def test_the_account_needs_no_torch_or_ipython(machine):
@@ -18,9 +18,9 @@ assert not {"torch", "IPython"} & set(sys.modules)
     done = machine.run(sys.executable, "-c", code)
     assert done.returncode == 0 and "GPU 0 · " in done.stdout
     card = json.loads(machine.gpumem("--json").stdout)["devices"][0]
-    assert 0 < card["free"] <= card["total"]
-    if not REAL:
-        assert "GPU 0 · Simulated GPU · 8.00 GiB" in done.stdout and card["free"] == 7936 * MIB
+    truth = machine.nvml()
+    assert f"GPU 0 · {card['name']} · {size(truth['total'])}" in done.stdout
+    assert card["free"] == pytest.approx(truth["free"], rel=0.01)
     assert machine.gpumem(PYTHONIOENCODING="ascii").returncode == 0
 
 

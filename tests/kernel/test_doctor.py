@@ -1,12 +1,17 @@
 """`doctor` and `pick`."""
 
 import json
+import re
 
 import pytest
-from support.card import REAL
 from support.machine import MIB
 
+from jupyter_gpumem.system import torch_build
+
 pytestmark = pytest.mark.cuda
+
+CUDA, GENERAL = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
+NO_NVML = {"SIMGPU_NVML_INIT_ERROR": 12}
 
 
 def problems(answer):
@@ -24,6 +29,8 @@ def problems(answer):
         ({"CUDA_VISIBLE_DEVICES": "0,0"}, "CUDA sees 0"),
         ({"CUDA_VISIBLE_DEVICES": ""}, "hides every card"),
         ({"CUDA_VISIBLE_DEVICES": "1", "SIMGPU_MIB": "8192,4096"}, "PCI_BUS_ID"),
+        ({"SIMGPU_CAPABILITY": 60}, "compute capability 6.0, and this build has kernels for 7.5"),
+        ({"SIMGPU_CAPABILITY": 110}, "cannot run on GPU 0"),
     ],
 )
 def test_one_finding_for_one_fault(machine, settings, expected):
@@ -31,14 +38,63 @@ def test_one_finding_for_one_fault(machine, settings, expected):
     assert expected in problem
 
 
+def about(word, answer):
+    return [f"{f['level']}: {f['message']}" for f in answer["findings"] if word in f["message"]]
+
+
 @pytest.mark.parametrize(
-    ("setting", "expected"),
-    [("expandable_segments=True", "unknown option"), ("max_split_size_mb:8", "invalid value")],
-)
-def test_a_wrong_allocator_setting(machine, setting, expected):
-    answer = json.loads(machine.gpumem("doctor", "--json", PYTORCH_CUDA_ALLOC_CONF=setting).stdout)
-    (error,) = (each for each in problems(answer) if each.startswith("error"))
-    assert expected in error and (REAL or problems(answer) == [error])
+    ("settings", "expected"),
+    [
+        ({CUDA: "expandable_segments=True"}, ["error: .* unknown option"]),
+        ({CUDA: "max_split_size_mb:19"}, ["error: .* invalid value"]),
+        ({CUDA: "max_split_size_mb:20"}, ["ok: "]),
+        ({CUDA: "max_split_size_mb:30,large_segment_size_mb:40"}, ["error: .* under 40"]),
+        ({CUDA: "max_split_size_mb:99", GENERAL: "nonsense"}, [f"warning: {GENERAL} is ignored", "ok"]),
+    ],
+)  # fmt: skip
+def test_allocator_settings(machine, settings, expected):
+    found = about("ALLOC_CONF", json.loads(machine.gpumem("doctor", "--json", **settings).stdout))
+    assert all(re.match(*pair) for pair in zip(expected, found, strict=True)), found
+
+
+@pytest.mark.long
+def test_the_setting_that_is_really_in_force(machine):
+    kernel = machine.kernel(**{CUDA: "max_split_size_mb:20", GENERAL: "expandable_segments:True"})
+    kernel.run("x = mib(30)")
+    assert not kernel.value("torch.cuda.memory_snapshot()[0]['is_expandable']")
+    assert about("ALLOC_CONF", kernel.json("doctor"))[1] == f"ok: {CUDA} is 'max_split_size_mb:20'."
+    kernel.run(f"os.environ['{CUDA}'] = 'expandable_segments:True'")
+    (late,) = about("ALLOC_CONF", kernel.json("doctor"))
+    assert "too late" in late
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("version", "settings", "expected"),
+    [
+        ("__version__ = '2.4.1+cu121'\ncuda = '12.1'", {}, "error: .* too old.* autograd graphs"),
+        ("__version__ = '2.8.0'\ncuda = '12.8'", {GENERAL: "backend:native"}, "warning: .* does not read"),
+        ("__version__ = '2.14.0'\nxpu: str = '20250301'", NO_NVML, "warning: .* Intel's GPUs"),
+        ("__version__ = '2.14.0'\nhip: str = '7.1'", NO_NVML, None),
+    ],
+)  # fmt: skip
+def test_other_builds(machine, version, settings, expected):
+    """The terminal reads only this file of PyTorch's."""
+    (machine.folder / "torch").mkdir()
+    (machine.folder / "torch/__init__.py").touch()
+    (machine.folder / "torch/version.py").write_text(version)
+    found = problems(json.loads(machine.gpumem("doctor", "--json", **settings).stdout))
+    assert len(found) == bool(expected) and all(re.match(expected, each) for each in found)
+    assert ("-smi" in machine.gpumem("processes", **settings).stdout) == (settings == NO_NVML)
+
+
+def test_the_architectures_are_pytorchs_own(kernel):
+    built_for = torch_build.architectures()
+    names = [f"sm_{a}{b}" for a, b in built_for.compiled] + [
+        f"compute_{a}{b}" for a, b in built_for.ptx
+    ]
+    assert set(names) == {name.rstrip("af") for name in kernel.value("torch.cuda.get_arch_list()")}
+    assert built_for.serve(tuple(kernel.value("torch.cuda.get_device_capability()")))
 
 
 @pytest.mark.simulated
@@ -72,4 +128,11 @@ def test_pick_goes_by_uuid_whatever_the_order(machine):
 def test_pick_stays_within_a_mask(machine):
     mask = {"SIMGPU_MIB": "4096,16384,8192", "CUDA_VISIBLE_DEVICES": "0,2"}
     assert "may not be NVML's" in machine.gpumem("pick", **mask).stderr
-    assert machine.gpumem("pick", **mask, CUDA_DEVICE_ORDER="PCI_BUS_ID").stdout.endswith("02\n")
+    assert machine.gpumem("pick", **mask, CUDA_DEVICE_ORDER="PCI_BUS_ID").stdout == "2\n"
+
+
+@pytest.mark.simulated
+def test_pick_writes_numbers_for_cards_that_are_alike(machine):
+    machine.env["SIMGPU_MIB"] = "8192,8192,8192"
+    machine.neighbour(100)
+    assert machine.gpumem("pick", 2).stdout == "1,2\n"

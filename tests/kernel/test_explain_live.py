@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.card import REAL, scaled
+from support.card import card, scaled
 from support.machine import MIB
 
 from jupyter_gpumem.units import size
@@ -38,7 +38,7 @@ def test_the_split_is_from_the_moment_of_failure(kernel):
     assert (found["family"], found["cause"]) == ("cuda_oom", "tensors")
     split = {part: n // MIB for part, n in found["split"].items()}
     assert split == {"parameters": 128, "gradients": 128, "optimizer_state": 256, "leftovers": leftover,
-                     "activations": pytest.approx(9 * activation, abs=70 if REAL else 20)}  # fmt: skip
+                     "activations": pytest.approx(9 * activation, abs=card().workspaces + 3)}  # fmt: skip
     saves = [each["saves"] for each in found["remedies"]]
     advice = " ".join(found["advice"])
     assert leftover * MIB in saves and found["holders"][0]["bytes"] > 0
@@ -54,14 +54,14 @@ def test_eval_mode_with_a_graph_and_what_the_traceback_holds(kernel):
     output, found = fail(
         kernel, "model.eval(); model(torch.ones(scaled(128_000), 2048, device='cuda'))"
     )
-    assert "no_grad" in " ".join(found["advice"][: 2 if REAL else 1])
+    assert "no_grad" in found["advice"][0]
     assert "The traceback now holds" in output.shown[0]
     assert "checkpoint" not in " ".join(found["advice"])
     workspaces = kernel.json("why")["unexplained"]
     assert (
         kernel.json("clean")["allocated_freed"] - workspaces
         == found["traceback_holds"]
-        > (scaled(4000) if REAL else 5000) * MIB
+        > scaled(5000) * MIB
     )
 
 
@@ -116,9 +116,9 @@ def test_a_neighbour_a_freer_card_and_a_limit(machine):
     _, found = fail(kernel, "mib(scaled(3000))")
     assert found["cause"] == "outside_pytorch"
     assert f"pid {neighbour.pid}, {size(machine.on_cards()[neighbour.pid])}" in found["advice"][0]
-    freest = max(kernel.json()["devices"], key=lambda card: card["free"])
+    freest = max(kernel.json()["devices"], key=lambda each: each["free"])
     assert f"GPU {freest['index']} has {size(freest['free'])} free" in found["advice"][1]
-    assert REAL or "GPU 1 has 7.75 GiB free" in found["advice"][1]
+    assert freest["free"] == pytest.approx(machine.nvml(freest["nvml_index"])["free"], rel=0.001)
     _, found = fail(
         kernel, "torch.cuda.set_per_process_memory_fraction(0.1, 1); mib(scaled(3000), card=1)"
     )

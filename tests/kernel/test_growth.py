@@ -1,7 +1,8 @@
 """The growth warning, in real loops."""
 
+import re
+
 import pytest
-from support.card import REAL
 
 LEAKING_LOOP = """
 w = torch.ones(1024, device="cuda", requires_grad=True)
@@ -24,7 +25,7 @@ def test_it_warns_while_the_cell_runs_and_names_the_holder_at_its_end(machine):
     request = kernel.send(LEAKING_LOOP)
     during = kernel.collect(request, until=growth_in)
     (warning,) = growth_in(during)
-    assert during.status == "" and ("iB/s" if REAL else "MiB/s") in warning and "full in" in warning
+    assert during.status == "" and re.search(r"\d [MG]iB/s", warning) and "full in" in warning
     assert "empty_cache() cannot help" in warning
     (machine.folder / "stop").touch()
     rest = kernel.collect(request)

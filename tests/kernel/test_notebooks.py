@@ -3,10 +3,7 @@
 import json
 
 import pytest
-from support.card import REAL
-from support.machine import ROOT
-
-pytestmark = pytest.mark.long
+from support.machine import ROOT, TESTS
 
 STORIES = {
     "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "Freed 1.56 GiB of tensors",
@@ -20,18 +17,16 @@ MARKS = {
     "out-of-memory": [pytest.mark.cuda],
     "several-cards": [pytest.mark.needs(mib=3000, cards=2)],
 }
+NOTEBOOKS = [path.stem for path in sorted(ROOT.glob("notebooks/*.ipynb"))]
+PRESETS = [path.stem for path in sorted(TESTS.glob("simgpu/presets/*.env"))]
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(path, id=path.stem, marks=MARKS[path.stem])
-        for path in sorted(ROOT.glob("notebooks/*.ipynb"))
-    ],
-)
-def test_notebook(machine, path):
+def untold(machine, notebook):
+    """The parts of its story that it does not show."""
     result = machine.folder / "result.ipynb"
-    done = machine.run("jupyter", "execute", path, "--output", result, SIMGPU_MIB="8192,8192")
+    done = machine.run(
+        "jupyter", "execute", ROOT / f"notebooks/{notebook}.ipynb", "--output", result
+    )
     assert done.returncode == 0, done.stderr
     outputs = [
         o for cell in json.loads(result.read_text())["cells"] for o in cell.get("outputs", [])
@@ -39,7 +34,27 @@ def test_notebook(machine, path):
     text = "\n".join(
         "".join(o.get("text") or o.get("data", {}).get("text/plain", "")) for o in outputs
     )
-    # The figures are the simulator's; on a real card they depend on its size.
-    expected = [line for line in STORIES[path.stem] if not REAL or not any(map(str.isdigit, line))]
-    expected = [line for line in expected if not REAL or "growing" not in line]
-    assert [line for line in expected if line not in text] == [], text
+    print(text)
+    return [line for line in STORIES[notebook] if line not in text]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("notebook", [pytest.param(n, marks=MARKS[n]) for n in NOTEBOOKS])
+def test_notebook(machine, notebook):
+    machine.env["SIMGPU_MIB"] = "8192,8192"
+    assert untold(machine, notebook) == []
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.simulated
+@pytest.mark.parametrize("preset", PRESETS)
+def test_on_the_machines_that_people_have(machine, preset):
+    machine.env["SIMGPU_PRESET"] = preset
+    if preset == "desktop":
+        machine.neighbour(400, SIMGPU_PROCESS_TYPE="G")
+    assert untold(machine, "tour") == []
+    spills = preset == "wsl2"  # so there is no error to tell of
+    assert untold(machine, "out-of-memory") == (STORIES["out-of-memory"][:2] if spills else [])
+    if preset == "h100":  # the others have one card
+        assert untold(machine, "several-cards") == []

@@ -3,8 +3,10 @@
 import re
 
 import pytest
-from support.card import REAL, scaled
+from support.card import scaled
 from support.machine import MIB
+
+from jupyter_gpumem.units import size as in_words
 
 
 def fit(kernel, arguments):
@@ -92,6 +94,15 @@ def test_fit_batch_is_not_fooled_by_cudnns_search(machine):
     assert kernel.value("fit.trials[0].peak") < 100 * MIB
 
 
+@pytest.mark.simulated
+@pytest.mark.long
+def test_fit_batch_does_not_count_what_spills_into_host_ram(machine):
+    kernel = machine.kernel(SIMGPU_SPILL_MIB=20_000)
+    machine.neighbour(3000)
+    kernel.run("def step(n): mib(n * n + 1)")
+    assert 55 <= fit(kernel, "step")[0] <= 65  # the square root of 4,336 MiB
+
+
 PARALLEL = """
 import jupyter_gpumem
 def train(wrap, outputs):
@@ -141,9 +152,9 @@ def test_the_suggested_share_lowers_the_highest_peak(machine):
 @pytest.mark.needs(mib=4000, cards=2, pids=True)
 def test_data_parallel_on_a_full_gpu_0(machine):
     machine.env["SIMGPU_MIB"] = "8192,8192"
-    machine.neighbour(scaled(5000))
+    neighbour = machine.neighbour(scaled(5000))
     _, warning, _ = peaks_and_warning(
         machine.kernel(), "nn.DataParallel(nn.Linear(8, 8).cuda())(torch.ones(8, 8));"
     )
-    assert re.search(r"other processes hold [\d.]+ GiB of its [\d.]+ GiB", warning)
-    assert REAL or "other processes hold 5.18 GiB of its 8.00 GiB" in warning
+    held, total = machine.on_cards()[neighbour.pid], machine.nvml()["total"]
+    assert f"other processes hold {in_words(held)} of its {in_words(total)}" in warning

@@ -16,7 +16,11 @@ n.nvmlInit()
 cards = map(n.nvmlDeviceGetHandleByIndex, range(n.nvmlDeviceGetCount()))
 sizes = {p.pid: p.usedGpuMemory for c in cards for p in n.nvmlDeviceGetComputeRunningProcesses(c)}
 is_listed = bool(sizes.pop(os.getpid(), None))
-print(json.dumps([torch.cuda.mem_get_info()[0] >> 20, torch.cuda.device_count(), is_listed, [*sizes]]))
+room = torch.cuda.mem_get_info()[0] >> 20
+weight = torch.ones(8, 8, device="cuda", requires_grad=True)
+nn = torch.nn.functional; nn.linear(weight, weight, weight[0]).sum().backward()
+workspaces = torch.cuda.memory_allocated() >> 20
+print(json.dumps([room, torch.cuda.device_count(), is_listed, [*sizes], workspaces]))
 """
 
 
@@ -25,9 +29,10 @@ class Card(NamedTuple):
     count: int
     lists_pids: bool  # NVML gives our own pids with sizes, which it does not in most containers
     strangers: list  # the pids that were there before the tests
+    workspaces: int  # MiB that cuBLAS takes for a forward and a backward pass
 
 
-_SIMULATED = Card(room=7636, count=8, lists_pids=True, strangers=[])
+_SIMULATED = Card(room=7636, count=8, lists_pids=True, strangers=[], workspaces=17)
 
 
 @functools.cache

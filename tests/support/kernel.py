@@ -58,14 +58,14 @@ class Output:
 
 
 class Kernel:
-    def __init__(self, prefix, env, folder):
+    def __init__(self, prefix, env, folder, launcher="ipykernel_launcher"):
         connection_file = str(folder / f"kernel-{uuid.uuid4()}.json")
         self.manager = KernelManager(connection_file=connection_file)
         command = [
             *prefix,
             sys.executable,
             "-m",
-            "ipykernel_launcher",
+            launcher,
             "-f",
             "{connection_file}",
             "--log-level=ERROR",

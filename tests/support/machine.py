@@ -30,6 +30,12 @@ cards = map(n.nvmlDeviceGetHandleByIndex, range(n.nvmlDeviceGetCount()))
 listed = (p for card in cards for p in n.nvmlDeviceGetComputeRunningProcesses(card))
 print(json.dumps([(p.pid, p.usedGpuMemory) for p in listed]))
 """
+READ_MEMORY = """
+import json, sys, pynvml as n
+n.nvmlInit()
+memory = n.nvmlDeviceGetMemoryInfo(n.nvmlDeviceGetHandleByIndex(int(sys.argv[1])), n.nvmlMemory_v2)
+print(json.dumps({part: getattr(memory, part) for part in ("total", "free", "reserved")}))
+"""
 
 
 def eventually(condition, seconds=15):
@@ -76,8 +82,10 @@ class Machine:
             merged = os.environ | {k: v for k, v in merged.items() if not k.startswith("SIMGPU")}
         return merged
 
-    def kernel(self, load=True, torch=True, hurried=False, **settings):
-        kernel = Kernel(self.prefix, self.environment(settings), self.folder)
+    def kernel(
+        self, load=True, torch=True, hurried=False, launcher="ipykernel_launcher", **settings
+    ):
+        kernel = Kernel(self.prefix, self.environment(settings), self.folder, launcher)
         self._kernels.append(kernel)
         kernel.prepare(load, torch, hurried)
         return kernel
@@ -133,6 +141,10 @@ class Machine:
         """The bytes of each of the tests' processes, from NVML itself and not the package."""
         listed = json.loads(self.run(sys.executable, "-c", LIST_PROCESSES).stdout)
         return {pid: n for pid, n in listed if pid not in card().strangers}
+
+    def nvml(self, card=0):
+        """The card's `total`, `free` and `reserved`, from NVML itself."""
+        return json.loads(self.run(sys.executable, "-c", READ_MEMORY, card).stdout)
 
     def close(self):
         while self._kernels:

@@ -1,80 +1,43 @@
-"""Check the set-up, without importing PyTorch or starting CUDA."""
+"""What NVML shows, which cards CUDA sees, and what is wasted on them."""
 
 import os
-import re
-import sys
 from collections.abc import Iterator
 
-from ..pytorch import allocator, cuda_driver, memory_map, runtime
-from ..results.diagnoses import Checkup, Finding
-from ..results.fixes import Wording
-from ..system import mask, nvml_thread
-from ..system.mask import MASK
-from ..system.nvml import Reading
-from ..tracking import gpu_processes, own_account
-from ..units import counted, size
-from . import frameworks
-
-_ALLOCATOR_OPTIONS = {
-    "backend": "native|cudaMallocAsync",
-    "expandable_segments": "True|False",
-    "max_split_size_mb": r"2[1-9]|[3-9]\d|[1-9]\d{2,}",  # it must exceed the 20 MiB large buffer
-    "max_non_split_rounding_mb": r"\d+",
-    "garbage_collection_threshold": r"0?\.\d+",
-    "roundup_power2_divisions": r"\d+|\[.*\]",
-    "release_lock_on_cudamalloc": "True|False",
-    "per_process_memory_fraction": r"[\d.]+",
-    "large_segment_size_mb": r"\d+",
-    "graph_capture_record_stream_reuse": "True|False",
-    "throw_on_cudamalloc_oom": "True|False",
-}
+from ...pytorch import allocator, cuda_driver
+from ...results.diagnoses import Finding
+from ...results.fixes import Wording
+from ...system import mask, nvml
+from ...system.mask import MASK
+from ...system.nvml import Reading
+from ...system.torch_build import installed_build
+from ...tracking import gpu_processes, own_account
+from ...units import counted, size
+from .. import frameworks
 
 
-def check_up(wording: Wording) -> Checkup:
-    reading = nvml_thread.read()
-    checks = (_build(), _nvml(reading), _mask(reading), _allocator(), _use(reading, wording))
-    return Checkup(tuple(finding for check in checks for finding in check))
-
-
-def _build() -> Iterator[Finding]:
-    build, driver = runtime.installed_build(), nvml_thread.driver()
-    if build is None:
-        yield Finding("warning", f"PyTorch is not installed for {sys.executable}.")
-    elif build.hip:
-        yield Finding("ok", f"PyTorch {build.version} is a ROCm build; NVML does not apply.")
-    elif not build.cuda:
-        yield Finding(
-            "error" if driver else "warning",
-            f"PyTorch {build.version} is a CPU build: install a CUDA build to use a GPU.",
-        )
-    elif driver:
-        needed, (major, minor) = build.cuda.partition(".")[0], driver.cuda
-        facts = (
-            f"PyTorch {build.version} is built for CUDA {build.cuda}, "
-            f"and driver {driver.version} runs up to CUDA {major}.{minor}."
-        )
-        if needed.isdigit() and int(needed) > major:
-            yield Finding(
-                "error",
-                f"{facts} The driver is too old: update it, or install a CUDA {major} build.",
-            )
-        else:
-            yield Finding("ok", facts)
-
-
-def _nvml(reading: Reading) -> Iterator[Finding]:
+def check_nvml(reading: Reading) -> Iterator[Finding]:
+    build = installed_build()
+    if reading.problem and build and (build.hip or build.xpu):
+        yield Finding("ok", f"Whole cards are not shown: {nvml.why_not_installed()}.")
+        return
     if reading.problem:
         yield Finding("error", f"The cards cannot be read: {reading.problem}.")
         return
+    if nvml.has_old_bindings():
+        yield Finding(
+            "warning",
+            "An old `pynvml`, such as nvidia-ml-py3's, has replaced NVIDIA's, so less is known of "
+            "the cards. Uninstall it, and run `pip install --force-reinstall nvidia-ml-py`.",
+        )
     notes = (note for device in own_account.devices(reading) for note in device.notes)
     limits = [Finding("warning", f"{note}.") for note in dict.fromkeys(notes)]
     yield from limits or [Finding("ok", f"NVML shows {counted(len(reading.cards), 'card')}.")]
 
 
-def _mask(reading: Reading) -> Iterator[Finding]:
+def check_mask(reading: Reading) -> Iterator[Finding]:
     text = os.environ.get(MASK)
     setting = f"{MASK} is not set" if text is None else f"{MASK} is {text!r}"
-    if not reading.cards or "MIG-" in (text or ""):
+    if not reading.cards or "MIG-" in (text or "") or any(card.is_mig for card in reading.cards):
         return
     parsed = mask.Mask(list(reading.cards), None, False)
     if text is not None:
@@ -115,41 +78,7 @@ def _was_set_too_late(text: str | None, parsed: mask.Mask) -> bool:
     return count != len(parsed.cards)
 
 
-def _allocator() -> Iterator[Finding]:
-    if allocator.caching_is_off():
-        yield Finding(
-            "warning", "PYTORCH_NO_CUDA_MEMORY_CACHING is set: PyTorch is slow, and counts nothing."
-        )
-    names = [n for n in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if os.environ.get(n)]
-    if not names:
-        yield Finding("ok", "The allocator has its default settings.")
-    for name in names:
-        text = os.environ[name]
-        problems = list(_allocator_problems(name, text))
-        yield from problems or [Finding("ok", f"{name} is {text!r}.")]
-
-
-def _allocator_problems(name: str, text: str) -> Iterator[Finding]:
-    for option in filter(None, re.split(r",(?![^\[]*\])", text.replace(" ", ""))):
-        key, _, value = option.partition(":")
-        if key.startswith("pinned_"):
-            continue
-        if key not in _ALLOCATOR_OPTIONS:
-            yield Finding("error", f"{name} has the unknown option {key!r}; write option:value.")
-        elif not re.fullmatch(_ALLOCATOR_OPTIONS[key], value):
-            yield Finding("error", f"{name} gives {key} the invalid value {value!r}.")
-        elif value == "cudaMallocAsync":
-            yield Finding("warning", f"{name} chooses cudaMallocAsync, so `why` cannot work.")
-        elif option == "expandable_segments:True" and _has_fixed_segments():
-            yield Finding("warning", f"{name} was set too late, or does not work on this system.")
-
-
-def _has_fixed_segments() -> bool:
-    segments = [] if memory_map.why_no_map() else memory_map.read().segments
-    return bool(segments) and all(segment.page is None for segment in segments)
-
-
-def _use(reading: Reading, wording: Wording) -> Iterator[Finding]:
+def check_use(reading: Reading, wording: Wording) -> Iterator[Finding]:
     uses = own_account.uses()
     working = {
         index for index, level in enumerate(allocator.counters()) if level.peak or level.turnover

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from ...heap.targets import start_of
-from ...heap.unreleasable import EXPANDABLE
-from ...pytorch import allocator
+from ...pytorch import allocator_settings
 from ...results.accounts import DeviceAccount
 from ...results.diagnoses import Remedy
 from ...results.fixes import CLEAN, Command, Fix, Wording
@@ -149,15 +148,16 @@ def _fragmentation(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:
         names = tuple(each._compactable for each in pinning if each._compactable)
         yield _command(saves, [Fix((Command("compact", names),))], [], evidence, wording)
     unused = facts["reserved"] - facts["allocated"]
+    setting = allocator_settings.setting_to_expand_segments()
     if not evidence.can_expand:
         yield Remedy(unused, "Pad batches to a few fixed sizes, or run the largest first.")
-    elif call := allocator.code_to_expand_segments():
-        effect = f"turns on expandable segments (as {EXPANDABLE} does from the start)"
+    elif call := allocator_settings.code_to_expand_segments():
+        effect = f"turns on expandable segments (as {setting} does from the start)"
         yield _command(
             unused, [Fix((), (f"{evidence.torch}.{call}",))], [effect], evidence, wording
         )
     else:
-        yield Remedy(unused, f"Restart with {EXPANDABLE}.")
+        yield Remedy(unused, f"Restart with {setting}.")
 
 
 def freer_card(evidence: Evidence, wording: Wording) -> Iterator[Remedy]:

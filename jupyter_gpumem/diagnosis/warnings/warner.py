@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...heap.holders import HolderFinder
 from ...heap.roots import RootProvider
-from ...pytorch import allocator, memory_map
+from ...pytorch import allocator, memory_map, tensors
 from ...pytorch.allocator import Counters
 from ...pytorch.cache_calls import CacheCalls
 from ...pytorch.card_names import card_name
@@ -70,6 +70,8 @@ class Warner:
                 return alert
         if not evidence.needs_holders:
             is_empty = blocks.workspaces(blocks.sizes) == blocks.sizes.keys()
+            if is_empty and blocks.sizes:
+                is_empty = tensors.addresses_in_the_heap().isdisjoint(blocks.sizes)
             return self._only_the_context(calls, cards, is_empty)
         # Many notebooks end every cell with this call. A full search at each would be felt.
         found = self._finder.find_among(None, seconds=_FIRST_LOOK)

@@ -38,7 +38,8 @@ class Hooks:
         with logging_our_faults():
             if _is_inside_cell() and (result := _running_result()):  # the rest of it counts too
                 self._frontend.idle.begin(by_the_user=True)
-                self._begin(result.info)
+                if self._is_a_cell(result.info):
+                    self._begin(result.info)
 
     def remove(self) -> None:
         for event, hook in self._events.items():
@@ -68,10 +69,15 @@ class Hooks:
 
     def _before_cell(self, info: Any) -> None:
         with logging_our_faults():
-            if not _is_inside_cell():
+            if not _is_inside_cell() and self._is_a_cell(info):
                 self._begin(info)
             if options := watch.options_of(info.raw_cell):
                 self.watch(options)
+
+    def _is_a_cell(self, info: Any) -> bool:
+        """VS Code's hidden executions are not silent, and differ only in leaving no history."""
+        is_hidden = hasattr(self._shell, "kernel") and not info.store_history
+        return not is_hidden or watch.options_of(info.raw_cell) is not None
 
     def _begin(self, info: Any) -> None:
         if unfinished := self.own_span():

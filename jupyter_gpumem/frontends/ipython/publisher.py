@@ -11,6 +11,7 @@ from typing import Any
 from .. import state_file
 
 _SETTLE = 0.15  # seconds, so that a run of quick cells costs one write
+_RETRY = 1.0
 
 
 class Publisher:
@@ -45,11 +46,18 @@ class Publisher:
             self._wanted.clear()
             with contextlib.suppress(Exception):  # the sidebar says so if the file is missing
                 gathered = self._gather()
-                with self._writing:
-                    if self._path and not self._stopped.is_set():
-                        state_file.write(self._path, gathered)
+                while not self._write(gathered) and not self._wanted.wait(_RETRY):
+                    pass
             if self._stopped.is_set():
                 return
+
+    def _write(self, state: dict[str, Any]) -> bool:
+        """On Windows it fails whenever the server is reading the file."""
+        with self._writing, contextlib.suppress(OSError):
+            if self._path and not self._stopped.is_set():
+                state_file.write(self._path, state)
+            return True
+        return False
 
 
 def connection_file(shell: Any) -> str | None:
