@@ -6,7 +6,7 @@ import warnings
 
 from support.machine import Machine
 
-from . import cells, keeping, leaks, outside, peaks, remedies, reports, training
+from . import cells, keeping, leaks, models, outside, peaks, remedies, reports, training
 
 BENCHMARKS = {
     "cells": cells.run,
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "peaks": peaks.cost,
     "roles": peaks.roles,
     "why": reports.run,
+    "models": models.run,
     "warnings": reports.warnings,
     "detach": reports.detach,
     "keeping": keeping.run,

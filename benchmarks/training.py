@@ -2,7 +2,6 @@
 
 from statistics import median
 
-from support.kernel import Kernel
 from support.machine import MIB, Machine
 
 from .tools import OURS, TOOLS, Rows, using, verdict
@@ -13,44 +12,39 @@ optimizer, x = torch.optim.Adam(model.parameters()), torch.ones(64, 256, device=
 def train(steps):
     for _ in range(steps):
         optimizer.zero_grad(); model(x).sum().backward(); optimizer.step()
-def our_cpu():
-    ours = (t.ident for t in threading.enumerate() if t.name.startswith("gpumem"))
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in ours)
-def clocks(): return time.perf_counter(), time.process_time(), our_cpu()
 train(100)
 """
-TIMED = "start = clocks()\n{}\nspent = [b - a for a, b in zip(start, clocks())]"
+CLOCKS = """
+def thread_seconds():
+    tasks = os.listdir("/proc/self/task")
+    return {t: int(open(f"/proc/self/task/{t}/schedstat").read().split()[0]) / 1e9 for t in tasks}
+without_a_tool = set(thread_seconds())
+def share_of_new_threads(steps):
+    before = thread_seconds(); train(steps)
+    spent = {t: seconds - before.get(t, 0) for t, seconds in thread_seconds().items()}
+    return 100 * sum(spent[t] for t in spent.keys() - without_a_tool) / sum(spent.values())
+"""
 STEPS = 1000
 
 
-def _train(kernel: Kernel, steps: int) -> tuple[float, float]:
-    """Seconds for each step, and our threads' percentage of the process's CPU time."""
-    kernel.run(TIMED.format(f"train({steps})"))
-    wall, cpu, ours = kernel.value("spent")
-    return wall / steps, 100 * ours / cpu
-
-
 def run(machine: Machine) -> Rows:
-    yield ["Training loop", "Time against no tool", "Our share of CPU time", "Target"]
-    kernel = machine.kernel(load=False)
-    kernel.run(SET_UP)
-    bare, _ = _train(kernel, STEPS)
-    for label, tool, steps, limit in (
-        ("control", "control", STEPS, None),
-        ("tracking", OURS, STEPS, 1),
-        ("tracking, ten times as long", OURS, 10 * STEPS, 1),
-        ("stormlog", "stormlog", STEPS, None),
-        ("ipyexperiments", "ipyexperiments", STEPS, None),
+    """The wall time of a loop varies by more than these tools add to it."""
+    yield ["Training loop", "Its threads' share of the CPU time", "Target"]
+    for label, tool, steps in (
+        ("control", "control", STEPS),
+        (OURS, OURS, STEPS),
+        (f"{OURS}, ten times as long", OURS, 10 * STEPS),
+        ("stormlog", "stormlog", STEPS),
+        ("ipyexperiments", "ipyexperiments", STEPS),
     ):
-        rounds = []
-        for _ in range(3 if steps == STEPS else 1):
-            with using(kernel, tool):
-                seconds, share = _train(kernel, steps)
-            before, bare = bare, _train(kernel, STEPS)[0]
-            rounds.append((2 * seconds / (before + bare), share))
-        ratio, share = map(median, zip(*rounds, strict=True))
-        judged = [f"{share:.2f}%", verdict(share, limit, "%")] if limit else ["", ""]
-        yield [label, f"{ratio:.2f}×", *judged]
+        kernel = machine.kernel(load=False)
+        kernel.run(SET_UP + CLOCKS)
+        with using(kernel, tool):
+            cell = f"print('share', share_of_new_threads({steps}))"
+            outputs = [kernel.run(cell).stdout for _ in range(3 if steps == STEPS else 1)]
+        share = median(float(each.partition("share")[2].split()[0]) for each in outputs)
+        yield [label, f"{share:.2f}%", verdict(share, 1, "%") if tool == OURS else ""]
+        machine.close()
 
 
 def spikes(machine: Machine) -> Rows:
