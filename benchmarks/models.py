@@ -14,7 +14,7 @@ tokens = torch.ones(4, 128, dtype=torch.long, device="cuda")
 """
 TRAIN = """
 data = [{"input_ids": torch.arange(64), "labels": torch.arange(64)}] * 32
-arguments = transformers.TrainingArguments("out", report_to=[], save_strategy="no", disable_tqdm=True)
+arguments = transformers.TrainingArguments("out", report_to=[], save_strategy="no")
 trainer = transformers.Trainer(model, arguments, train_dataset=data)
 trainer.train(); del model
 """

@@ -14,7 +14,6 @@ from .actions import release as releasing
 from .actions import restore as restoring
 from .actions.park import Parker
 from .actions.reclaim import reclaim
-from .actions.resume import Resumer
 from .diagnosis.doctor import check_up
 from .diagnosis.errors.explain import explain_text
 from .errors import GpumemError
@@ -144,10 +143,7 @@ def park(*, dry_run: bool = False) -> Parked:
 def resume(*names: str, dry_run: bool = False) -> Resumed:
     """Bring back what `park` or `offload` moved: all of it, or what is under these names."""
     _check_names(names)
-    session = current_session()
-    frontend = session.frontend
-    resumer = Resumer(frontend.roots, session.origins, frontend.wording, frontend.show_progress)
-    return resumer.resume(names, dry_run)
+    return current_session().resumer.resume(names, dry_run)
 
 
 @_leaving_no_trace
@@ -166,12 +162,16 @@ def release(*, dry_run: bool = False, keep: bool = False) -> Release:
 @_leaving_no_trace
 def prepare_release(dry_run: bool, keep: bool) -> Release:
     """All of a release but its report and the end."""
-    frontend = current_session().frontend
+    session = current_session()
+    frontend, begun = session.frontend, session.begun
     result = releasing.plan(frontend.roots, dry_run)
     if not keep:
         return result
     cells, identity = frontend.cells(), frontend.identity()
-    return keeping.keep(result, frontend.roots, cells, identity, frontend.show_progress)
+    result = keeping.keep(result, frontend.roots, cells, identity, frontend.show_progress)
+    if session.begun != begun and not dry_run:  # in another subshell
+        raise GpumemError("A cell has run while the variables were written. Nothing was ended.")
+    return result
 
 
 @_leaving_no_trace

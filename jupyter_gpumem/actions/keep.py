@@ -24,7 +24,7 @@ from ..keeping.writer import Writer
 from ..pytorch import allocator, guards, runtime, transfers
 from ..results.actions import Release, Skipped
 from ..system import folders
-from ..system.mask import MASK
+from ..system.mask import MASK, ORDER
 from ..units import MIB, listed, size
 from .progress import Meter
 
@@ -43,8 +43,7 @@ def keep(
     identity: Identity,
     progress: Progress | None,
 ) -> Release:
-    if allocator.capturing:
-        raise GpumemError("A CUDA graph is being captured. Try again when that has ended.")
+    allocator.refuse_during_a_capture()
     path, why_unreadable = files.new_path(identity), _why_the_cards_are_unreadable()
     variables = {name: roots.namespace[name] for name in roots.variable_names()}
     try:
@@ -130,6 +129,7 @@ def _write(path: Path, writer: Writer, found: Imports, meter: Meter) -> None:
             folder=os.getcwd(),
             host=platform.node(),
             mask=os.environ.get(MASK),
+            order=os.environ.get(ORDER),
         )
         members.writestr(archive.INDEX, msgspec.json.encode(index))
         if writer.bytes >= _SLOW_TO_SYNC:

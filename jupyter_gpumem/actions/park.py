@@ -95,8 +95,7 @@ class Parker:
         return result
 
     def _refuse_early(self) -> None:
-        if allocator.capturing:
-            raise GpumemError("A CUDA graph is being captured. Try again when that has ended.")
+        allocator.refuse_during_a_capture()
         if reason := memory_map.why_no_map():
             keep = self._wording.mention("release", "--keep")
             raise GpumemError(f"Cannot park: {reason}. {keep} works under any allocator.")

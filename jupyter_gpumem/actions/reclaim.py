@@ -30,8 +30,7 @@ def reclaim(
         raise GpumemError(f"{verb} needs the name of at least one variable.")
     for name in names:
         targets.check_early(roots, name)
-    if allocator.capturing:
-        raise GpumemError("A CUDA graph is being captured. Try again when that has ended.")
+    allocator.refuse_during_a_capture()
     before, parked_before = allocator.counters(), moved.parked_bytes()
     try:
         changes, result = _plan(roots, verb, names, progress)

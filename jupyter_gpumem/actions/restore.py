@@ -25,7 +25,7 @@ from ..results.actions import Restored, Skipped
 from ..results.diagnoses import Notice
 from ..results.fixes import Wording
 from ..system import folders
-from ..system.mask import MASK
+from ..system.mask import MASK, ORDER
 from ..system.torch_build import installed_build
 from ..units import duration, listed, size
 from . import placing, room
@@ -188,15 +188,12 @@ class _Restoration:
 
     def _set_the_mask(self) -> None:
         """If a cell had set it, `cuda:0` would otherwise be another card now."""
-        mask, is_here = self._index.mask, self._index.host == platform.node()
-        if (
-            mask is not None
-            and is_here
-            and MASK not in os.environ
-            and not cuda_driver.has_started()
-        ):
-            os.environ[MASK] = mask
-            self._notes.append(f"Set `{MASK}={mask}`, as it was.")
+        if self._index.host != platform.node() or cuda_driver.has_started() or MASK in os.environ:
+            return
+        for name, value in ((ORDER, self._index.order), (MASK, self._index.mask)):
+            if value is not None and name not in os.environ:
+                os.environ[name] = value
+                self._notes.append(f"Set `{name}={value}`, as it was.")
 
     def _other_versions(self) -> str:
         build = installed_build()

@@ -38,7 +38,7 @@ class Resumer:
     """All the new blocks are had and filled before the first tensor changes."""
 
     def __init__(
-        self, roots: RootProvider, origins: Origins, wording: Wording, progress: Progress | None
+        self, roots: RootProvider, origins: Origins, wording: Wording, progress: Progress
     ) -> None:
         self._roots, self._origins = roots, origins
         self._wording, self._progress = wording, progress
@@ -61,8 +61,7 @@ class Resumer:
     ) -> Resumed:
         if not entries:
             return Resumed(dry_run, 0)
-        if allocator.capturing:
-            raise GpumemError("A CUDA graph is being captured. Try again when that has ended.")
+        allocator.refuse_during_a_capture()
         try:
             returns, left = self._plan(entries, names)
             result = _forecast(returns, left)

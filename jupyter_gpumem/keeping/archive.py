@@ -49,6 +49,7 @@ class Index(msgspec.Struct, frozen=True):
     folder: str = ""  # the working one
     host: str = ""
     mask: str | None = None  # CUDA_VISIBLE_DEVICES
+    order: str | None = None  # CUDA_DEVICE_ORDER
 
 
 class _Header(msgspec.Struct):

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ..errors import GpumemError
 from . import cuda_driver, runtime
 from .patches import original
 
@@ -101,6 +102,11 @@ def can_sample() -> bool:
 
 def must_not_read() -> bool:
     return len(capturing) > 0 and not can_sample()
+
+
+def refuse_during_a_capture() -> None:
+    if capturing:
+        raise GpumemError("A CUDA graph is being captured. Try again when that has ended.")
 
 
 def caching_is_off() -> bool:

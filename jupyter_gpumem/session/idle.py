@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable
 
 from ..actions.park import Parker
-from ..actions.resume import Resumer
 from ..errors import GpumemError, InterruptedTooLate, logging_our_faults
 from ..pytorch import allocator, moved, runtime
 from ..results.diagnoses import Notice
@@ -76,20 +75,15 @@ class IdleParking:
             entries = {at: entry for at, entry in moved.entries().items() if entry.by == "idle"}
             if not entries:
                 return
-            session, frontend = self._session, self._session.frontend
             parked = f"This kernel was parked after {duration(self._parked_after)} idle"
-            resumer = Resumer(
-                frontend.roots, session.origins, frontend.wording, frontend.show_progress
-            )
             try:
-                text = (
-                    f"{parked}. Its {size(resumer.resume_among(entries).bytes)} is back on the GPU."
-                )
+                resumed = self._session.resumer.resume_among(entries)
+                text = f"{parked}. Its {size(resumed.bytes)} is back on the GPU."
             except InterruptedTooLate:
                 text = f"{parked}, and is back on the GPU."
             except (GpumemError, KeyboardInterrupt) as error:
                 text = f"{parked}, and still is. {error} Each cell tries again."
-            frontend.show(Notice(text))
+            self._session.frontend.show(Notice(text))
 
     def _run(self) -> None:
         while self._thread is threading.current_thread():

@@ -8,6 +8,7 @@ from collections import deque
 from typing import Any, ClassVar
 
 from ..actions import restore
+from ..actions.resume import Resumer
 from ..diagnosis.diagnoser import Diagnoser
 from ..diagnosis.notices import Notices
 from ..diagnosis.warnings.warner import Warner
@@ -55,6 +56,9 @@ class Session:
         self.changes = 0  # how often those have moved
         self.origins = Origins(lambda: frontend.roots.namespace, self._running_count)
         self.finder = HolderFinder(frontend.roots, self.origins, frontend.wording)
+        self.resumer = Resumer(
+            frontend.roots, self.origins, frontend.wording, frontend.show_progress
+        )
         self.diagnoser = Diagnoser(frontend.roots, frontend.cells, self.finder, frontend.wording)
         self.warner = Warner(frontend.roots, self.finder, frontend.wording)
         self.notices = Notices()

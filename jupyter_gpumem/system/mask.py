@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .nvml import Card
 
-MASK = "CUDA_VISIBLE_DEVICES"
+MASK, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 
 
 class Mask(NamedTuple):
@@ -40,7 +40,7 @@ def parse(text: str, cards: Sequence[Card]) -> Mask:
 def orders_agree(cards: Sequence[Card]) -> bool:
     """CUDA puts the fastest card first, and NVML goes by the bus."""
     alike = len({(card.name, card.total) for card in cards}) == 1
-    return alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    return alike or os.environ.get(ORDER) == "PCI_BUS_ID"
 
 
 def text_for(chosen: Sequence[Card], cards: Sequence[Card]) -> str:

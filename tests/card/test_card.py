@@ -1,7 +1,7 @@
 """The checks that only a real card can answer. `make test-gpu` runs them first.
 
-Each holds on any card, in a container too, and none is skipped there. Inputs are made on the host,
-so that they hold on the simulator as well, whose kernels compute nothing.
+Only the last needs NVML to list our pids, which in most containers it does not. Inputs are made on
+the host, so that they hold on the simulator as well, whose kernels compute nothing.
 """
 
 import json
@@ -37,7 +37,7 @@ def free(machine, card):
 
 
 def test_the_account_against_nvml(machine):
-    kernel = machine.kernel()
+    kernel, before = machine.kernel(), machine.nvml()
     kernel.run("x = mib(300); mib(200);")
     kernel.run("y = mib(400); nn.Conv2d(8, 8, 3).cuda()(torch.ones(1, 8, 32, 32, device='cuda'));")
     card = kernel.json()["devices"][0]
@@ -48,6 +48,10 @@ def test_the_account_against_nvml(machine):
     )
     assert card["allocated"] == kernel.allocated()
     assert card["allocated"] + card["cached"] == kernel.value("torch.cuda.memory_reserved()")
+    # Where NVML does not say which process is ours, the overhead is unknown, and so unattributed.
+    overhead = card["unattributed"] if card["overhead"] is None else card["overhead"]
+    ours = card["allocated"] + card["cached"] + overhead
+    assert ours == pytest.approx(before["free"] - nvml["free"], abs=8 * SLACK)
     freed = kernel.json("free x")["freed"]
     assert freed >= 300 * MIB and free(machine, card) - nvml["free"] == pytest.approx(
         freed, abs=SLACK
@@ -101,13 +105,18 @@ def test_the_peaks_record(kernel):
     assert found["roles"]["activations"] >= 128 * MIB and found["layers"][0]["bytes"] >= 128 * MIB
 
 
-def test_a_fork_keeps_a_dead_processs_memory_until_it_is_ended(machine):
+def test_a_fork_keeps_a_dead_processs_memory_until_it_ends(machine):
     before = machine.nvml()["free"]
-    orphan, keeper = machine.orphan(500)
+    machine.orphan(500)
     assert machine.nvml()["free"] < before - 500 * MIB
-    listed = json.loads(machine.gpumem("processes", "--json").stdout)["processes"]
-    is_named = orphan in machine.on_cards()  # in most containers NVML has the host's pids
-    assert [each["kept_by"] for each in listed if each["kept_by"]] == [[keeper]] * is_named
-    assert (machine.gpumem("kill", orphan).returncode == 0) == is_named != is_alive(keeper)
     machine.close()
     eventually(lambda: machine.nvml()["free"] >= before - SLACK)
+
+
+@pytest.mark.needs(pids=True)
+def test_an_orphan_is_found_and_ended(machine):
+    orphan, keeper = machine.orphan(500)
+    before = machine.nvml()["free"]
+    killed = json.loads(machine.gpumem("kill", orphan, "--json").stdout)
+    assert killed["ended"] == [keeper] and not is_alive(keeper)
+    assert machine.nvml()["free"] - before == pytest.approx(killed["freed"], abs=8 * SLACK)

@@ -86,7 +86,7 @@ def test_the_history_is_bounded_and_drawn(kernel):
     counts = [kernel.run(f"x{i} = mib(10)").count for i in range(5)]
     assert [cell["count"] for cell in kernel.json("cells")["cells"]] == counts[-3:]
     output = kernel.run("%gpumem cells")
-    assert "x4 = mib(10)" in output.text and "level |" in output.text and output.result is None
+    assert "x4 = mib(10)" in output.text and "█" in output.text and output.result is None
 
 
 def test_quiet_hides_footers_then_warnings_and_keeps_the_record(kernel):
@@ -141,7 +141,8 @@ def test_the_account_sums_and_a_neighbour_is_never_charged(machine):
 
 @pytest.mark.needs(cards=2)
 def test_each_card_has_its_footer_and_its_account(machine):
-    kernel = machine.kernel(SIMGPU_MIB="8192,4096")
+    machine.env["SIMGPU_MIB"] = "8192,4096"
+    kernel = machine.kernel()
     kernel.run("x = mib(100)")
     unused = kernel.json()["devices"][1]
     assert (unused["allocated"], unused["cached"], unused["overhead"]) == (0, 0, 0)

@@ -73,7 +73,7 @@ def test_the_setting_that_is_really_in_force(machine):
     ("version", "settings", "expected"),
     [
         ("__version__ = '2.4.1+cu121'\ncuda = '12.1'", {}, "error: .* too old.* autograd graphs"),
-        ("__version__ = '2.8.0'\ncuda = '12.8'", {GENERAL: "backend:native"}, "warning: .* does not read"),
+        ("__version__ = '2.9.1'\ncuda = '12.8'", {GENERAL: "backend:native"}, "warning: .* does not read"),
         ("__version__ = '2.14.0'\nxpu: str = '20250301'", NO_NVML, "warning: .* Intel's GPUs"),
         ("__version__ = '2.14.0'\nhip: str = '7.1'", NO_NVML, None),
     ],

@@ -141,7 +141,7 @@ def test_a_dead_context_and_cards_that_are_full_or_missing(machine):
     new = machine.kernel(SIMGPU_MIB=1024)
     new.run("del mib, rows, scaled")
     skipped = reasons(new.json("restore")["skipped"])
-    assert "GPU 1" in skipped["second"] and new.value("host.tolist()") == [1] * 9
+    assert "cuda:1" in skipped["second"] and new.value("host.tolist()") == [1] * 9
     assert skipped.keys() == {"second"} and new.value("torch.cuda.memory_reserved()") == 0
     assert f"process {neighbour.pid}" in new.run("%gpumem resume", check=False).stderr
     neighbour.kill()

@@ -67,6 +67,17 @@ def test_mig(machine):
     assert {each["level"] for each in kernel.json("doctor")["findings"]} == {"ok"}
 
 
+def test_kept_tensors_return_to_the_card_that_a_cell_had_picked(machine):
+    machine.env |= {"SIMGPU_MIB": "4096,8192", "SIMGPU_REVERSE_ORDER": "1"}
+    old = machine.kernel()
+    old.run("os.environ['CUDA_DEVICE_ORDER'] = 'PCI_BUS_ID'")
+    assert old.json("pick")["value"] == "1"
+    old.run("x = mib(1)\n%gpumem release --keep", check=False)
+    new = machine.kernel(torch=False)
+    new.run("%gpumem restore")
+    assert new.json()["devices"][0]["nvml_index"] == 1
+
+
 def test_faulty_drivers(machine):
     pids = {machine.neighbour(100).pid for _ in range(2)}
     for version in ("535.43.02", "535.54.03", "535.85"):
@@ -102,10 +113,16 @@ def test_other_peoples_pynvml(machine, packages, cell, expected):
 
 
 def test_kill_refuses_the_desktop_and_not_a_script_that_draws(machine):
-    rename = "open('/proc/self/comm', 'w').write('chrome')"
     screen = machine.neighbour(100, SIMGPU_PROCESS_TYPE="G")
-    browser = machine.neighbour(100, then=rename, SIMGPU_PROCESS_TYPE="C+G")
-    script = machine.neighbour(100, SIMGPU_PROCESS_TYPE="C+G")
+    draw = (
+        "import ctypes, time; ctypes.CDLL(None).cudaFree(None); print(flush=True); time.sleep(200)"
+    )
+    as_chrome = ("bash", "-c", 'exec -a chrome "$@"', "bash", sys.executable, "-c", draw)
+    browser = machine.start(*as_chrome, SIMGPU_PROCESS_TYPE="C+G")
+    assert browser.stdout.readline() == "\n"
+    rename = "open('/proc/self/comm', 'w').write('render.py')"
+    script = machine.neighbour(100, then=rename, SIMGPU_PROCESS_TYPE="C+G")
+    assert "desktop" not in machine.gpumem("processes", SIMGPU_PID_OFFSET=5_000_000).stdout
     assert machine.gpumem("processes").stdout.count("(the desktop's)") == 2
     for each in (screen, browser):
         assert "draws on the screen" in machine.gpumem("kill", each.pid).stderr

@@ -107,8 +107,8 @@ def test_an_offload_of_a_part_says_what_will_not_run(kernel):
         def step(): net(torch.ones(1, 2048, device="cuda")).sum().backward(); optimizer.step()
         step()
     """)
-    assert "load_state_dict" in kernel.run("%gpumem offload optimizer.state[*]").text
-    kernel.run("optimizer.load_state_dict(optimizer.state_dict()); step()")
+    assert "cannot step" in kernel.run("%gpumem offload optimizer.state[*]").text
+    kernel.run("%gpumem resume optimizer\nstep()")
     assert "on two devices" in kernel.run("%gpumem offload net[0]").text
 
 

@@ -215,9 +215,9 @@ def test_a_warning_that_runs_out_of_time_says_at_least(kernel):
 
 
 def test_a_long_search_shows_progress_and_takes_it_away(kernel):
-    kernel.run("from jupyter_gpumem.heap import clock; clock._PROGRESS_EVERY = 0\n" + MANY)
+    kernel.run("from jupyter_gpumem.heap import clock; clock.PROGRESS_EVERY = 0\n" + MANY)
     output, as_json = kernel.run("%gpumem why"), kernel.run("%gpumem why --json")
-    kernel.run("clock._PROGRESS_EVERY = 1")
+    kernel.run("clock.PROGRESS_EVERY = 1")
     updates = [m["content"] for m in output.messages if m["msg_type"] == "update_display_data"]
     assert output.shown[0].startswith("Searching the heap") and as_json.shown == []
     assert updates[-1]["data"]["text/plain"] == ""

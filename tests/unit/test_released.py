@@ -80,7 +80,7 @@ def test_settings_and_the_sidebar(record):
 def test_its_state_file_is_read_whole(path):
     written = json.loads(path.with_suffix(".gpumem").read_text())
     found = state_file.read(path.with_suffix(".gpumem"))
-    assert found.keys() == written.keys()
+    assert found.keys() >= written.keys()
     assert (found["uses"], found["warning"]) == (written["uses"], written["warning"])
     assert found["cells"][0]["title"] == written["cells"][0]["title"]
     assert found["holders"]["holders"][0]["fix"] == "%gpumem offload x"

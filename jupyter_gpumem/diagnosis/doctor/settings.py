@@ -32,7 +32,7 @@ def check() -> Iterator[Finding]:
             "warning", "PYTORCH_NO_CUDA_MEMORY_CACHING is set: PyTorch is slow, and counts nothing."
         )
     names, build = allocator_settings.variables_set(), installed_build()
-    if build and build.is_before((2, 9)) and allocator_settings.GENERAL in names:
+    if build and build.is_before((2, 10)) and allocator_settings.GENERAL in names:
         names.remove(allocator_settings.GENERAL)
         yield Finding(
             "warning",

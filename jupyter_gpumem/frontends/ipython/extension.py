@@ -56,7 +56,7 @@ def unload(shell: Any) -> None:
     _loaded = Session.current = None
     hooks.remove()
     frontend.idle.stop()
-    frontend.retire_the_widget()
+    frontend.panel.retire_the_widget()
     frontend.panel.state.stop()
     frontend.session.stop()
     shell.magics_manager.registry.pop(GpuMemMagics.__name__, None)

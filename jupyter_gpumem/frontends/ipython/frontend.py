@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from typing import Any, Protocol
+from typing import Any
 
 from ...actions import release
 from ...keeping.files import Identity
@@ -29,16 +29,6 @@ class Released(Exception):
         return ["The kernel is ending. Cells that were queued will not run."]
 
 
-class Widget(Protocol):
-    """A view that follows the cells."""
-
-    def before_cell(self) -> None: ...
-
-    def after_cell(self, has_changed: bool) -> None: ...
-
-    def retire(self, last_words: Document | None = None) -> None: ...
-
-
 class ShellFrontend:
     """One for each load of the extension."""
 
@@ -49,7 +39,6 @@ class ShellFrontend:
         self.session = Session(self)
         self.idle = IdleParking(self.session, lambda: self.settings.park_after_minutes)
         self.panel = Panel(self.session, shell)
-        self.widget: Widget | None = None  # the one that follows the cells
 
     def cells(self) -> list[str]:
         return list(self.shell.history_manager.input_hist_parsed)
@@ -75,11 +64,6 @@ class ShellFrontend:
     def note_change(self) -> None:
         self.panel.state.publish()
 
-    def retire_the_widget(self, last_words: Document | None = None) -> None:
-        widget, self.widget = self.widget, None
-        if widget:
-            widget.retire(last_words)
-
     def end_process(self) -> None:
         self.end_process_soon()
         raise Released
@@ -89,7 +73,9 @@ class ShellFrontend:
         with contextlib.suppress(Exception):  # nothing may stand in the way of the release
             self.shell.history_manager.writeout_cache()
         with contextlib.suppress(Exception):
-            self.retire_the_widget(Document([Text("This kernel has been released.", "muted")]))
+            self.panel.retire_the_widget(
+                Document([Text("This kernel has been released.", "muted")])
+            )
         if getattr(self.shell, "kernel", None) is None:
             release.exit_now()
         # A client that does not stop on errors would still send its next cell.

@@ -62,6 +62,8 @@ class Hooks:
             result = _running_result()
             by_the_user = _count_of(result) is not None if result else _is_widget_event()
             self._frontend.idle.begin(by_the_user)
+            if by_the_user or (result and not result.info.silent):
+                self._frontend.panel.has_run_since_the_keep = True
             self._session.origins.catch_up()  # what a silent one allocates is not the last cell's
             if by_the_user and not (result and _MOVES_MEMORY.match(result.info.raw_cell)):
                 with self._frontend.output.showing_progress():
@@ -85,8 +87,8 @@ class Hooks:
         self._last_error = _last_error_id()
         cell_id = getattr(info, "cell_id", None)
         self._session.begin(info.raw_cell, _count_of(_running_result()), cell_id)
-        if self._frontend.widget:
-            self._frontend.widget.before_cell()
+        if self._frontend.panel.widget:
+            self._frontend.panel.widget.before_cell()
 
     def _after_cell(self, result: Any) -> None:
         # An interrupt that lands here was meant for the cell, which is already over.
@@ -102,8 +104,10 @@ class Hooks:
                 error = None
             cell = self._session.end(span, bool(result and result.success), error)
             self._frontend.panel.state.note_cell(cell)
-            if self._frontend.widget:
-                self._frontend.widget.after_cell(bool(cell.devices or cell.warnings or not cell.ok))
+            if self._frontend.panel.widget:
+                self._frontend.panel.widget.after_cell(
+                    bool(cell.devices or cell.warnings or not cell.ok)
+                )
 
     def _strip_gpuwatch(self, lines: list[str]) -> list[str]:
         options = watch.options_of(lines[0]) if lines else None

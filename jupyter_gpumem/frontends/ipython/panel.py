@@ -1,18 +1,28 @@
-"""A kernel's answers to the sidebar's requests. Sidebars of other versions ask too."""
+"""A kernel's answers to the sidebar's requests, and its widget. Sidebars of any version ask."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from ... import api
-from ...actions.resume import Resumer
 from ...errors import GpumemError
 from ...pytorch import moved
+from ...render.document import Document
 from ...results import as_json
 from ...session import Session
 from .panel_state import PanelState
 
 _MOST_HOLDERS = 30
 _SEARCH_SECONDS = 3.0
+
+
+class Widget(Protocol):
+    """A view that follows the cells."""
+
+    def before_cell(self) -> None: ...
+
+    def after_cell(self, has_changed: bool) -> None: ...
+
+    def retire(self, last_words: Document | None = None) -> None: ...
 
 
 class _Reply:
@@ -30,7 +40,8 @@ class Panel:
 
     def __init__(self, session: Session, shell: Any) -> None:
         self._frontend, self._session = session.frontend, session
-        self._cells_at_the_keep: int | None = None
+        self.widget: Widget | None = None  # the one that follows the cells
+        self.has_run_since_the_keep = True  # any code that may have changed a variable
         self._requests: dict[str, Callable[..., object]] = {
             "holders": self._refresh_holders,
             "preview": lambda: api.clean(dry_run=True),
@@ -40,7 +51,7 @@ class Panel:
             "resume": self._acting(self.resume),
             "keep_preview": lambda: api.release(dry_run=True, keep=True),
             "keep": self._keep,
-            "is_kept": lambda: {"is_kept": self._cells_at_the_keep == self._session.begun},
+            "is_kept": self._confirm_the_keep,
             "restore": self._acting(api.restore),
         }
         self.state = PanelState(session, shell, list(self._requests))
@@ -57,25 +68,40 @@ class Panel:
 
     def resume(self) -> object:
         """A button undoes only Park. What was offloaded was so on purpose."""
-        frontend = self._frontend
-        resumer = Resumer(frontend.roots, self._session.origins, frontend.wording, None)
-        return resumer.resume_among(moved.parked())
+        return self._session.resumer.resume_among(moved.parked())
+
+    def note_action(self) -> None:
+        """Both panels follow a click in either."""
+        self._session.refresh()
+        self.state.note_action()
+        if self.widget:
+            self.widget.after_cell(has_changed=True)
+
+    def retire_the_widget(self, last_words: Document | None = None) -> None:
+        widget, self.widget = self.widget, None
+        if widget:
+            widget.retire(last_words)
 
     def _acting(self, action: Callable[..., object]) -> Callable[..., object]:
         """The reply has the report's words too."""
 
         def act(*arguments: str) -> object:
             result = action(*arguments)
-            self.state.note_action()
+            self.note_action()
             return {**as_json(result), "text": self._frontend.as_text(result)}
 
         return act
 
     def _keep(self) -> object:
         """The sidebar ends the kernel, once it has seen that no cell has run since."""
-        result = api.prepare_release(dry_run=False, keep=True)
-        self._cells_at_the_keep = self._session.begun
-        return result
+        self.has_run_since_the_keep = False
+        return api.prepare_release(dry_run=False, keep=True)
+
+    def _confirm_the_keep(self) -> dict[str, bool]:
+        """The sidebar's last request before the end."""
+        if not self.has_run_since_the_keep:
+            self.retire_the_widget()
+        return {"is_kept": not self.has_run_since_the_keep}
 
     def _refresh_holders(self) -> dict[str, Any]:
         self._session.refresh()

@@ -59,8 +59,8 @@ class MemoryWidget:
         )
         self.box = _Box([self._buttons, self._status, self._message, self._answers, self._view])
         self._refresh(seconds=1)
-        frontend.retire_the_widget()
-        frontend.widget = self
+        frontend.panel.retire_the_widget()
+        frontend.panel.widget = self
 
     def show(self) -> None:
         """JupyterLab shows an error for a widget whose kernel has gone, and not its plain form.
@@ -147,9 +147,7 @@ class MemoryWidget:
     def _act(self, action: Callable[[], object]) -> None:
         self._begin_work()
         self._say(action())
-        self._frontend.panel.state.note_action()
-        self._session.refresh()
-        self._refresh()
+        self._frontend.panel.note_action()
 
     def _offer_clean(self) -> None:
         self._begin_work()
@@ -169,7 +167,7 @@ class MemoryWidget:
         if keep:
             self._begin_work()
         result = api.prepare_release(dry_run=False, keep=keep)
-        self._frontend.retire_the_widget(document_for(result, self._frontend.wording))
+        self._frontend.panel.retire_the_widget(document_for(result, self._frontend.wording))
         self._frontend.end_process_soon()
 
 

@@ -10,6 +10,7 @@ import { restored } from './kernel';
 import { isBusy, type ITarget, LOOK_AGAIN_MS, pause, type Task } from './task';
 
 const PATIENCE_MS = 3000;
+const LISTING_HOLDERS_MS = 5000;
 const DRIVER_CLEANUP_MS = 8000;
 const RESTART_MS = 120_000;
 
@@ -22,7 +23,7 @@ interface IOffer {
 
 export async function release(task: Task, target: ITarget): Promise<void> {
   const { trans } = task;
-  const offer = await offerFor(task, target);
+  const offer = await offerFor(task, await settled(task, target));
   const { button, isChecked } = await task.ask({
     title: trans.__('Release the GPU memory of %1?', target.name),
     body: paragraphs([
@@ -53,6 +54,16 @@ export async function release(task: Task, target: ITarget): Promise<void> {
   }
 }
 
+/** A kernel is also busy while it lists its holders for the sidebar, which is no reason to lose all. */
+async function settled(task: Task, target: ITarget): Promise<ITarget> {
+  const deadline = Date.now() + LISTING_HOLDERS_MS;
+  while (isBusy(target, target.state) && Date.now() < deadline) {
+    await pause(LOOK_AGAIN_MS);
+    target = await task.target(target.id);
+  }
+  return target;
+}
+
 async function offerFor(task: Task, target: ITarget): Promise<IOffer> {
   const { trans } = task;
   const refusal = (why: string, what = trans.__('all of its variables')) => ({
@@ -61,7 +72,7 @@ async function offerFor(task: Task, target: ITarget): Promise<IOffer> {
     lost: []
   });
   if (isBusy(target, target.state)) {
-    return refusal(trans.__('To keep them, interrupt the running cell first.'));
+    return refusal(trans.__('It is busy. To keep them, wait or interrupt it first.'));
   }
   if (target.state?.status !== 'loaded') {
     return refusal(trans.__('To keep them, load the extension in it first.'));
