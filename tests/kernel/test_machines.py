@@ -166,7 +166,7 @@ def test_vs_codes_hidden_executions_are_not_cells(kernel):
     assert kernel.run("y = mib(30)").text.startswith("GPU 0  +30.0 MiB")
     assert len(kernel.json("cells")["cells"]) == len(before) + 2
     assert kernel.json("why hidden")["holders"][0]["origin"] is None
-    assert "By line" in kernel.run("%%gpuwatch\nmib(40);", store_history=False).text
+    assert "Allocated by" in kernel.run("%%gpuwatch\nmib(40);", store_history=False).text
 
 
 def test_a_state_file_that_cannot_be_replaced_for_a_while(machine):

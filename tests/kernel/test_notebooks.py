@@ -9,7 +9,7 @@ STORIES = {
     "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "Freed 1.56 GiB of tensors",
              "from the deleted big", "of tensors in host RAM", "back to GPU 0", "Would end process", "Would keep"],
     "out-of-memory": ["Live tensors fill the card", "The traceback now holds", "accumulate",
-                      "By line", "2.89 GiB is held outside"],
+                      "Allocated by", "2.89 GiB is held outside"],
     "several-cards": ["loads its first card most", "first_share=0.37"],
 }  # fmt: skip
 MARKS = {
