@@ -29,14 +29,13 @@ def kill(
     """With `started`, refuse unless it is still the process that the user was shown."""
     found = gpu_processes.identify(read(), aliases)
     entries = [each for each in found.processes if each.pid == pid]
+    if os.getpid() in (pid, *(each.local_pid for each in entries)):
+        release = wording.mention("release").strip("`")
+        raise GpumemError(f"Process {pid} is this one: use {release}.")
     if not entries:
         why = f": {found.notes[0]}" if found.notes else ""
         raise GpumemError(f"NVML does not list process {pid} as holding GPU memory{why}.")
     entry = entries[0]
-    if entry.local_pid == os.getpid():
-        raise GpumemError(
-            f"Process {pid} is this one: use {wording.mention('release').strip('`')}."
-        )
     targets = _targets(entry, started)
     sizes = [each.bytes for each in entries]
     freed = None if None in sizes else sum(size or 0 for size in sizes)

@@ -68,7 +68,7 @@ class Diagnoser:
             is_repeat = span.source == self._last_source
             evidence = self._evidence(found, errors, span.failure, is_repeat)
             explained = replace(verdict.explanation(evidence, self._wording), at_failure=record)
-        elif found.family == "device_mismatch":
+        elif found.family in ("device_mismatch", "dataparallel_device"):
             explained = offloaded.explanation(found, error, self._roots, self._wording) or found
         else:
             explained = replace(found, advice=(*_present_state(found.family), *found.advice))

@@ -1,9 +1,11 @@
 """Notice DataParallel at work, by the two native calls that it makes at each step."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..interpreter import frames
 from . import tensors
 from .patches import Patches
 
@@ -15,6 +17,7 @@ class Replication:
     devices: tuple[int, ...] = ()
     weights: int = 0  # bytes copied to each card
     gathered: int = 0  # bytes of output collected on the first
+    by_a_trainer: bool = False  # transformers' Trainer, which wraps the model itself
 
 
 class ParallelListener(Patches):
@@ -26,6 +29,9 @@ class ParallelListener(Patches):
 
     def _broadcast(self, broadcast: Callable[..., Any], copied: Any, cards: Any, *rest: Any) -> Any:
         if seen := self._current():
+            if not seen.devices:
+                modules = (f.f_globals.get("__name__") for f in frames.outwards(sys._getframe()))
+                seen.by_a_trainer = "transformers.trainer" in modules
             seen.devices = tuple(cards)
             seen.weights = max(seen.weights, _bytes(copied))
         return broadcast(copied, cards, *rest)

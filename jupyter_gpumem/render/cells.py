@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from ..pytorch import allocator
 from ..pytorch.card_names import card_name
 from ..results.cells import Cell, CellDevice, Footer, History
 from ..results.fixes import Wording
@@ -28,6 +29,8 @@ def _footer_line(device: CellDevice, footer: Footer) -> str:
     ]
     if not device.allocated_delta and device.reserved_delta:
         parts.insert(1, f"cache {signed(device.reserved_delta)}")
+    if (spilled := device.reserved - allocator.devices()[device.index].total) > 0:
+        parts.append(f"over {size(spilled)} has spilled into host RAM, which is slow")
     if parked := footer.parked.get(device.index):
         parts.append(f"{size(parked)} parked")
     return " · ".join(parts)

@@ -7,6 +7,7 @@ from ..results.actions import Left, Parked, Resumed
 from ..results.fixes import Wording
 from ..units import counted, listed, size
 from .document import Document, Text
+from .reclaimed import given_back
 
 _MOST_LEFT = 8
 
@@ -26,7 +27,7 @@ def parked(result: Parked, wording: Wording) -> Document:
 
 
 def _parked(result: Parked) -> str:
-    card = f"the card {'would get' if result.dry_run else 'got'} back {size(result.freed)}."
+    card = given_back(result.freed, result.dry_run)
     if result.bytes:
         place = f"a private file in {result.on_disk}" if result.on_disk else "host RAM"
         verb = "Would park" if result.dry_run else "Parked"

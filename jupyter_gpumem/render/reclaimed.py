@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ..pytorch import allocator
 from ..results.actions import Reclaimed
 from ..results.fixes import Wording
 from ..units import MIB, listed, size
@@ -37,11 +38,17 @@ def _outcome(result: Reclaimed) -> str:
         return f"Would free {size(result.allocated_freed)} of tensors, and perhaps a private pool."
     if result.freed is None:
         return "How much that frees cannot be told here."
-    card = f"the card {'would get' if result.dry_run else 'got'} back {size(result.freed)}."
-    if result.allocated_freed:
+    card = given_back(result.freed, result.dry_run)
+    if (result.allocated_freed or 0) > 0:  # a new block can be rounded up more than the old one
         verb = "Would free" if result.dry_run else "Freed"
         return f"{verb} {size(result.allocated_freed)} of tensors; {card}"
     return f"From PyTorch's cache, {card}" if result.freed else "That frees no GPU memory."
+
+
+def given_back(freed: int, dry_run: bool) -> str:
+    has_spilled = freed > sum(device.total for device in allocator.devices())
+    who = "the card, and the RAM that it had spilled into," if has_spilled else "the card"
+    return f"{who} {'would get' if dry_run else 'got'} back {size(freed)}."
 
 
 def _rest(result: Reclaimed, wording: Wording) -> Iterator[Text]:

@@ -6,6 +6,10 @@ from typing import NamedTuple
 from ..results.accounts import DeviceAccount
 from ..system.nvml import Card, Reading
 
+_SPILLED = (
+    "PyTorch holds more than the card's size: the rest is in host RAM, and slow until it goes"
+)
+
 
 class Use(NamedTuple):
     """What PyTorch says of one card that it sees."""
@@ -50,7 +54,7 @@ def _balance_card(card: Card | None, use: Use | None, own_pid: int | None) -> De
     if (rest() or 0) < 0:
         free = driver = None
     if (rest() or 0) < 0:
-        total, note = None, "PyTorch holds more than the card's size: the rest is in host memory"
+        total, note = None, _SPILLED
     return DeviceAccount(
         index=use.number if use else None,
         nvml_index=card.number if card else None,

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 from support.lab import Lab
 from support.machine import eventually, is_alive
-from support.page import Page
+from support.page import KERNEL, Page
 
 pytestmark = [pytest.mark.long, pytest.mark.needs(pids=True)]
 
@@ -40,6 +40,9 @@ def test_this_notebook(machine, browser):
         expect(button).to_have_accessible_name(re.compile(r"\w"))
 
     old = lab.state(page.kernel)["kernel"]["pid"]
+    hidden = "{code: '__import__(\"time\").sleep(2)', silent: true}"  # as a search for holders is
+    page.page.evaluate(f"void {KERNEL}.requestExecute({hidden})")
+    page.wait_for_kernel("?.status === 'busy'")
     page.press("Release")
     expect(page.dialog).to_contain_text(re.compile("weights.*You lose numbers: .*generator"))
     page.screenshot("release-keep")

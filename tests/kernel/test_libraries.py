@@ -99,6 +99,26 @@ def test_the_logits_make_a_trainers_peak(notebook):
     notebook.run("del trainer, model; gc.collect(); torch.cuda.empty_cache()")
 
 
+@pytest.mark.simulated
+def test_trainer_on_two_cards(machine):
+    kernel = machine.kernel(SIMGPU_MIB="8192,8192", USE_HUB_KERNELS=0)
+    kernel.run("""
+        import transformers
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1))
+        def make(n):
+            data = [{"input_ids": torch.arange(512), "labels": torch.arange(512)}] * 4 * n
+            arguments = transformers.TrainingArguments("out", per_device_train_batch_size=n, report_to=[], save_strategy="no", num_train_epochs=1)
+            return transformers.Trainer(model, arguments, train_dataset=data)
+        trainer = make(1)
+    """)  # fmt: skip
+    warning = kernel.run("trainer.train();").text
+    assert "Trainer uses it whenever" in warning and "Balanced" not in warning
+    kernel.run("%gpumem offload trainer model")
+    assert "%gpumem resume" in kernel.run("trainer.train()", check=False).text
+    kernel.run("%gpumem resume")
+    assert "float32 logits [64, 512, 50257]" in kernel.run("make(64).train()", check=False).text
+
+
 def test_lightning(notebook):
     run_healthy(notebook, """
         import lightning

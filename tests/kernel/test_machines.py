@@ -55,6 +55,13 @@ def test_a_card_that_the_build_has_no_kernels_for(machine):
     assert "no kernel image" in output.error and "%gpumem doctor" in output.text
 
 
+def test_a_card_that_spills_into_host_ram(machine):
+    kernel = machine.kernel(SIMGPU_PRESET="wsl2")
+    kernel.run("torch.ones(99, device='cuda').cumsum(0);")
+    assert "has spilled into host RAM" in kernel.run("x = mib(9000)").text
+    assert "the RAM that it had spilled into, got back 8.79" in kernel.run("%gpumem free x").text
+
+
 def test_mig(machine):
     machine.env |= {"SIMGPU_MIG": "1", "SIMGPU_MIB": "4096,9728"}
     assert "only one" in machine.gpumem("pick", 2).stderr

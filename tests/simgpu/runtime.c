@@ -312,7 +312,8 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatu
 }
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *out, const void *function) {
-  *out = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = capability(), .binaryVersion = capability()};
+  int built = capability() == 89 ? 86 : capability(); /* PyTorch has no kernels of its own for 8.9 */
+  *out = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = built, .binaryVersion = built};
   return 0;
 }
 

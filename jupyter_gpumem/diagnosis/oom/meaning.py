@@ -74,7 +74,9 @@ def _candidates(
     """The likeliest first, each with its bytes for one element."""
     reader = tensors.reader()
     shapes = [(name, reader.shape(each), reader.element_size(each)) for name, each in named]
-    yield from _logits([shape for _, shape, _ in shapes], in_use)
+    cards = _replicas(stack)
+    shares = [(math.ceil(shape[0] / cards), *shape[1:]) for _, shape, _ in shapes if shape]
+    yield from _logits(shares, in_use)
     running = stack.owners(reader.module_type)[-1:] if stack.has("_call_impl") else []
     for layer in running:
         yield from _output(layer, _name_of(layer, in_use), shapes[:1])
@@ -91,6 +93,14 @@ def _candidates(
             yield Meaning(f"one row for {pairs}", (first[0], *second)), element_size
         if a and b and (both := _broadcast(first, second)):
             yield Meaning(f"`{a}` broadcast against `{b}`", both), element_size
+
+
+def _replicas(stack: Stack) -> int:
+    """DataParallel raises a replica's error anew, from frames that have the whole batch."""
+    for call in stack.calls:
+        if call.name == "parallel_apply" and "modules" in call.locals:
+            return len(sequence_items(call.locals["modules"])) or 1
+    return 1
 
 
 def _logits(shapes: list[Shape], in_use: list[Any]) -> Iterator[tuple[Meaning, int]]:

@@ -25,7 +25,7 @@ def diagnose(
     by_index = {device.index: device for device in touched}
     used = [by_index[index] for index in seen.devices if index in by_index]
     findings = dict(
-        each for each in (_uneven(seen, used), _on_gpu_zero(seen, cards, wording)) if each
+        each for each in (_uneven(seen, used, wording), _on_gpu_zero(seen, cards, wording)) if each
     )
     if not findings:
         return None
@@ -33,7 +33,9 @@ def diagnose(
     return Alert("imbalance", headline, (seen.devices, *findings), notes=tuple(notes))
 
 
-def _uneven(seen: Replication, used: list[CellDevice]) -> tuple[str, list[str]] | None:
+def _uneven(
+    seen: Replication, used: list[CellDevice], wording: Wording
+) -> tuple[str, list[str]] | None:
     if len(used) < 2 or used[0].index != seen.devices[0]:
         return None
     first, other = used[0].peak or 0, max(device.peak or 0 for device in used[1:])
@@ -41,6 +43,12 @@ def _uneven(seen: Replication, used: list[CellDevice]) -> tuple[str, list[str]] 
         return None
     peaks = listed([f"{size(device.peak)} on {card_name(device.index)}" for device in used], 8)
     headline = f"DataParallel loads its first card most: the peaks were {peaks}."
+    if seen.by_a_trainer:
+        return "uneven", [
+            headline,
+            "Trainer uses it whenever it sees several cards. For one card, restart and run "
+            f"{wording.mention('pick')} first; for even loads, start a script with `torchrun`.",
+        ]
     count, gap = len(used), first - other
     # Only activations move with a share: not the weights, the outputs, or their gradients.
     movable = max(d.rise for d in used[1:]) - 2 * seen.weights - 2 * seen.gathered // count

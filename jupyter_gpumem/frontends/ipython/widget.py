@@ -18,6 +18,7 @@ from .frontend import ShellFrontend
 _QUESTION_LASTS = 60  # seconds
 _RUNNING = "A cell is running. The figures follow when it ends, and a click waits until then."
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_WRAPPING = ".widget-html-content:has(> .gpumem) { min-width: 0; overflow-x: auto; }"
 _NOTHING = {"text/plain": ""}
 
 Action = Callable[[], None]
@@ -94,8 +95,8 @@ class MemoryWidget:
 
     def _set(self, document: Document) -> None:
         self.box.plain = {"text/html": html.render(document), "text/plain": text.render(document)}
-        hiding = f"<style>.{self._copy_class} {{ display: none; }}</style>"
-        self._view.value = hiding + self.box.plain["text/html"]
+        style = f"<style>.{self._copy_class} {{ display: none; }} {_WRAPPING}</style>"
+        self._view.value = style + self.box.plain["text/html"]
         if self._copy:
             self._copy.update(self._plain_copy(), raw=True)
 

@@ -21,7 +21,9 @@ def view(frontend: ShellFrontend, seconds: float) -> Document:
     """It says when it was true, since it stays on the page after its kernel has gone."""
     session, wording = frontend.session, frontend.wording
     accounts = own_account.devices(nvml_thread.read(min(seconds / 10, 1)))
-    used = [each for each in accounts if each.allocated or each.cached or each.parked] or accounts
+    used = [
+        c for c in accounts if c.allocated or c.cached or c.parked or c.overhead != 0
+    ] or accounts
     blocks: list[Block] = [Text(f"As of {time.strftime('%d %b, %H:%M:%S')}", "muted")]
     blocks += [block for each in used for block in cards.card(each, wording)]
     if not used:

@@ -109,14 +109,15 @@ function Timeline(props: {
 }): JSX.Element {
   const { card, seconds, label, gapLabel } = props;
   const points = card.timeline.filter(([age]) => age <= seconds);
+  const total = card.total ?? Math.max(...points.map(([, used]) => used));
   const stretches = points.map(([age, used], i) => {
     const until = points[i + 1]?.[0] ?? 0;
     const width = age - until > LONGEST_GAP ? 1 : age - until;
-    return { start: seconds - age, width, top: 1 - used / (card.total ?? used) };
+    return { start: seconds - age, width, top: 1 - used / total };
   });
   const watched = stretches.map(({ start, width }) => `M${start} 1V0h${width}V1z`);
   const used = stretches.map(({ start, width, top }) => `M${start} 1V${top}h${width}V1z`);
-  const hasGap = stretches.reduce((total, each) => total + each.width, 0) < seconds - LONGEST_GAP;
+  const hasGap = stretches.reduce((all, each) => all + each.width, 0) < seconds - LONGEST_GAP;
   return (
     <figure className="gpumem-timeline">
       <svg viewBox={`0 0 ${seconds} 1`} preserveAspectRatio="none" role="img" aria-label={label}>
