@@ -6,7 +6,7 @@ import pytest
 from support.machine import ROOT, TESTS
 
 STORIES = {
-    "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "Freed 1.56 GiB of tensors",
+    "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "GiB of tensors; the card got back",
              "from the deleted big", "of tensors in host RAM", "back to GPU 0", "Would end process", "Would keep"],
     "out-of-memory": ["Live tensors fill the card", "The traceback now holds", "accumulate",
                       "Allocated by", "2.89 GiB is held outside"],
