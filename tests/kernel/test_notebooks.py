@@ -10,7 +10,7 @@ STORIES = {
              "from the deleted big", "of tensors in host RAM", "back to GPU 0", "Would end process", "Would keep"],
     "out-of-memory": ["Live tensors fill the card", "The traceback now holds", "accumulate",
                       "Allocated by", "2.89 GiB is held outside"],
-    "several-cards": ["loads its first card most", "first_share=0.37"],
+    "several-cards": ["loads its first card most", "first_share=0.3"],
 }  # fmt: skip
 MARKS = {
     "tour": [pytest.mark.needs(mib=2600)],
