@@ -10,6 +10,8 @@ from jupyter_gpumem.units import size
 
 pytestmark = pytest.mark.cuda
 
+# It leaves as much of any card as the simulated one has, so that the rest fits in RAM.
+BALLAST = "ballast = mib(max(0, scaled(7636) - 7636))"
 DEEP = """
 model = nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(2048, 2048, bias=False), nn.Tanh()))).cuda()
 optimizer = torch.optim.Adam(model.parameters())
@@ -133,11 +135,12 @@ def test_explain_says_which_cell_it_speaks_of(kernel):
     assert kernel.run("x = 1").shown == []
 
 
+@pytest.mark.needs(mib=7000)
 def test_an_error_that_is_being_handled_is_diagnosed_in_full(kernel):
-    kernel.run("old = mib(scaled(5000))")
+    kernel.run(f"old = mib(5000); {BALLAST}")
     kernel.run("""
         import jupyter_gpumem
-        try: mib(scaled(5000))
+        try: mib(5000), ballast
         except torch.OutOfMemoryError: found = jupyter_gpumem.explain()
     """)
     assert "offload old" in kernel.value("found.remedies[0].code")
@@ -179,11 +182,20 @@ def test_no_remedy_takes_what_the_cell_goes_on_to_use(kernel, use):
     assert "other" not in " ".join(each["code"] or each["text"] for each in found["remedies"])
 
 
+@pytest.mark.needs(mib=7000)
 @pytest.mark.parametrize("cell", ["kept.append(1)\nx = {}\nkept = []", "x = {}\ndel kept"])
 def test_what_the_cell_only_adds_to_or_deletes_may_move_but_must_stay(kernel, cell):
-    kernel.run("kept = [mib(scaled(4000) // 8) for _ in range(8)]")
-    _, found = fail(kernel, cell.format("mib(scaled(4000))"))
+    kernel.run(f"kept = [mib(500) for _ in range(8)]; {BALLAST}")
+    _, found = fail(kernel, cell.format("mib(4000), ballast"))
     assert found["remedies"][0]["code"].endswith("%gpumem offload kept")
+
+
+@pytest.mark.simulated
+def test_what_the_cell_adds_to_is_not_deleted_where_ram_is_short(machine):
+    kernel = machine.kernel(SIMGPU_RAM_MIB=2000)
+    kernel.run("kept = [mib(500) for _ in range(8)]")
+    _, found = fail(kernel, "kept.append(1)\nx = mib(4000)")
+    assert found["remedies"] and "free" not in str([each["code"] for each in found["remedies"]])
 
 
 @pytest.mark.parametrize(

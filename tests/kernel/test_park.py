@@ -1,9 +1,9 @@
 """`park` and `resume`."""
 
 import os
+import re
 
 import pytest
-from support.card import scaled
 from support.machine import MIB, eventually
 from support.parking import GUARDS, needs_the_guard, parked
 
@@ -208,11 +208,13 @@ def test_a_card_that_has_filled(machine):
     kernel = machine.kernel()
     kernel.run("small = torch.randn(99).cuda(); expected = small.cpu()")
     kernel.run("large = [mib(100) for _ in range(3)]\n%gpumem park")
-    neighbour = machine.neighbour(scaled(7636) - scaled(300) - 200)
+    fill = "rest = torch.empty(torch.cuda.mem_get_info()[0] - 200 * 2**20, dtype=torch.uint8, device='cuda')"
+    neighbour = machine.neighbour(0, then=fill)
     for check in ("", "from jupyter_gpumem.actions import placing; placing.check = len"):
         kernel.run(check)  # the second time, the room goes after the check
         problem = kernel.run("%gpumem resume", check=False).stderr
-        assert "102 MiB is missing" in problem and f"process {neighbour.pid}" in problem
+        missing = float(re.search(r"([\d.]+) MiB is missing", problem)[1])
+        assert missing == pytest.approx(102, abs=4) and f"process {neighbour.pid}" in problem
         assert parked(kernel) > 300 * MIB and kernel.value("torch.cuda.memory_reserved()") == 0
     assert "300 MiB stays parked" in kernel.run("%gpumem resume small").text
     assert kernel.value("torch.equal(small.cpu(), expected)")

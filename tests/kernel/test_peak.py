@@ -230,12 +230,17 @@ def test_a_reset_of_the_counts_and_a_function_named_like_pytorchs(kernel):
 def test_the_shapes_are_those_of_the_peak(kernel):
     kernel.run(f"{MODEL}\nmodel = Net().cuda()")
     body = """torch._C._cuda_setMemoryMetadata("mine"); model(batch(3000))
-spare = mib(200); model(batch(2048)).backward()
-torch._C._cuda_clearCublasWorkspaces()"""
+spare = mib(200); model(batch(2048)).backward()"""
     found = at_peak(kernel, body, "--layers")
-    assert found["layers"][0]["output"] == [1, 2048, 8192] and found["roles"]["workspaces"]
+    assert found["layers"][0]["output"] == [1, 2048, 8192]
     assert kernel.value("torch._C._cuda_getMemoryMetadata()") == "mine"
     kernel.run("torch._C._cuda_setMemoryMetadata('')")
+
+
+@pytest.mark.simulated
+def test_workspaces_that_the_cell_clears_are_known_by_their_odd_size(kernel):
+    found = at_peak(kernel, "rows(4) @ rows(4); torch._C._cuda_clearCublasWorkspaces()")
+    assert in_mib(found["roles"])["workspaces"] == 8
 
 
 def test_what_it_says_of_a_caught_error_and_another_profiler(kernel):

@@ -3,7 +3,7 @@
 import types
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...heap import targets
 from ...heap.holders import Search
@@ -132,7 +132,15 @@ class Sorter:
             is_the_users = root.source in (Source.VARIABLE, Source.HIDDEN, Source.GARBAGE)
             if is_the_users and not root.is_traceback and self._ledger.claim(blocks):
                 idle |= blocks
-        return self._search.holders(lambda address, _: address in idle, needed).holders
+        holders = self._search.holders(lambda address, _: address in idle, needed).holders
+        return tuple(map(self._without_a_harmful_fix, holders))
+
+    def _without_a_harmful_fix(self, holder: Holder) -> Holder:
+        """Where RAM is too small for an offload, the fix deletes what the cell may still add to."""
+        for verb, names in holder._fix.commands if holder._fix else ():
+            if verb == "free" and not self._stack.words.isdisjoint(names):
+                return replace(holder, fix=None, _fix=None)
+        return holder
 
     def _gradients(self) -> tuple[str, int] | None:
         """With code for their model."""
