@@ -36,11 +36,14 @@ def local_variables(frame: FrameType) -> dict[str, object]:
 
 def first_argument(frame: FrameType) -> object:
     """None if there is none, or it has been deleted."""
-    if not frame.f_code.co_argcount:
+    code = frame.f_code
+    if not code.co_argcount:
         return None
-    name = frame.f_code.co_varnames[0]
+    name, slot = code.co_varnames[0], 0
+    if sys.version_info < (3, 11) and name in code.co_cellvars:  # it has moved to its cell's slot
+        slot = code.co_nlocals + code.co_cellvars.index(name)
     try:
-        return frame.f_locals[name] if sys.version_info >= (3, 13) else _read(frame, 0, name)
+        return frame.f_locals[name] if sys.version_info >= (3, 13) else _read(frame, slot, name)
     except (NameError, ValueError, KeyError):
         return None
 

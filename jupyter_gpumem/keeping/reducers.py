@@ -6,6 +6,7 @@ import functools
 import io
 import linecache
 import marshal
+import os
 import pickle
 import sys
 import types
@@ -37,9 +38,7 @@ def of_python_object(value: Any, live_globals: dict[int, Any]) -> Reduction | No
     if cls is types.FunctionType:
         return _function(value) if id(value.__globals__) in live_globals else None
     if cls is types.CodeType:
-        entry = linecache.cache.get(value.co_filename, ())
-        source = entry[2] if len(entry) == 4 and entry[1] is None else None
-        return rebuild.code, (rebuild.BYTECODE, marshal.dumps(value), source)
+        return rebuild.code, (rebuild.BYTECODE, marshal.dumps(value), _source_of_cell(value))
     if cls is types.CellType:
         return _cell(value)
     if cls is _CACHED_FUNCTION and not is_importable(value):
@@ -63,6 +62,14 @@ def of_python_object(value: Any, live_globals: dict[int, Any]) -> Reduction | No
         return NEW, (cls, *value.args), vars(value)
     if "pandas" in sys.modules and _shares_columns(value):
         return with_state((NEW, (cls,)), value.__getstate__(), rebuild.set_pandas_state)
+    return None
+
+
+def _source_of_cell(code: types.CodeType) -> list[str] | None:
+    """A cell's entry has no time of change, except in IPython 7. There it has no file."""
+    entry = linecache.cache.get(code.co_filename, ())
+    if len(entry) == 4 and (entry[1] is None or not os.path.exists(code.co_filename)):
+        return entry[2]
     return None
 
 

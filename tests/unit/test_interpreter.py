@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from jupyter_gpumem.interpreter import collector
-from jupyter_gpumem.interpreter.frame_locals import local_variables
+from jupyter_gpumem.interpreter.frame_locals import first_argument, local_variables
 
 pytestmark = pytest.mark.heap
 
@@ -75,3 +75,10 @@ def test_the_list_of_all_objects_is_no_cycle():
         del thing
         assert reference() is None
     assert gc.isenabled()
+
+
+def test_a_first_argument_that_a_closure_shares():
+    def method(self, other):
+        return first_argument(sys._getframe()), lambda: (other, self)
+
+    assert method("mine", "other")[0] == "mine"
