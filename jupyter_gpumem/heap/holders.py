@@ -153,9 +153,8 @@ class Search:
                 holders.append(self._holder(summary, device, fixer))
         parts = []
         for reason, all_blocks in unexplained.items():
-            for device, blocks in self._by_device(
-                all_blocks, None if target else selection
-            ).items():
+            by_device = self._by_device(all_blocks, None if target else selection)
+            for device, blocks in by_device.items():
                 origin = self.metadata.origin(blocks)
                 parts.append(
                     unexplained_part(self.snapshot, reason, device, blocks, origin, self._wording)
@@ -210,9 +209,7 @@ class Search:
         labels = dict.fromkeys(each.label for each in sharers if each.label not in ("", root.label))
         offer = fixer.offer(summary, sharers)
         origin = self.metadata.origin(blocks)
-        is_pinned_by_a_graph = not self.snapshot.cuda_graph_blocks.isdisjoint(
-            self._blocks.stragglers
-        )
+        pinned_by_graphs = self.snapshot.cuda_graph_blocks & self._blocks.stragglers.keys()
         return Holder(
             path=summary.path,
             device=device,
@@ -231,7 +228,7 @@ class Search:
             contents=summary.contents,
             _fix=offer.fix,
             _root=root.label,
-            _compactable=root.label if root.is_nameable and not is_pinned_by_a_graph else None,
+            _compactable=root.label if root.is_nameable and not pinned_by_graphs else None,
             _in_traceback=root.is_traceback,
             _at_least=not self.snapshot.complete,
         )

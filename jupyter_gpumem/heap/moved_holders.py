@@ -60,10 +60,7 @@ def hidden_references(roots: RootProvider, names: Sequence[str]) -> list[HiddenR
 
 
 def blocks_to_resume(snapshot: HeapSnapshot, roots: RootProvider, names: Sequence[str]) -> set[int]:
-    """Those under these names. A weight brings its whole model, which could not run otherwise."""
+    """Those under these names. A loose weight brings the rest of its model."""
     named = [targets.resolve(snapshot, roots.variable_names(), name) for name in names]
     below = snapshot.graph.below(targets.nodes_of(named))
-    in_modules = snapshot.below_in_python(node for node in below if snapshot.is_module(node))
-    loose = [node for node in below - in_modules if snapshot.is_weight(node)]
-    models = [node for node in snapshot.above_in_python(loose) if snapshot.is_module(node)]
-    return snapshot.graph.blocks_under([*below, *models])
+    return snapshot.graph.blocks_under([*below, *snapshot.models_of_loose_weights(below)])

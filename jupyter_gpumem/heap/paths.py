@@ -102,9 +102,8 @@ class _PathBuilder:
             code = writer.item(last.code, owner, keys[0], child)
             if code and last.attribute in MODULE_REGISTRIES:
                 module = self._paths[-2]
-                code = (
-                    writer.layer(module.code, self._snapshot.object(module.node), keys[0]) or code
-                )
+                as_a_layer = writer.layer(module.code, self._snapshot.object(module.node), keys[0])
+                code = as_a_layer or code
             removal = None if last.is_internal else writer.item_removal(code, owner)
         elif (position := self._position_in(owner, child)) is not None:
             words = self._words_for_position(owner, position)
@@ -142,9 +141,8 @@ class _PathBuilder:
         words = self._paths[-1].words
         if type(owner) is types.CellType:
             return words
-        is_scripts_global = self._root.source is Source.HIDDEN and is_a(
-            owner, types.ModuleType, dict
-        )
+        is_hidden = self._root.source is Source.HIDDEN
+        is_scripts_global = is_hidden and is_a(owner, types.ModuleType, dict)
         return (*words, f" → {name}" if is_scripts_global else f".{name}")
 
     def _position_in(self, owner: Any, child: object) -> int | None:

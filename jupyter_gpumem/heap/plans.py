@@ -104,15 +104,10 @@ class Planner:
         return self._around_obstacles(tensors, on_gpu, left, further)
 
     def _with_whole_models(self, targets: list[Target]) -> set[int]:
-        """The tensors under these targets. A weight that is there without its module, as under an
-        optimizer, brings the rest of its model."""
-        snapshot = self._snapshot
-        below = snapshot.below_in_python(nodes_of(targets))
-        tensors = below & self._index.tensors
-        in_modules = snapshot.below_in_python(n for n in below - tensors if snapshot.is_module(n))
-        loose = [n for n in tensors - in_modules if snapshot.is_weight(n)]
-        models = [node for node in snapshot.above_in_python(loose) if snapshot.is_module(node)]
-        return tensors | (snapshot.below_in_python(models) & self._index.tensors)
+        """The tensors under these targets. A loose weight brings the rest of its model."""
+        below = self._snapshot.below_in_python(nodes_of(targets))
+        models = self._snapshot.models_of_loose_weights(below)
+        return (below & self._index.tensors) | self._snapshot.tensors_under(models)
 
     def _compact(self, targets: list[Target]) -> Plan:
         snapshot, block_of = self._snapshot, self._index.block_of

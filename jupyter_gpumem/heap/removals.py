@@ -102,9 +102,8 @@ def _kept_by_clear(snapshot: HeapSnapshot, node: int) -> list[int]:
 
 
 def _is_installed(root: Root) -> bool:
-    return root.source is Source.LIBRARY and not _is_users_module(
-        sys.modules.get(root.module or "")
-    )
+    module = sys.modules.get(root.module or "")
+    return root.source is Source.LIBRARY and not _is_users_module(module)
 
 
 def _is_users_module(value: object) -> bool:

@@ -94,13 +94,19 @@ class HeapSnapshot:
         while pending:
             node = pending.pop()
             for parent in self.graph.parents[node]:
-                is_native = parent in self.graph.autograd_nodes or (
-                    self.index.base_of.get(parent) == node
-                )
+                is_its_view = self.index.base_of.get(parent) == node
+                is_native = is_its_view or parent in self.graph.autograd_nodes
                 if parent not in seen and not is_native:
                     seen.add(parent)
                     pending.append(parent)
         return seen
+
+    def models_of_loose_weights(self, nodes: set[int]) -> list[int]:
+        """The models of the weights that are among these nodes without their modules, as they are
+        under an optimizer. A model could not run if only those weights moved."""
+        in_modules = self.below_in_python(filter(self.is_module, nodes - self.index.tensors))
+        loose = filter(self.is_weight, nodes - in_modules)
+        return [node for node in self.above_in_python(loose) if self.is_module(node)]
 
     def callbacks(self) -> list[types.CodeType]:
         """The code of the user's functions that something other than a variable refers to, as to a

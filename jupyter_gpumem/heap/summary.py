@@ -176,14 +176,11 @@ class HolderSummary:
         snapshot, graph = self._snapshot, self._snapshot.graph
         if node in graph.autograd_nodes or snapshot.is_optimizer(node):
             return []
-        if (
-            snapshot.is_module(node)
-            and self._weights_below[node] >= _BULK * self._bytes_below[node]
-        ):
+        bulk = _BULK * self._bytes_below[node]
+        if snapshot.is_module(node) and self._weights_below[node] >= bulk:
             return []
-        is_uniform = node in snapshot.index.tensors or is_a(
-            snapshot.object(node), list, tuple, set, deque
-        )
+        is_a_collection = is_a(snapshot.object(node), list, tuple, set, deque)
+        is_uniform = is_a_collection or node in snapshot.index.tensors
         least = self.bytes * (_BULK if is_uniform else _WORTH_NAMING)
         heavy = []
         for child in dict.fromkeys(graph.children.get(node, ())):

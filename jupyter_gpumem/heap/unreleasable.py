@@ -105,9 +105,8 @@ class UnreleasableFinder:
             size = blocks.cache(device=device).unreleasable
             pinned = sum(n for at, n in blocks.stragglers.items() if blocks.device_of[at] == device)
             reserved = sum(each.size for each in blocks.segments if each.device == device)
-            if pinned >= _LEAST_FRAGMENTATION or size >= max(
-                2 * _LEAST_FRAGMENTATION, reserved / 10
-            ):
+            is_widespread = size >= max(2 * _LEAST_FRAGMENTATION, reserved / 10)
+            if pinned >= _LEAST_FRAGMENTATION or is_widespread:
                 yield self._fragmented(device, size)
 
     def _fragmented(self, device: int, size: int) -> Unreleasable:

@@ -23,9 +23,9 @@ class Imports:
         for statement in _statements(cells):
             if isinstance(statement, ast.Import):
                 names = [alias.name for alias in statement.names if "." in alias.name]
-                self.submodules += [
-                    n for n in names if n in sys.modules and n not in self.submodules
-                ]
+                for name in names:
+                    if name in sys.modules and name not in self.submodules:
+                        self.submodules.append(name)
             elif statement.module in sys.modules:
                 self._note_names(statement.module, statement.names, variables)
         for name, value in variables.items():
@@ -38,9 +38,8 @@ class Imports:
         """A library's object, such as `os.environ`, must not come back as a copy. That of the
         user's own module must, since they may have changed it."""
         contents = own_attributes(sys.modules[module])
-        if module == "__main__" or not frames.is_library_file(
-            contents.get("__file__") or "<frozen"
-        ):
+        file = contents.get("__file__") or "<frozen"  # a built-in module has none
+        if module == "__main__" or not frames.is_library_file(file):
             return
         pairs = [(alias.asname or alias.name, alias.name) for alias in aliases]
         if pairs == [("*", "*")]:

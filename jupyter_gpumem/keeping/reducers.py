@@ -52,10 +52,8 @@ def of_python_object(value: Any, live_globals: dict[int, Any]) -> Reduction | No
     if any(cls is each for each in _FILES):
         if not value.closed:  # cloudpickle would make some a StringIO
             raise pickle.PicklingError("it is an open file, or has one")
-        return rebuild.closed_file, (
-            getattr(value, "name", None),
-            "r" if cls is io.TextIOWrapper else "rb",
-        )
+        mode = "r" if cls is io.TextIOWrapper else "rb"
+        return rebuild.closed_file, (getattr(value, "name", None), mode)
     if cls is getattr(sys.modules.get("numpy"), "memmap", None) and value.filename:
         raise pickle.PicklingError(f"it maps the file {value.filename}: open that again")
     if is_a(value, BaseException) and _has_its_own_arguments(cls):

@@ -8,7 +8,6 @@ from ..pytorch import runtime, tensors
 from . import archive, rebuild
 from .reducers import NEW, Reduction, with_state
 
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # A model that accelerate has trained has both. The first refuses, and the second reads the card.
 _TAKEN_AS_THEY_ARE = ("ConvertOutputsToFp32", "GradScaler")
 
@@ -69,7 +68,7 @@ def _tensor(tensor: Any) -> Reduction:
     made = rebuild.tensor, (type(tensor), tensor.untyped_storage(), tensor.dtype, layout, set_flags)
     native = {}
     if flags["requires_grad"]:
-        native = {name: hooks for name in _HOOKS if (hooks := getattr(tensor, name)) is not None}
+        native = tensors.hooks_of(tensor)
     if is_leaf and getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
         native["grad_dtype"] = tensor.grad_dtype
     if (gradient := tensors.reader().grad(tensor)) is not None:

@@ -52,11 +52,9 @@ def visible_count() -> int | None:
 def uuid_of(index: int) -> uuid.UUID | None:
     """Under MIG it is the instance's. Old PyTorch gives none of its own."""
     device, found = ctypes.c_int(), ctypes.create_string_buffer(16)
-    if _call("cuDeviceGet", ctypes.byref(device), index) and _call(
-        "cuDeviceGetUuid_v2", found, device
-    ):
-        return uuid.UUID(bytes=found.raw)
-    return None
+    if not _call("cuDeviceGet", ctypes.byref(device), index):
+        return None
+    return uuid.UUID(bytes=found.raw) if _call("cuDeviceGetUuid_v2", found, device) else None
 
 
 def has_started() -> bool:

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 from . import runtime, tensors
 
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-
 
 class Detachment(NamedTuple):
     """A tensor that is to lose its graph and, if it is a view, its base."""
@@ -87,8 +85,8 @@ def _swap_for_detached(view: Any) -> bool:
         runtime.loaded()._C._swap_tensor_impl(view, twin)
     except RuntimeError:
         return False
-    for name in _HOOKS:
+    if is_leaf:
         # The hooks' dict stays with the Python object. Setting it attaches it to the new impl.
-        if is_leaf and (hooks := getattr(view, name)) is not None:
+        for name, hooks in tensors.hooks_of(view).items():
             setattr(view, name, hooks)
     return True

@@ -19,9 +19,8 @@ class HostCopy:
         layouts = [layout_of(tensor) for tensor in members]
         extent = extent_of(layouts)
         self.bytes = extent.bytes
-        self._data = runtime.loaded().empty(
-            extent.bytes, dtype=runtime.loaded().uint8, device="cpu"
-        )
+        torch = runtime.loaded()
+        self._data = torch.empty(extent.bytes, dtype=torch.uint8, device="cpu")
         widest = max(members, key=lambda tensor: tensor.untyped_storage().nbytes())
         if extent.is_gathered:
             self._layouts = [_gather(widest, layouts[0], self._data)] * len(members)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from ..interpreter.objects import class_name, is_a, own_attributes, package_of, sequence_items
 from . import tensors
 
+SMALLEST_VOCABULARY = 5000  # a last layer this wide is taken to give logits
+
 # How many tensors of each weight's size an optimizer keeps.
 _STATES = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2}
 _STATES |= {"RMSprop": 1, "Adagrad": 1}

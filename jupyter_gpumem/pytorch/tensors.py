@@ -15,6 +15,7 @@ from ..interpreter import collector
 from ..interpreter.objects import is_a
 from . import runtime
 
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
     "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
@@ -155,6 +156,11 @@ class TensorReader:
 @functools.cache
 def reader() -> TensorReader:
     return TensorReader(runtime.loaded())
+
+
+def hooks_of(leaf: Any) -> dict[str, Any]:
+    """Its dicts of gradient hooks, by the attribute that has each."""
+    return {name: hooks for name in _HOOKS if (hooks := getattr(leaf, name)) is not None}
 
 
 def addresses_in_the_heap(known: Container[int] = ()) -> set[int]:

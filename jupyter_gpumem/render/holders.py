@@ -20,10 +20,8 @@ def holder_table(holders: Sequence[Holder | Unexplained], wording: Wording | Non
         if has_several_cards:
             origin = f"{card_name(each.device)}  {origin}".strip()
         if isinstance(each, Unexplained):
-            what = each.description + (
-                " (the fix ends the kernel)" if each._ends_the_kernel else ""
-            )
-            rows.append((size(each.bytes), what, origin, each.fix))
+            caution = " (the fix ends the kernel)" if each._ends_the_kernel else ""
+            rows.append((size(each.bytes), each.description + caution, origin, each.fix))
         else:
             fix = each._fix if each._fix and each._fix.is_one_line else Fix((Command("why"),))
             what = f"{each.path}: {describe(each, quote='')}"

@@ -31,9 +31,8 @@ def shortened(source: str) -> str:
 
 def where(place: Place, count: int | None) -> str:
     """The watched cell, which has this count, goes without saying."""
-    name = (
-        os.path.basename(place.file or "") if place.cell in (None, count) else cell_name(place.cell)
-    )
+    is_another_cell = place.cell not in (None, count)
+    name = cell_name(place.cell) if is_another_cell else os.path.basename(place.file or "")
     function = f" in {place.function}()" if place.function else ""
     return f"{name} line {place.line}{function}".strip()
 

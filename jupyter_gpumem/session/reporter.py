@@ -121,10 +121,8 @@ class Reporter:
         if span.subject == "script":  # it is over, so there is nothing left to fix
             named = [each for each in sequel.holders if isinstance(each, Holder)]
             holders = tuple(replace(each, fix=None, _fix=None, advice="") for each in named)
-            sequel, is_said = (
-                replace(sequel, holders=holders, notes=()),
-                bool(sequel.notes and not named),
-            )
+            is_said = bool(sequel.notes and not named)
+            sequel = replace(sequel, holders=holders, notes=())
         message = f"{recorded.message}\n{self._frontend.as_text(sequel)}"
         span.warnings[0] = replace(recorded, message=message)
         if self._may_warn and not is_said:

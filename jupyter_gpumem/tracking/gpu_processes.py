@@ -51,12 +51,8 @@ def identify(reading: Reading, aliases: Mapping[int, int] | None = None) -> Resi
 def _is_the_desktops(entry: Resident, card: Card) -> bool:
     """Browsers and remote desktops compute too, and a simulator in Python draws too."""
     is_in_sight = entry.local_pid is not None
-    if (
-        entry.pid not in card.drawing
-        or not is_in_sight
-        or entry.kind != "other"
-        or entry.started_by
-    ):
+    is_of_a_notebook = entry.kind != "other" or entry.started_by
+    if entry.pid not in card.drawing or not is_in_sight or is_of_a_notebook:
         return False
     program = entry.command or entry.name or ""  # a script's name is its own, and not Python's
     return entry.pid not in card.computing or not program.lower().startswith("python")

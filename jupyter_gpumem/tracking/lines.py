@@ -91,16 +91,11 @@ class LineTracer:
         return self.totals.get(line) or self.totals.setdefault(line, LineTotals())
 
     def _charge(self) -> None:
-        before = self._last
-        self._last = now = (
-            allocator.total(self._laps.lap()) if allocator.can_sample() else Counters()
-        )
+        now = allocator.total(self._laps.lap()) if allocator.can_sample() else Counters()
+        before, self._last = self._last, now
         call = self._calls[-1] if self._calls else None
-        if (
-            call
-            and call.line
-            and (now.turnover, now.allocated) != (before.turnover, before.allocated)
-        ):
+        has_changed = (now.turnover, now.allocated) != (before.turnover, before.allocated)
+        if call and call.line and has_changed:
             totals, taken = self._totals_of(call.line), max(0, now.turnover - before.turnover)
             totals.peak = max(totals.peak, call.net + min(taken, now.peak - before.allocated))
             totals.allocated += taken

@@ -24,12 +24,10 @@ def _on_one_line(code: str) -> str:
 
 def put_before(place: Place, code: str) -> str:
     """Before the innermost statement there."""
-    statements = place.statements
-    while len(statements) > 1 and Place(place.source, statements[-1].lineno).text.startswith(
-        "elif"
-    ):
+    source, statements = place.source, place.statements
+    while len(statements) > 1 and Place(source, statements[-1].lineno).text.startswith("elif"):
         statements.pop()
-    return put_before_statement(place.source, statements[-1], code)
+    return put_before_statement(source, statements[-1], code)
 
 
 def put_before_statement(source: Source, statement: ast.stmt, code: str) -> str:

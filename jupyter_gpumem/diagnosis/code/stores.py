@@ -46,9 +46,8 @@ class Store(NamedTuple):
 
     @property
     def has_a_fixed_key(self) -> bool:
-        return isinstance(self.target, ast.Subscript) and isinstance(
-            self.target.slice, ast.Constant
-        )
+        target = self.target
+        return isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Constant)
 
 
 def stores_in(source: Source) -> Iterator[Store]:
@@ -66,11 +65,7 @@ def stores_in(source: Source) -> Iterator[Store]:
 
 def _as_store(node: ast.Call | ast.Assign | ast.AugAssign, place: Place) -> Store | None:
     if isinstance(node, ast.Call):
-        if (
-            not is_method_call(node, *_ADDING)
-            or not node.args
-            or not isinstance(node.func, ast.Attribute)
-        ):
+        if not (isinstance(node.func, ast.Attribute) and node.func.attr in _ADDING and node.args):
             return None
         is_many = node.func.attr in ("extend", "update")
         target = node.func.value
@@ -124,9 +119,8 @@ def _each_lighter(
 ) -> str | None:
     nodes = node.values if isinstance(node, ast.Dict) else node.elts
     items = items_of(sample)
-    is_unpacked = None in getattr(node, "keys", ()) or any(
-        isinstance(n, ast.Starred) for n in nodes
-    )
+    has_a_star = any(isinstance(each, ast.Starred) for each in nodes)
+    is_unpacked = has_a_star or None in getattr(node, "keys", ())
     if is_unpacked or len(items) != len(nodes):
         return None
     parts = []

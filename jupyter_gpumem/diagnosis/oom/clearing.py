@@ -42,19 +42,14 @@ def _before_a_rerun(replaced: Sequence[str], more: Iterable[Fix]) -> Fix:
 def before_a_change(evidence: Evidence, wording: Wording) -> str:
     """The start of a remedy that the user must carry out in their code."""
     piles, replaced = [pile for pile, _ in evidence.surplus.piles], evidence.surplus.replaced.names
-    fixes = [each.emptying for each in piles if each.emptying and each.variable not in replaced]
-    fixes += [Fix((), (each.unhooking,)) for each in piles if each.unhooking]
-    steps = wording.in_a_sentence(_before_a_rerun((), fixes))
+    emptying = [each.emptying for each in piles if each.emptying and each.variable not in replaced]
+    unhooking = [Fix((), (each.unhooking,)) for each in piles if each.unhooking]
+    steps = wording.in_a_sentence(_before_a_rerun((), emptying + unhooking))
     text = f"Run {steps}."
     if evidence.traceback_holds >= MIB:
-        text = (
-            f"The traceback now holds {evidence.sized(evidence.traceback_holds)}, so run {steps}."
-        )
-    if any(
-        each.emptying and each.emptying.statements
-        for each in piles
-        if each.variable not in replaced
-    ):
+        held = evidence.sized(evidence.traceback_holds)
+        text = f"The traceback now holds {held}, so run {steps}."
+    if any(each.statements for each in emptying):
         text += " That drops what this run has collected."
     if replaced:
         free = wording.mention("free", *replaced)

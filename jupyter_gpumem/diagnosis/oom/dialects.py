@@ -87,6 +87,8 @@ def _pytorch(stack: Stack, step: Step) -> Dialect:
     if step.is_transformers_model:
         checkpointing = "Recompute activations: `model.gradient_checkpointing_enable()`."
         fewer = "Train adapters only: `peft.get_peft_model(model, peft.LoraConfig(…))`."
+    if step.adapters:
+        fewer = "Use adapters of a lower rank, or on fewer layers."
     return Dialect(
         batch_size=step.batch_size,
         smaller_batch=smaller,
@@ -95,9 +97,7 @@ def _pytorch(stack: Stack, step: Step) -> Dialect:
         checkpointing=checkpointing,
         leaner_optimizer="Use an optimizer with next to no state: `torch.optim.Adafactor`.",
         one_weight_at_a_time="Give the optimizer `foreach=False`.",
-        fewer_weights="Use adapters of a lower rank, or on fewer layers."
-        if step.adapters
-        else fewer,
+        fewer_weights=fewer,
     )
 
 
@@ -199,9 +199,8 @@ def _contrastive(trainer: Any) -> str:
     if size := own_attributes(loss).get("mini_batch_size"):
         return _halve("the loss's `mini_batch_size`", size)
     cached = f"Cached{class_name(type(loss))}"
-    if cached not in own_attributes(
-        sys.modules.get(str(module_name(type(loss))).rpartition(".")[0])
-    ):
+    package = str(module_name(type(loss))).rpartition(".")[0]
+    if cached not in own_attributes(sys.modules.get(package)):
         return ""
     return (
         f"Use `{cached}(model, mini_batch_size=8)` for the loss. It learns from the same "
@@ -214,9 +213,8 @@ def _lightning(dialect: Dialect, package: str, trainer: Any, stack: Stack, step:
     stages = [each for each in ("validation", "test", "predict") if stack.has(f"{each}_step")]
     smaller = _halve(" ".join(["the", *stages, "DataLoader's `batch_size`"]), step.batch_size)
     models = [each for each in owners if descends_from(each, package, "LightningModule")]
-    if step.trains and any(
-        map(_has_a_batch_size, [*models, own_attributes(trainer).get("datamodule")])
-    ):
+    datamodule = own_attributes(trainer).get("datamodule")
+    if step.trains and any(map(_has_a_batch_size, [*models, datamodule])):
         smaller = (
             "Measure the largest `batch_size` that fits: `Tuner(trainer).scale_batch_size(model)`, "
             f"with `Tuner` from `{_LIGHTNINGS[package]}.tuner` and the data that `fit` gets."
@@ -238,6 +236,5 @@ def _lightning(dialect: Dialect, package: str, trainer: Any, stack: Stack, step:
 def _has_a_batch_size(owner: object) -> bool:
     """The tuner sets an attribute or a hyperparameter of that name."""
     own = own_attributes(owner)
-    return "batch_size" in own or (
-        is_a(own.get("_hparams"), dict) and "batch_size" in own["_hparams"]
-    )
+    hyperparameters = own["_hparams"] if is_a(own.get("_hparams"), dict) else {}
+    return "batch_size" in own or "batch_size" in hyperparameters

@@ -13,7 +13,6 @@ from .stack import Stack
 Shape = tuple[int, ...]
 
 _MOST_TENSORS = 24
-_SMALLEST_VOCABULARY = 5000
 _DTYPES = {4: "float32", 2: "half-precision"}
 
 
@@ -107,7 +106,7 @@ def _logits(shapes: list[Shape], in_use: list[Any]) -> Iterator[tuple[Meaning, i
     """A language model's last layer gives a number for each token and each word that it knows."""
     widths = [_width(layer) for model in in_use[:1] for _, layer in models.layers(model)]
     vocabulary = max(widths, default=0)
-    if vocabulary < _SMALLEST_VOCABULARY or [n for n in widths if n][-1] != vocabulary:
+    if vocabulary < models.SMALLEST_VOCABULARY or [n for n in widths if n][-1] != vocabulary:
         return
     leading = [shape[:2] for shape in shapes if len(shape) in (2, 3) and shape[1] != vocabulary]
     for element_size, dtype in _DTYPES.items():

@@ -11,7 +11,6 @@ from ...heap.paths import RetentionPath, retention_paths
 from ...heap.removals import is_metric
 from ...heap.roots import Source as RootSource
 from ...interpreter.objects import is_a, items_of
-from ...pytorch import tensors
 from ...results.fixes import Command, Fix, Wording
 from ...units import counted
 from ..code import edits, gradient_flow, stores
@@ -81,10 +80,8 @@ class PileMaker:
         """Only what this run has added may be thrown away."""
         if path.code and is_metric(value):
             return Fix((), (f"{path.code}.reset()",))
-        on_the_card = self._snapshot.graph.parents
-        is_all_new = self._earlier.isdisjoint(blocks) and all(
-            id(each) in on_the_card for each in items_of(value)
-        )
+        is_all_on_gpus = all(id(each) in self._snapshot.graph.parents for each in items_of(value))
+        is_all_new = is_all_on_gpus and self._earlier.isdisjoint(blocks)
         is_flat = not any(is_a(each, list) for each in items_of(value))
         if path.code and is_all_new and is_flat and (type(value) is list or type(value) is dict):
             return Fix((), (f"{path.code}.clear()",))
@@ -128,10 +125,8 @@ class PileMaker:
     ) -> str:
         source, place = store.place.source, store.place
         sample = _last_stored(store, value)
-        is_a_row = (
-            id(sample) in self._snapshot.index.base_of
-        )  # a tensor's, which `extend` has taken
-        if store.kind != "item" and not (is_a_row and is_a(sample, tensors.reader().tensor_type)):
+        is_a_row = id(sample) in self._snapshot.index.base_of  # of a tensor that `extend` took
+        if store.kind != "item" and not is_a_row:
             sample = [sample] * len(getattr(store.value, "elts", [0]))
         if code := stores.lighter(source, store.value, sample, graph_only):
             outcome = "keeps no graphs" if graph_only else "collects on the CPU"
@@ -160,9 +155,8 @@ def _is_differentiated(flow: Flow, place: Place, stack: Stack, name: str = "") -
         return any(_is_differentiated(gradient_flow.of_name(p, name), p, stack) for p in places)
     if flow.backward or not flow.is_returned:
         return flow.backward is not None
-    if here[0] == 0 or (
-        place.function and place.function.name in ("training_step", "compute_loss")
-    ):
+    is_a_step = place.function and place.function.name in ("training_step", "compute_loss")
+    if here[0] == 0 or is_a_step:
         return True
     caller = places[here[0] - 1]
     return _is_differentiated(gradient_flow.of_result(caller), caller, stack)
@@ -175,15 +169,21 @@ def in_a_comprehension(stack: Stack, gone: dict[int, int], trains: bool) -> Iter
     for _, place in stack.users if blocks else ():
         if place.function and place.function.name == "forward":
             return
-        for node in place.nodes:
-            if isinstance(node, ast.ListComp | ast.GeneratorExp | ast.DictComp):
-                if not (
-                    trains and _is_differentiated(gradient_flow.of_result(place), place, stack)
-                ):
-                    item = node.value if isinstance(node, ast.DictComp) else node.elt
-                    what = f"the results that the comprehension on {place} had collected"
-                    yield Pile(what, blocks, _change_of_item(place, item))
-                return
+        if (item := _item_of_a_comprehension(place)) is None:
+            continue
+        if not (trains and _is_differentiated(gradient_flow.of_result(place), place, stack)):
+            what = f"the results that the comprehension on {place} had collected"
+            yield Pile(what, blocks, _change_of_item(place, item))
+        return
+
+
+def _item_of_a_comprehension(place: Place) -> ast.expr | None:
+    for node in place.nodes:
+        if isinstance(node, ast.DictComp):
+            return node.value
+        if isinstance(node, ast.ListComp | ast.GeneratorExp):
+            return node.elt
+    return None
 
 
 def _change_of_item(place: Place, item: ast.expr) -> str:

@@ -62,10 +62,9 @@ class Stack:
         outer = [call.place for call in self.calls if call.place]
         if frame.f_code.co_filename.startswith("<timed") and outer:
             for call in outer[-1].calls():
-                if called_name(call) == "run_cell_magic" and isinstance(
-                    call.args[-1], ast.Constant
-                ):
-                    return Source(outer[-1].source.name, str(call.args[-1].value))
+                body = call.args[-1] if called_name(call) == "run_cell_magic" else None
+                if isinstance(body, ast.Constant):
+                    return Source(outer[-1].source.name, str(body.value))
         return None
 
     @property

@@ -59,21 +59,19 @@ def read(stack: Stack, request: Request) -> Step:
     uses = [models.optimizer_use(each, request.device) for each in optimizers(stack)]
     trains = phase in ("backward", "optimizer") or stack.has("training_step", "closure")
     batch_size = _batch_size(stack)
+    is_loading = phase in ("loading", "checkpoint")
+    has_a_loader = any(calls.loads_weights(call.frame) for call in stack.calls)
+    # transformers first asks for all weights at once, and has not yet tied those that are one.
+    asks_for_all = stack.has("caching_allocator_warmup")
     return Step(
         phase=phase,
         place=stack.place,
         cell=stack.cell,
-        meaning=None
-        if phase in ("loading", "checkpoint")
-        else meaning.of(request.size, stack, in_use),
+        meaning=None if is_loading else meaning.of(request.size, stack, in_use),
         batch_size=batch_size,
         sized_call=_sized_call(stack, batch_size),
-        # transformers first asks for all of them at once, and has not yet tied those that are one.
-        weights=request.size
-        if stack.has("caching_allocator_warmup")
-        else models.total_bytes(weights),
-        weights_are_known=phase != "loading"
-        or any(calls.loads_weights(c.frame) for c in stack.calls),
+        weights=request.size if asks_for_all else models.total_bytes(weights),
+        weights_are_known=phase != "loading" or has_a_loader,
         optimizer=max(uses, key=lambda each: each.trained, default=None),
         trains=trains or (request.grad_enabled and _will_differentiate(stack)),
         copies_weights="load_state_dict" in stack.words,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...results.diagnoses import Explanation, Remedy
 from ...results.fixes import Wording
 from ...results.holders import MODEL_ROLES, Holder
-from ...units import MIB, listed, size
+from ...units import GIB, MIB, listed, size
 from .. import frameworks
 from . import clearing, shrinking
 from .evidence import Evidence
@@ -27,7 +27,7 @@ _PHASES = {
     "optimizer": "The optimizer's step",
     "other": "The step",
 }
-_OWN_CONTEXT = 2**30  # at most
+_OWN_CONTEXT = GIB  # at most
 
 
 def explanation(evidence: Evidence, wording: Wording) -> Explanation:

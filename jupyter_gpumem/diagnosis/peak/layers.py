@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle
 
+from ...pytorch.models import SMALLEST_VOCABULARY
 from ...results.holders import GRADIENTS, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS
 from ...results.watched import ACTIVATIONS, BACKWARD, OPTIMIZER_STEP, PeakLayer
 from ...tracking.layer_names import Layer, Output
@@ -12,8 +13,6 @@ from ...units import MIB
 from .roles import Part
 
 Group = tuple[str, str]  # a model's class, and a name in it
-
-_SMALLEST_VOCABULARY = 5000
 
 
 @dataclass
@@ -53,7 +52,7 @@ def _result(row: _Row, count: int) -> PeakLayer:
     layer, output = row.layer, row.output
     if output is None and len(layer.outputs) == 1:
         (output,) = layer.outputs.values()
-    is_wide = bool(output and len(output.shape) == 3 and output.shape[-1] >= _SMALLEST_VOCABULARY)
+    is_wide = bool(output and len(output.shape) == 3 and output.shape[-1] >= SMALLEST_VOCABULARY)
     return PeakLayer(
         layer.name,
         row.bytes,

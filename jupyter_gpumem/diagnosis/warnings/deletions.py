@@ -139,15 +139,13 @@ class Survivors:
                 attribution.role[share.blocks[at]] for at in doomed.blocks & share.blocks.keys()
             }
             # Nor does anybody expect a model's weights to go with its `state_dict()`.
-            if root in above or (
-                roles and (doomed.is_model or not is_model or PARAMETERS not in roles)
-            ):
+            is_the_model = is_model and PARAMETERS in roles and not doomed.is_model
+            if root in above or (roles and not is_the_model):
                 yield root
             elif root.is_nameable and root.label in doomed.kept_in:
                 has_weights = any(attribution.role[n] == PARAMETERS for n in share.blocks.values())
-                is_a_librarys = (
-                    package_of(type(snapshot.object(snapshot.node_of(root)))) != "__main__"
-                )
+                package = package_of(type(snapshot.object(snapshot.node_of(root))))
+                is_a_librarys = package != "__main__"
                 if doomed.kept_in[root.label] or (has_weights and is_a_librarys and not is_model):
                     yield root
 
