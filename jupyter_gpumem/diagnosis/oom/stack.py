@@ -58,13 +58,19 @@ class Stack:
     def _source_of(self, frame: FrameType) -> Source | None:
         if source := self.sources.of_file(frame.f_code.co_filename):
             return source
-        # `%%time` compiles its last argument without a file.
+        return self._timed_source() if frame.f_code.co_filename.startswith("<timed") else None
+
+    def _timed_source(self) -> Source | None:
+        """`%%time` compiles its last argument without a file."""
         outer = [call.place for call in self.calls if call.place]
-        if frame.f_code.co_filename.startswith("<timed") and outer:
-            for call in outer[-1].calls():
-                body = call.args[-1] if called_name(call) == "run_cell_magic" else None
-                if isinstance(body, ast.Constant):
-                    return Source(outer[-1].source.name, str(body.value))
+        if not outer:
+            # IPython 7 catches the error in the magic, so the traceback starts there.
+            text = self.calls[-1].locals.get("cell") if self.calls else None
+            return self.sources.of_text(text) if type(text) is str else None
+        for call in outer[-1].calls():
+            body = call.args[-1] if called_name(call) == "run_cell_magic" else None
+            if isinstance(body, ast.Constant):
+                return Source(outer[-1].source.name, str(body.value))
         return None
 
     @property
