@@ -23,7 +23,7 @@ lint: $(VENV)/.dev $(VENV)/.package
 	$(RUN) lint-imports --no-cache
 	cd labextension && $(RUN) npm run --silent lint
 
-# Real libraries, notebooks, the server, the browser, faulty machines and repeated searches.
+# Real libraries, the server, the browser, and tests that start many kernels or search whole heaps.
 test-long: $(VENV)/.dev $(VENV)/.package
 	@scripts/needs cc chromium
 	$(PYTEST) -m "long and not slow"
@@ -39,7 +39,7 @@ test-newer:
 	set -e; for python in $(NEWER_PYTHONS); do \
 	  venv=.venv-$$(basename $$python); \
 	  $(MAKE) VENV=$$venv PYTHON=$$python $$venv/.demo $$venv/.test $$venv/.package; \
-	  $(MAKE) VENV=$$venv run-suite ONLY="heap and not slow"; \
+	  $(MAKE) VENV=$$venv run-suite ONLY=heap; \
 	done
 
 # One test at a time, since they share the real card. The first half starts with tests/card.

@@ -3,7 +3,7 @@
 import pytest
 from support.machine import MIB
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.long]
 
 
 def test_expandable_segments(machine):

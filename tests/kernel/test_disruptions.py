@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from support.machine import MIB, eventually
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.long]
 
 
 def check_state_file_recovers(kernel, path, mend):

@@ -7,12 +7,12 @@ from support.machine import MIB
 pytestmark = [pytest.mark.cuda, pytest.mark.heap]
 
 
-LONG = {"thread-building-tuples": pytest.mark.long}  # sixty searches of the whole heap
+SLOW = {"thread-building-tuples": pytest.mark.slow}  # sixty searches of the whole heap
 
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(c, id=c["name"], marks=LONG.get(c["name"], ())) for c in load("harm.toml")],
+    [pytest.param(c, id=c["name"], marks=SLOW.get(c["name"], ())) for c in load("harm.toml")],
 )
 @pytest.mark.timeout(900)
 def test_case(machine, case):

@@ -3,6 +3,8 @@ the time that a step would take."""
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 SET_UP = """
 def pace(steps, seconds=3.0):
     for step in range(steps):

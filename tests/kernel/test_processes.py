@@ -11,6 +11,8 @@ from support.machine import HOLD_MEMORY, is_alive
 
 from jupyter_gpumem.units import size
 
+pytestmark = pytest.mark.long
+
 
 def listing(machine, **settings):
     found = json.loads(machine.gpumem("processes", "--json", **settings).stdout)["processes"]

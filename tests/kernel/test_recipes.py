@@ -8,6 +8,8 @@ from support.machine import MIB
 
 from jupyter_gpumem.units import size as in_words
 
+pytestmark = pytest.mark.long
+
 
 def fit(kernel, arguments):
     output = kernel.run(f"import jupyter_gpumem; fit = jupyter_gpumem.fit_batch({arguments})")
@@ -95,7 +97,6 @@ def test_fit_batch_is_not_fooled_by_cudnns_search(machine):
 
 
 @pytest.mark.simulated
-@pytest.mark.long
 def test_fit_batch_does_not_count_what_spills_into_host_ram(machine):
     kernel = machine.kernel(SIMGPU_SPILL_MIB=20_000)
     machine.neighbour(3000)

@@ -7,6 +7,8 @@ import sys
 import pytest
 from support.machine import MIB
 
+pytestmark = pytest.mark.long
+
 ITSELF = """
 import atexit, sys, threading, time
 print(__name__, sys.argv, sys.path[0], __file__, __package__, sorted(globals()), sys.stdin.read())

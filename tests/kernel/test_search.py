@@ -6,7 +6,7 @@ import re
 import pytest
 from support.machine import MIB
 
-pytestmark = pytest.mark.heap
+pytestmark = [pytest.mark.heap, pytest.mark.long]
 
 MANY = "many = [torch.empty(1024, device='cuda') for _ in range(4096)]\n"  # 16 MiB
 

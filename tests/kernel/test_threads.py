@@ -49,7 +49,7 @@ def brief_stages(search):
 gc.collect(); gc.freeze()  # the sweep then meets only what is new
 all_stages, _Search._stages = _Search._stages, brief_stages
 try:
-    largest = {jupyter_gpumem.why().holders[0].path for look in range(200)}
+    largest = {jupyter_gpumem.why().holders[0].path for look in range(looks)}
 finally:
     _Search._stages = all_stages; gc.unfreeze()
 largest |= {jupyter_gpumem.why().holders[0].path}
@@ -61,10 +61,11 @@ for thread in threads: thread.join()
 
 @pytest.mark.long
 @pytest.mark.timeout(900)
-def test_hundreds_of_looks_harm_no_thread(machine):
+@pytest.mark.parametrize("looks", [25, pytest.param(200, marks=pytest.mark.slow)])
+def test_looks_harm_no_thread(machine, looks):
     kernel = machine.kernel()
     kernel.run("%gpumem quiet all\n" + STRESS)
-    kernel.run(LOOKS)
+    kernel.run(f"looks = {looks}\n" + LOOKS)
     assert kernel.value("[errors, list(largest)]") == [[], ["steady"]]
     rounds = kernel.value("finished")
     assert len(rounds) == 5 and min(rounds.values()) > 1
