@@ -5,18 +5,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
+
+from jupyter_gpumem.system import nvml_thread
+
 ROOT = Path(__file__).parents[1]
 TOUR = ROOT / "notebooks" / "tour.ipynb"
 
 
 def choose_machine() -> None:
     """Returns on a real card or the simulator; else starts again under the simulator."""
-    from jupyter_gpumem.probes import nvml
-
     if "SIMGPU_DIR" in os.environ:
-        print("No NVIDIA card was found, so the tour runs on the simulator.", flush=True)
-    elif cards := nvml.read().cards:
-        print(f"The tour runs on a real card: {cards[0].name}.", flush=True)
+        print("No NVIDIA GPU was found, so the tour runs on the simulator.", flush=True)
+    elif cards := nvml_thread.read().cards:
+        print(f"The tour runs on a real GPU: {cards[0].name}.", flush=True)
     elif subprocess.run([ROOT / "scripts" / "needs", "cc"], check=False).returncode:
         sys.exit(1)
     else:
@@ -25,9 +28,6 @@ def choose_machine() -> None:
 
 
 def print_tour() -> None:
-    import nbclient
-    import nbformat
-
     notebook = nbformat.read(TOUR, as_version=4)
     nbclient.NotebookClient(notebook, extra_arguments=["--log-level=ERROR"]).execute()
     for cell in notebook.cells:

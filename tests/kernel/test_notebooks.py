@@ -1,9 +1,12 @@
 """Every notebook runs under nbclient, and tells the story that it says it does."""
 
 import json
+import sys
+import urllib.request
 
+import psutil
 import pytest
-from support.machine import ROOT, TESTS
+from support.machine import ROOT, TESTS, eventually
 
 STORIES = {
     "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "GiB of tensors; the card got back",
@@ -43,6 +46,22 @@ def untold(machine, notebook):
 def test_notebook(machine, notebook):
     machine.env["SIMGPU_MIB"] = "8192,8192"
     assert untold(machine, notebook) == []
+
+
+@pytest.mark.long
+def test_the_demo_serves_the_tour(machine):
+    with open(machine.folder / "demo.log", "w") as log:
+        settings = {"JUPYTER_PORT": 0, "JUPYTER_TOKEN": "demo", "BROWSER": "true"}
+        demo = machine.start(sys.executable, ROOT / "scripts/demo.py", stdout=log, **settings)
+
+    def ports():
+        connections = psutil.Process(demo.pid).net_connections()
+        return [each.laddr.port for each in connections if each.status == "LISTEN"]
+
+    url = f"http://localhost:{eventually(ports, 60)[0]}/api/contents/tour.ipynb?token=demo"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(url, timeout=60) as reply:
+        assert json.load(reply)["type"] == "notebook"
 
 
 @pytest.mark.slow

@@ -64,3 +64,11 @@ def test_signatures(name):
     signature = inspect.signature(getattr(jupyter_gpumem, name))
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     assert f"{name}{inspect.Signature(bare)}" in API
+
+
+def test_ci_runs_the_commands_of_the_first_screen():
+    first_screen = (ROOT / "README.md").read_text("utf-8").split("```")[1]
+    commands = [line.partition("#")[0].strip() for line in first_screen.splitlines()[1:]]
+    in_ci = {"pip install .": "scripts/try-install", "make demo": "make demo HEADLESS=1"}
+    script = (ROOT / ".ci/run").read_text().splitlines()
+    assert commands and all(in_ci.get(command, command) in script for command in commands)
