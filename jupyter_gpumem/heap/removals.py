@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..interpreter import frames
+from ..interpreter import libraries
 from ..interpreter.objects import attributes, descends_from, is_a, own_attributes
 from .expressions import CodeWriter
 from .paths import RetentionPath
@@ -108,4 +108,6 @@ def _is_installed(root: Root) -> bool:
 
 def _is_users_module(value: object) -> bool:
     path = own_attributes(value).get("__file__")
-    return is_a(value, types.ModuleType) and type(path) is str and not frames.is_library_file(path)
+    return (
+        is_a(value, types.ModuleType) and type(path) is str and not libraries.is_library_file(path)
+    )

@@ -1,25 +1,15 @@
 """Stack frames: whose they are, and where each thread is."""
 
-import os
 import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-
-
-def is_library_file(path: str) -> bool:
-    return (
-        "site-packages" in path
-        or "dist-packages" in path
-        or path.startswith((_PACKAGE, _STANDARD_LIBRARY, "<frozen"))
-    )
+from .libraries import OUR_PACKAGE, is_library_file
 
 
 def is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
+    return frame.f_code.co_filename.startswith(OUR_PACKAGE)
 
 
 def works_for_us(frame: FrameType) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..interpreter import frames
+from ..interpreter import libraries
 from ..interpreter.objects import MISSING, is_a, own_attributes
 from .reducers import is_importable, name_of_module
 
@@ -39,7 +39,7 @@ class Imports:
         user's own module must, since they may have changed it."""
         contents = own_attributes(sys.modules[module])
         file = contents.get("__file__") or "<frozen"  # a built-in module has none
-        if module == "__main__" or not frames.is_library_file(file):
+        if module == "__main__" or not libraries.is_library_file(file):
             return
         pairs = [(alias.asname or alias.name, alias.name) for alias in aliases]
         if pairs == [("*", "*")]:
@@ -64,7 +64,7 @@ def users_folders() -> list[tuple[int, str]]:
     return [
         (place, folder)
         for place, folder in enumerate(folders)
-        if os.path.isdir(folder) and not frames.is_library_file(folder + os.sep)
+        if os.path.isdir(folder) and not libraries.is_library_file(folder + os.sep)
     ]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from ..heap.roots import RootProvider
-from ..interpreter import frames
+from ..interpreter import libraries
 from ..interpreter.objects import is_a, module_name, own_attributes
 from ..pytorch import runtime
 from . import archive, arrays, rebuild, reducers, torch_reducers
@@ -47,7 +47,7 @@ class Surroundings:
         found: dict[int, tuple[str, str]] = {}
         for module, contents in list(sys.modules.items()):
             attributes = own_attributes(contents)
-            if frames.is_library_file(str(attributes.get("__file__"))):
+            if libraries.is_library_file(str(attributes.get("__file__"))):
                 items = list(attributes.items())
                 found |= {id(each): (module, name) for name, each in items if _is_sentinel(each)}
         return found

@@ -3,7 +3,7 @@
 import enum
 from typing import Any, NamedTuple
 
-from ..interpreter import frames
+from ..interpreter import libraries
 
 RawStack = list[dict[str, Any]]  # as in a snapshot: the innermost frame first
 
@@ -89,7 +89,7 @@ def makes_optimizer_state(stack: Stack) -> bool | None:
 def _makes_weights(frame: Frame) -> bool:
     if frame.function == "__init__":
         return _is_in(frame, "torch/nn/modules/")
-    return frame.function in _MAKES_WEIGHTS and frames.is_library_file(frame.file)
+    return frame.function in _MAKES_WEIGHTS and libraries.is_library_file(frame.file)
 
 
 def _is_in(frame: Frame, path: str) -> bool:

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from jupyter_gpumem.interpreter import collector
+from jupyter_gpumem.interpreter import collector, libraries
 from jupyter_gpumem.interpreter.frame_locals import first_argument, local_variables
 
 pytestmark = pytest.mark.heap
@@ -82,3 +82,11 @@ def test_a_first_argument_that_a_closure_shares():
         return first_argument(sys._getframe()), lambda: (other, self)
 
     assert method("mine", "other")[0] == "mine"
+
+
+def test_packages_installed_into_any_folder_are_libraries(tmp_path):
+    (tmp_path / "tool-1.0.dist-info").mkdir()
+    (tmp_path / "tool-1.0.dist-info/RECORD").write_text("tool/deep/a.py,sha256=x,1\nsingle.py,,\n")
+    files = ["tool/deep/a.py", "single.py", "train.py", "tools/a.py"]
+    installed = [file for file in files if libraries.is_library_file(str(tmp_path / file))]
+    assert installed == ["tool/deep/a.py", "single.py"]

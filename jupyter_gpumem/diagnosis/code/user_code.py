@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...interpreter import frames
+from ...interpreter import libraries
 from ...interpreter.objects import ancestry, is_a, own_attributes
 from .liveness import Access, Mention, names_read
 from .source import Place, Sources
@@ -75,7 +75,7 @@ def _codes(value: Any) -> Iterator[types.CodeType]:
             candidates += own_attributes(cls).values()
     for candidate in candidates:
         for function in _unwrapped(candidate):
-            if not frames.is_library_file(function.__code__.co_filename):
+            if not libraries.is_library_file(function.__code__.co_filename):
                 yield from _with_nested(function.__code__)
 
 

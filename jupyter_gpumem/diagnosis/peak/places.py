@@ -6,7 +6,7 @@ import re
 import sys
 from typing import NamedTuple
 
-from ...interpreter import frames
+from ...interpreter import libraries
 from ...pytorch import stacks
 from ...pytorch.replay import LiveBlock
 from ...pytorch.stacks import Frame, Stack
@@ -29,12 +29,12 @@ class Site(NamedTuple):
 
 
 def _runs_a_cell(frame: Frame) -> bool:
-    return frame.function == "run_code" and frames.is_library_file(frame.file)
+    return frame.function == "run_code" and libraries.is_library_file(frame.file)
 
 
 def _is_users(file: str) -> bool:
     is_a_launcher = os.path.dirname(file) == _PROGRAMS  # such as `pytest` or `gpumem`
-    return not (frames.is_library_file(file) or is_a_launcher or _GENERATED.search(file))
+    return not (libraries.is_library_file(file) or is_a_launcher or _GENERATED.search(file))
 
 
 class Places:
