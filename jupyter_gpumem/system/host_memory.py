@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import psutil
 
-# For each version of cgroups: its folder, and its names for limits, usage and reclaimable cache.
-_CGROUP_V1 = ("memory", ["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_inactive_file")
-_CGROUP_V2 = ("", ["memory.max", "memory.high"], "memory.current", "inactive_file")
+# Each version of cgroups has its own folder, files for limits and usage, and prefix of totals.
+_CGROUP_V1 = ("memory", ["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_")
+_CGROUP_V2 = ("", ["memory.max", "memory.high"], "memory.current", "")
+_RECLAIMABLE = ("inactive_file", "active_file")  # Linux drops both before it kills anything.
 
 
 class Room(NamedTuple):
@@ -54,13 +55,14 @@ def cgroup_rooms(membership: Path, mount: Path) -> Iterator[Room]:
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        subfolder, limits, usage, cache = _CGROUP_V1 if controllers else _CGROUP_V2
+        subfolder, limits, usage, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
         group = PurePosixPath(path.lstrip("/"))
         # A container sees its own cgroup at the top of the mount, whatever its path.
         for ancestor in (group, *group.parents):
             folder = mount / subfolder / ancestor
             statistics = dict(each.split() for each in _read(folder / "memory.stat").splitlines())
-            taken = int(_read(folder / usage) or 0) - int(statistics.get(cache, 0))
+            cache = sum(int(statistics.get(prefix + name, 0)) for name in _RECLAIMABLE)
+            taken = int(_read(folder / usage) or 0) - cache
             for name in limits:
                 if (limit := _read(folder / name)).isdigit():
                     yield Room(max(0, int(limit) - taken), "under the cgroup's memory limit")

@@ -7,13 +7,13 @@ from jupyter_gpumem.system.host_memory import cgroup_rooms
 V1 = {
     "memory.limit_in_bytes": 1000,
     "memory.usage_in_bytes": 700,
-    "memory.stat": "total_inactive_file 50",
+    "memory.stat": "total_inactive_file 20\ntotal_active_file 30\nactive_file 9",
 }
 V2 = {
     "memory.max": 1000,
     "memory.high": "max",
     "memory.current": 700,
-    "memory.stat": "inactive_file 50",
+    "memory.stat": "inactive_file 20\nactive_file 30",
 }
 
 
