@@ -9,17 +9,8 @@ from typing import NamedTuple
 
 import psutil
 
-_SECRET_WORD = r"[\w.-]*(?:token|secret|passw(?:or)?d|pwd|key|auth|credential)s?(?![a-z])[\w.-]*"
-_SECRET_FLAG = re.compile(rf"--?{_SECRET_WORD}", re.IGNORECASE)
-_SECRETS = re.compile(
-    rf"""(?P<lead>(?<![\w.-]){_SECRET_WORD}["']?\s*[=:]\s*["']?(?:Bearer\ )?)[^\s&"']+
-    | (?P<user>://[^/\s:@]+:)[^@\s]+(?=@)
-    | \b(?:hf_|sk-|gh[opsu]_|github_pat_|xox[abp]-|AKIA)[\w-]{{8,}}
-    | \b[0-9a-f]{{32,}}\b""",
-    re.IGNORECASE | re.VERBOSE,
-)
-_MASK = "***"
-_LONGEST_ARGUMENT = 1000
+from . import secrets
+
 _KERNEL = re.compile("ipykernel|colab_kernel_launcher")
 _SERVER = re.compile(r"jupyter[-_ ]?(lab|notebook|server|nbclassic|hub)|-m notebook\b")
 
@@ -84,19 +75,7 @@ def describe(process: psutil.Process) -> Description:
     command = notebook = None
     if mine:
         program = [os.path.basename(word) for word in words[:1]]
-        command = masked(program + words[1:])
+        command = secrets.masked_command(program + words[1:])
     if mine and is_kernel:
         notebook = environment(process).get("JPY_SESSION_NAME")
     return Description(started, user, mine, name, command, is_kernel, notebook)
-
-
-def masked(words: list[str]) -> str:
-    """A command line with tokens, keys and passwords blanked out."""
-    shown = []
-    for previous, word in zip(["", *words], words[:100], strict=False):
-        is_value = _SECRET_FLAG.fullmatch(previous[:100]) and not word.startswith("--")
-        word = _MASK if is_value else word[:_LONGEST_ARGUMENT]
-        shown.append(
-            _SECRETS.sub(lambda found: (found["lead"] or found["user"] or "") + _MASK, word)
-        )
-    return " ".join(shown)

@@ -11,7 +11,7 @@ from ..pytorch.parallel import Replication
 from ..pytorch.peaks import PeakRecorder
 from ..results.cells import CellDevice, CellWarning
 from ..results.watched import Subject, Watched
-from ..system import host_memory
+from ..system import host_memory, secrets
 from .failure import Failure
 from .watch import Watch
 
@@ -40,10 +40,11 @@ class Span:
 
     @property
     def title(self) -> str:
-        """The start of its first line of code."""
+        """The start of its first line of code, without its secrets."""
         for line in self.source[:2000].splitlines():
             line = line.strip()
             if line and not line.startswith("%%"):
+                line = secrets.masked_line(line)
                 return line if len(line) <= _LONGEST_TITLE else line[: _LONGEST_TITLE - 1] + "…"
         return ""
 

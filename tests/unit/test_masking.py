@@ -1,8 +1,8 @@
-"""Secrets in command lines."""
+"""Secrets in command lines and in the titles of cells."""
 
 import pytest
 
-from jupyter_gpumem.system.processes import masked
+from jupyter_gpumem.system.secrets import masked_command, masked_line
 
 
 @pytest.mark.parametrize(
@@ -18,10 +18,37 @@ from jupyter_gpumem.system.processes import masked
     ],
 )
 def test_tokens_are_masked(line):
-    shown = masked(line.split())
+    shown = masked_command(line.split())
     assert "SECRET" not in shown and "***" in shown and shown.endswith("--port 80")
 
 
 def test_ordinary_arguments_are_not():
     line = "python train.py --tokenizer gpt2 --keyframes=3"
-    assert masked(line.split()) == line
+    assert masked_command(line.split()) == line
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "API_KEY = 'SECRET'",
+        "password = 'two SECRET words'",
+        'os.environ["HF_TOKEN"] = "SECRET"',
+        'os.environ.setdefault("WANDB_API_KEY", "SECRET")',
+        'token: str | None = r"SECRET"',
+        'api_key = """SECRET"""',
+        'headers = {"auth": "Bearer SECRET"}',
+        "wandb.login(key='SECRET')",
+        "login('hf_SECRETSECRET')",
+        "%env HF_TOKEN SECRET",
+        "%env HF_TOKEN=SECRET",
+        "!hf auth login --token SECRET",
+        "db = connect('postgres://me:SECRET@localhost/x')",
+    ],
+)
+def test_secrets_in_code_are_masked(line):
+    assert "SECRET" not in masked_line(line) and "***" in masked_line(line)
+
+
+@pytest.mark.parametrize("line", ["tokenizer = load('gpt2')", "for key in keys_of(model): pass"])
+def test_ordinary_code_is_not(line):
+    assert masked_line(line) == line
