@@ -17,6 +17,7 @@ from .actions.reclaim import reclaim
 from .diagnosis.doctor import check_up
 from .diagnosis.errors.explain import explain_text
 from .errors import GpumemError
+from .pytorch import allocator, moved
 from .render.wording import MAGICS, PYTHON
 from .results.accounts import Account, Residents
 from .results.actions import Killed, Parked, Picked, Reclaimed, Release, Restored, Resumed, Verb
@@ -75,6 +76,16 @@ def _check_names(names: Sequence[object]) -> None:
         raise GpumemError('Give the name of the variable, as in "model", and not its value.')
 
 
+def _refuse_on_a_dead_context() -> None:
+    allocator.refuse_during_a_capture()
+    if error := allocator.sticky_error():
+        keep = _wording().mention("release", "--keep")
+        raise GpumemError(
+            f"This process can no longer use the GPU or free memory there ({error}). Nothing was "
+            f"changed. {keep} frees it all, and keeps the variables that are not on the GPU."
+        )
+
+
 def account() -> Account:
     """Where each card's memory is."""
     return own_account.read()
@@ -96,6 +107,8 @@ def why(name: str | None = None) -> Holders:
 
 def _reclaim(verb: Verb, names: Sequence[str], dry_run: bool) -> Reclaimed:
     _check_names(names)
+    if not dry_run:
+        _refuse_on_a_dead_context()
     frontend = current_session().frontend
     return reclaim(frontend.roots, verb, names, dry_run, frontend.show_progress)
 
@@ -133,6 +146,8 @@ def free(*names: str, dry_run: bool = False) -> Reclaimed:
 @_leaving_no_trace
 def park(*, dry_run: bool = False) -> Parked:
     """Move all of this process's tensors off the cards, until `resume`."""
+    if not dry_run:
+        _refuse_on_a_dead_context()
     session = current_session()
     frontend = session.frontend
     parker = Parker(frontend.roots, session.origins, frontend.wording, frontend.show_progress)
@@ -143,6 +158,8 @@ def park(*, dry_run: bool = False) -> Parked:
 def resume(*names: str, dry_run: bool = False) -> Resumed:
     """Bring back what `park` or `offload` moved: all of it, or what is under these names."""
     _check_names(names)
+    if moved.entries() and not dry_run:
+        _refuse_on_a_dead_context()
     return current_session().resumer.resume(names, dry_run)
 
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..errors import GpumemError
+from ..errors import GpumemError, first_line
 from . import cuda_driver, runtime
 from .patches import original
 
@@ -130,6 +130,25 @@ def _why_no_counters(torch: Any) -> str | None:
 def has_context(index: int) -> bool | None:
     check = getattr(runtime.started()._C, "_cuda_hasPrimaryContext", None)
     return bool(check(index)) if check else None
+
+
+def cards_in_use() -> list[int]:
+    """Those on which this process has a context."""
+    return [index for index in range(len(devices())) if has_context(index)]
+
+
+def sticky_error(wait: bool = False) -> str | None:
+    """The error that has ended the context, if one has. With `wait`, queued work runs first."""
+    cuda = runtime.loaded() and runtime.loaded().cuda
+    try:
+        for index in cards_in_use():
+            if wait:
+                cuda.synchronize(index)
+            else:
+                cuda.mem_get_info(index)
+    except RuntimeError as error:
+        return first_line(error)
+    return None
 
 
 def capacity(index: int) -> int:

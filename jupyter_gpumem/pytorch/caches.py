@@ -44,16 +44,15 @@ def clear_workspaces() -> None:
     """cuBLAS's workspaces and cuFFT's plans. Each is made again at its next use."""
     torch = runtime.loaded()
     torch._C._cuda_clearCublasWorkspaces()
-    for index in range(len(allocator.devices())):
-        if allocator.has_context(index):
-            torch.backends.cuda.cufft_plan_cache[index].clear()
+    for index in allocator.cards_in_use():
+        torch.backends.cuda.cufft_plan_cache[index].clear()
 
 
 def empty_host_cache() -> int:
     """Give back the pinned host memory that no tensor uses, and return how much that was."""
     torch = runtime.loaded()
     empty = getattr(torch._C, "_host_emptyCache", None)
-    if empty is None or not any(map(allocator.has_context, range(len(allocator.devices())))):
+    if empty is None or not allocator.cards_in_use():
         return 0
     before = _pinned_bytes()
     empty()

@@ -95,8 +95,12 @@ def test_where_cuda_cannot_start(machine, settings, family):
 
 def test_a_sticky_error(machine):
     kernel = machine.kernel()
-    kernel.run("x = mib(100); os.environ['SIMGPU_STICKY_ERROR'] = '710'")
+    kernel.run("x = mib(100); mib(50); torch._assert_async(torch.tensor(False).cuda())")
     assert "%gpumem release" in kernel.run("mib(200)", check=False).text
     assert kernel.run("1 + 1").result == "2"
+    for command in ("clean", "free x", "offload x", "park"):
+        refusal = kernel.run(f"%gpumem {command}", check=False).stderr
+        assert "Nothing was changed" in refusal and "%gpumem release --keep" in refusal
+    assert kernel.value("[x.is_cuda, _]") == [True, 2]
     for command in COMMANDS:
         kernel.json(command)

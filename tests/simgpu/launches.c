@@ -8,7 +8,7 @@
 #include "launches.h"
 
 /* Which argument starts with the tensors' addresses, and how many of them are sure to be set. */
-typedef struct { const void *function; int argument, addresses; } Kernel;
+typedef struct { const void *function; int argument, addresses, asserts; } Kernel;
 
 static void *kernels;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -25,6 +25,8 @@ void __cudaRegisterFunction(void **module, const char *function, char *symbol, c
     kernel.argument = 2, kernel.addresses = atoi(array + strlen("St5arrayIPcLm"));
   else if (strstr(name, "multi_tensor_apply_kernel"))
     kernel.addresses = 1;
+  else if (strstr(name, "_assert_async_cuda_kernelIb")) /* This one is for a tensor of one bool. */
+    kernel.addresses = kernel.asserts = 1;
   if (!kernel.addresses) return;
   pthread_mutex_lock(&lock);
   tsearch(memcpy(malloc(sizeof kernel), &kernel, sizeof kernel), &kernels, by_function);
@@ -40,5 +42,6 @@ int launch_is_illegal(const void *function, void **arguments) {
   pthread_mutex_unlock(&lock);
   for (int i = 0; i < kernel.addresses; i++)
     if (touch(((void **)arguments[kernel.argument])[i])) return 1;
+  if (kernel.asserts && !**(char **)arguments[0]) trip_assert(); /* The launch itself succeeds. */
   return 0;
 }

@@ -4,3 +4,4 @@
 int launch_is_illegal(const void *function, void **arguments);
 
 int touch(const void *address); /* in runtime.c: 0, or the sticky error that this causes */
+void trip_assert(void);

@@ -4,7 +4,7 @@
 NOOP(cudaLaunchKernelExC)
 NOOP(cudaFuncSetAttribute) NOOP(cudaKernelSetAttributeForDevice) NOOP(cudaEventQuery)
 NOOP(cudaEventRecord) NOOP(cudaEventRecordWithFlags) NOOP(cudaEventSynchronize)
-NOOP(cudaStreamDestroy) NOOP(cudaStreamQuery) NOOP(cudaStreamSynchronize)
+NOOP(cudaStreamDestroy) NOOP(cudaStreamQuery)
 NOOP(cudaStreamWaitEvent) NOOP(cudaHostRegister)
 NOOP(cudaHostUnregister) NOOP(cudaGraphDestroy) NOOP(cudaGraphExecDestroy)
 NOOP(cudaGraphRetainUserObject) NOOP(cudaUserObjectCreate) NOOP(cudaUserObjectRelease)

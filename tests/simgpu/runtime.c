@@ -33,6 +33,14 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cudaError_t fail(cudaError_t code) { return last_error = code; }
 static void *new_handle(void) { return calloc(1, 64); }
 
+/* After a kernel's fault the context is dead, and every call that needs it returns that fault. */
+static cudaError_t dead_context(void) {
+  cudaError_t code = setting("SIMGPU_STICKY_ERROR", sticky_error);
+  return code ? fail(code) : 0;
+}
+
+void trip_assert(void) { sticky_error = cudaErrorAssert; }
+
 int is_captured(void *stream) { return stream && stream == capturing; }
 
 static cudaError_t unsafe_in_capture(void) {
@@ -68,7 +76,7 @@ static int device_count(void) { /* the mask is read once, as the real driver rea
 static cudaError_t open_context(int device) {
   if (device < 0 || device >= device_count()) return fail(cudaErrorInvalidDevice);
   if (driver_pid != getpid()) return fail(cudaErrorInitializationError);
-  if (setting("SIMGPU_STICKY_ERROR", sticky_error)) return fail(setting("SIMGPU_STICKY_ERROR", sticky_error));
+  if (dead_context()) return last_error;
   pthread_mutex_lock(&lock);
   if (!has_context[device])
     has_context[device] = charge(visible[device], setting("SIMGPU_CONTEXT_MIB", 300) * MIB);
@@ -141,8 +149,8 @@ int is_device_address(const void *address) {
 
 /* A real card reports the fault at the next synchronisation, and at every call after that. */
 int touch(const void *address) {
-  if (!is_device_address(address)) sticky_error = cudaErrorIllegalAddress;
-  return sticky_error ? fail(sticky_error) : 0;
+  if (!sticky_error && !is_device_address(address)) sticky_error = cudaErrorIllegalAddress;
+  return dead_context();
 }
 
 static void remember(void *address, size_t bytes) {
@@ -190,7 +198,7 @@ cudaError_t cudaMalloc(void **out, size_t bytes) {
 
 cudaError_t cudaFree(void *address) {
   if (!address) return open_context(current);
-  if (unsafe_in_capture()) return last_error;
+  if (dead_context() || unsafe_in_capture()) return last_error;
   Allocation *gone = forget(address);
   if (!gone) return fail(cudaErrorInvalidValue);
   pthread_mutex_lock(&lock);
@@ -210,6 +218,18 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
   return 0;
 }
 
+/* Managed memory is the host's to read and write, and kernels may use it too. It costs the card nothing. */
+cudaError_t cudaMallocManaged(void **out, size_t bytes, unsigned flags) {
+  if (open_context(current)) return last_error;
+  if (!(*out = reserve(bytes))) return fail(cudaErrorMemoryAllocation);
+  remember(*out, bytes);
+  return 0;
+}
+
+cudaError_t cudaMemPrefetchAsync(const void *address, size_t bytes, struct cudaMemLocation to, unsigned flags, cudaStream_t s) {
+  return is_device_address(address) ? dead_context() : fail(cudaErrorInvalidValue);
+}
+
 cudaError_t cudaMemset(void *to, int value, size_t bytes) {
   if (bytes && touch(to)) return last_error;
   size_t pages = value || (uintptr_t)to % 4096 ? 0 : bytes & ~4095ul;
@@ -221,7 +241,7 @@ cudaError_t cudaMemset(void *to, int value, size_t bytes) {
 cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind kind) {
   int from_card = kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice;
   int to_card = kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice;
-  if (setting("SIMGPU_STICKY_ERROR", 0)) return fail(setting("SIMGPU_STICKY_ERROR", 0));
+  if (dead_context()) return last_error;
   if (n && ((from_card && touch(from)) || (to_card && touch(to)))) return last_error;
   if (kind == cudaMemcpyDeviceToHost && n <= 8) memset(to, 0, n); /* a scalar: no kernel made it */
   else if (kind != cudaMemcpyDeviceToDevice || n <= 64 * MIB) memmove(to, from, n);
@@ -272,7 +292,8 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned f) { return cuda
 cudaError_t cudaEventDestroy(cudaEvent_t event) { free(event); return 0; }
 cudaError_t cudaEventElapsedTime(float *out, cudaEvent_t a, cudaEvent_t b) { *out = 0; return 0; }
 cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode m) { graph_begin(); capturing = s; capture_id++; return 0; }
-cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *out) { *out = s && s == capturing; return 0; }
+cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *out) { *out = s && s == capturing; return open_context(current); }
+cudaError_t cudaStreamSynchronize(cudaStream_t s) { return dead_context(); }
 cudaError_t cudaGraphGetNodes(cudaGraph_t g, cudaGraphNode_t *nodes, size_t *count) { *count = 1; return 0; }
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t g, unsigned long long f) { *out = (cudaGraphExec_t)g; return 0; }
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *out, const void *f, int n, size_t s, unsigned flags) { *out = 4; return 0; }
@@ -289,6 +310,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t s) {
 
 cudaError_t cudaLaunchKernel(const void *f, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t s) {
   if (capability() < 75) return fail(cudaErrorNoKernelImageForDevice); /* CUDA 13 builds none */
+  if (dead_context()) return last_error;
   if (is_captured(s)) graph_uses_arguments(arguments);
   return launch_is_illegal(f, arguments) ? last_error : 0;
 }
