@@ -45,4 +45,4 @@ class Script:
         """Nothing follows a script's figures as they move."""
 
     def end_process(self) -> None:
-        release.exit_now()
+        release.exit_now(self.roots)

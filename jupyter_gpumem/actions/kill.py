@@ -73,7 +73,7 @@ def _targets(entry: Resident, started: float | None) -> list[psutil.Process]:
         raise GpumemError(f"Process {pid} has ended or been replaced since it was listed.")
     if not entry.kept_by:  # its forks would keep its memory as orphans
         users = driver_users.DriverUsers()
-        family = lineage.descendants(targets[0])
+        family = lineage.family(targets[0]).attached
         targets += [p for p in family if driver_users.is_fork(p.pid) and users.includes(p.pid)]
     protected = {psutil.Process(), *psutil.Process().parents()}
     for target in targets:

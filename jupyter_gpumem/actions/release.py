@@ -1,23 +1,26 @@
-"""End this process and all that it started: the only way to free the context."""
+"""End this process and those that belong to it: the only way to free the context."""
 
 import contextlib
 import os
 import sys
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
 from ..heap.roots import RootProvider
-from ..results.actions import Release
-from ..system import lineage, nvml_thread
+from ..interpreter import collector
+from ..keeping import handles
+from ..results.actions import DetachedJob, Release
+from ..system import lineage, nvml_thread, open_files, processes
 from ..tracking import own_account
 from . import terminate
 
 
 def plan(roots: RootProvider, dry_run: bool) -> Release:
-    descendants = tuple(each.pid for each in lineage.descendants(psutil.Process()))
     reading = nvml_thread.read(timeout=0.5)
+    family = lineage.family(psutil.Process())
+    descendants = tuple(process.pid for process in family.attached)
     parts: list[int | None] = []
     for device in own_account.devices(reading):
         parts += [device.allocated, device.cached, device.overhead]
@@ -25,14 +28,37 @@ def plan(roots: RootProvider, dry_run: bool) -> Release:
         parts += [(card.processes or {}).get(pid, 0) for pid in descendants]
     total = None if None in parts else sum(part or 0 for part in parts)
     names = [n for n in roots.variable_names() if type(roots.namespace.get(n)) is not ModuleType]
-    return Release(os.getpid(), dry_run, total, descendants, tuple(names))
+    jobs = detached_jobs(family, os.getpid())
+    return Release(os.getpid(), dry_run, total, descendants, tuple(names), detached=jobs)
 
 
-def exit_now() -> NoReturn:
+def detached_jobs(family: lineage.Family, kernel_pid: int) -> tuple[DetachedJob, ...]:
+    jobs = []
+    for process in family.detached:
+        description = processes.describe(process)
+        command = description.command or description.name
+        jobs.append(DetachedJob(process.pid, command, lineage.is_in_group(process, kernel_pid)))
+    return tuple(jobs)
+
+
+def flush_files(roots: RootProvider) -> None:
+    values = _values(roots)
+    writers = [value for value in values if handles.is_writer(value)]
+    open_files.flush(collector.tracked_objects() + values, writers)
+
+
+def exit_now(roots: RootProvider) -> NoReturn:
     try:
+        flush_files(roots)
+        open_files.finish_archives(collector.tracked_objects() + _values(roots))
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
         terminate.end_descendants(psutil.Process())
     finally:
-        os._exit(0)  # a clean shutdown can hang on a stuck thread or CUDA call
+        os._exit(0)  # A clean shutdown can hang on a stuck thread or CUDA call.
+
+
+def _values(roots: RootProvider) -> list[Any]:
+    """The collector's list lacks what `gc.freeze` has hidden."""
+    return [roots.namespace.get(name) for name in roots.variable_names()]

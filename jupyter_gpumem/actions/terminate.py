@@ -35,10 +35,13 @@ def end(targets: Iterable[psutil.Process], grace: float = _GRACE) -> list[psutil
 
 
 def end_descendants(ancestor: psutil.Process, spared: Container[int | None] = ()) -> list[int]:
-    """Returns the pids ended. A pool replaces its workers, so look again, without the grace."""
+    """Returns the pids ended, and spares detached jobs.
+
+    A pool replaces its workers, so look again, without the grace.
+    """
     ended: list[int] = []
     for grace in (_GRACE, 0, 0):
-        found = [each for each in lineage.descendants(ancestor) if each.pid not in spared]
+        found = [each for each in lineage.family(ancestor).attached if each.pid not in spared]
         if not found:
             break
         end(found, grace)

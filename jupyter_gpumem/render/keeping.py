@@ -1,5 +1,6 @@
 """What `release` ends and keeps, and what `restore` brought back."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from ..results.actions import Release, Restored, Skipped
@@ -8,6 +9,7 @@ from ..units import counted, listed, size
 from .document import Document, Text
 
 _MOST_NAMES = 30
+_LONGEST_COMMAND = 60
 
 
 def release(result: Release, wording: Wording) -> Document:
@@ -19,9 +21,26 @@ def release(result: Release, wording: Wording) -> Document:
         named = [Text(f"Descendants: {listed([*map(str, result.descendants)], _MOST_NAMES)}.")]
     headline = Text(f"{verb} process {result.pid}{children}, to release {amount}.", "strong")
     variables = _kept(result) if result.kept else _all_lost(result, wording)
-    return Document(
-        [headline, *named, *variables, Text(wording.after_a_release(bool(result.kept)))]
-    )
+    next_step = Text(wording.after_a_release(bool(result.kept)))
+    return Document([headline, *named, *_detached(result), *variables, next_step])
+
+
+def _detached(result: Release) -> Iterator[Text]:
+    going_on, at_risk = [], []
+    for job in result.detached:
+        label = f"{job.pid} (`{textwrap.shorten(job.command, _LONGEST_COMMAND)}`)"
+        if job.in_kernels_group:
+            at_risk.append(label)
+        else:
+            going_on.append(label)
+    if going_on:
+        yield Text(f"These detached processes go on: {listed(going_on, _MOST_NAMES)}.")
+    if at_risk:
+        yield Text(
+            f"These background processes are left running: {listed(at_risk, _MOST_NAMES)}. Jupyter "
+            "itself ends them when it restarts the kernel, because they were not started with "
+            "`setsid`."
+        )
 
 
 def _all_lost(result: Release, wording: Wording) -> Iterator[Text]:

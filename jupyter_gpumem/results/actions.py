@@ -78,6 +78,15 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class DetachedJob:
+    """A process that the user started to outlast the kernel, and that a release leaves running."""
+
+    pid: int
+    command: str
+    in_kernels_group: bool  # Jupyter itself ends that process group when it restarts the kernel.
+
+
+@dataclass(frozen=True)
 class Release:
     """What ends with this process."""
 
@@ -88,6 +97,7 @@ class Release:
     variables: tuple[str, ...]
     kept: str | None = None  # the file that they were written to
     lost: tuple[Skipped, ...] = ()  # those that are not in it
+    detached: tuple[DetachedJob, ...] = ()
     _kept_names: tuple[str, ...] = field(default=(), repr=False)
     _kept_bytes: int = field(default=0, repr=False)
     _with_graphs: tuple[str, ...] = field(default=(), repr=False)

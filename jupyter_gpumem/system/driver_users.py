@@ -16,6 +16,7 @@ from . import processes
 
 _DEVICE_FILE = re.compile(r"nvidia(\d+|-uvm)|dxg")
 _CONTROL_FILE = re.compile(r"nvidiactl|dxg")
+_TERMINAL_FIELD, _FLAGS_FIELD = 4, 6  # in /proc/PID/stat, after the name
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 _DATA_LOADER_WORKER = "pt_data_worker"  # the name that PyTorch gives one
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's fixed number for the first one
@@ -71,9 +72,17 @@ def is_fork(pid: int) -> bool:
     return bool((flags or 0) & _FORKED_WITHOUT_EXEC)
 
 
+def has_terminal(pid: int) -> bool:
+    return bool(_status_field(pid, _TERMINAL_FIELD))
+
+
 def _flags(pid: int) -> int | None:
+    return _status_field(pid, _FLAGS_FIELD)
+
+
+def _status_field(pid: int, place: int) -> int | None:
     try:
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[6])
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[place])
     except OSError:
         return None
 

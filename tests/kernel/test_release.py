@@ -1,7 +1,9 @@
-"""`release` ends the kernel that the test started, all that it started, and nothing else."""
+"""`release` ends the kernel that the test started, all that belongs to it, and nothing else."""
 
+import gzip
 import json
-import shutil
+import lzma
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -14,9 +16,9 @@ import signal, subprocess
 x = mib(500)
 loader = iter(torch.utils.data.DataLoader(range(9), num_workers=2, multiprocessing_context="fork"))
 stubborn = "import signal, time; signal.signal(15, signal.SIG_IGN); print(); time.sleep(99)"
-child = subprocess.Popen([sys.executable, "-uc", stubborn], start_new_session=True, stdout=-1)
+child = subprocess.Popen([sys.executable, "-uc", stubborn], stdout=-1)
 child.stdout.readline()
-daemon = int(subprocess.check_output("setsid sleep 99 >/dev/null 2>&1 & echo $!", shell=True))
+in_a_terminal = __import__("pexpect").spawn("sleep 99")  # as a running `!command` is
 read, write = os.pipe()
 if not (middle := os.fork()):
     os.setsid()
@@ -24,7 +26,7 @@ if not (middle := os.fork()):
         os.write(write, str(os.getpid()).encode()); time.sleep(99)
     os._exit(0)
 os.waitpid(middle, 0)
-family = [*(w.pid for w in loader._workers), child.pid, daemon, int(os.read(read, 20))]
+family = [*(w.pid for w in loader._workers), child.pid, in_a_terminal.pid, int(os.read(read, 20))]
 """
 
 
@@ -58,17 +60,52 @@ def test_no_cell_runs_even_for_a_client_that_ignores_errors(machine):
     assert not (machine.folder / "ran").exists()
 
 
-def test_a_terminal_multiplexer_is_spared_with_its_sessions(machine):
-    shutil.copy(shutil.which("sh"), machine.folder / "tmux")  # it is known by its name
+JOBS = """
+import subprocess
+x = mib(100)
+def in_the_background(command): return int(subprocess.check_output(f"{command} >/dev/null 2>&1 & echo $!", shell=True))
+forking = "import os, time; print(os.fork() or time.sleep(99), flush=True); time.sleep(99)"
+trainer = subprocess.Popen([sys.executable, "-c", forking], start_new_session=True, stdout=-1)
+jobs = [trainer.pid, int(trainer.stdout.readline()), in_the_background("setsid sleep 99")]
+in_the_group = [in_the_background("nohup sleep 98"), subprocess.Popen(["nohup", "sleep", "98"]).pid]
+"""
+
+
+def test_a_job_that_was_detached_on_purpose_goes_on(machine):
+    kernel = machine.kernel()
+    kernel.run(JOBS)
+    jobs, in_the_group = kernel.value("[jobs, in_the_group]")
+    for pid in jobs + in_the_group:
+        machine.adopt(pid)
+    plan = kernel.json("release --dry-run")
+    found = {job["pid"]: job["in_kernels_group"] for job in plan["detached"]}
+    assert found == dict.fromkeys(jobs, False) | dict.fromkeys(in_the_group, True)
+    assert plan["descendants"] == []
+    text = kernel.run("%gpumem release", check=False).text
+    assert f"{jobs[2]} (`sleep 99`)" in text and f"{in_the_group[0]} (`sleep 98`)" in text
+    eventually(lambda: not is_alive(kernel.pid))
+    assert all(map(is_alive, jobs + in_the_group)) and machine.on_cards() == {}
+
+
+def test_open_files_are_written_out(machine):
     kernel = machine.kernel(torch=False)
     kernel.run("""
-        import subprocess
-        multiplexer = subprocess.Popen(["./tmux", "-c", "sleep 99; true"], start_new_session=True)
-        other = subprocess.Popen(["sleep", "99"])
+        import csv, gzip, lzma, os, zipfile
+        def start(): return csv.writer(open("rows.csv", "w"))
+        rows = start(); rows.writerow([1, 2])
+        logs = [open("plain", "wb"), gzip.open("log.gz", "wt"), lzma.open("log.xz", "wb")]
+        logs[0].write(b"a"), logs[1].write("b"), logs[2].write(b"c")
+        archive = zipfile.ZipFile("all.zip", "w"); archive.writestr("member", "d")
+        reading, writing = os.pipe(); os.write(writing, bytes(65536))
+        full_pipe = open(writing, "wb"); full_pipe.write(b"more")
     """)
-    multiplexer, other = kernel.value("[multiplexer.pid, other.pid]")
-    machine.adopt(multiplexer), machine.adopt(other)
-    assert kernel.json("release --dry-run")["descendants"] == [other]
+    kernel.run("%gpumem release", check=False)
+    eventually(lambda: not is_alive(kernel.pid))
+    folder = machine.folder
+    assert (folder / "rows.csv").read_text() == "1,2\n" and (folder / "plain").read_text() == "a"
+    assert gzip.decompress((folder / "log.gz").read_bytes()) == b"b"
+    assert lzma.decompress((folder / "log.xz").read_bytes()) == b"c"
+    assert zipfile.Path(folder / "all.zip", "member").read_text() == "d"
 
 
 def test_a_kernel_with_the_same_command_line_is_no_descendant(machine):

@@ -77,10 +77,10 @@ class ShellFrontend:
                 Document([Text("This kernel has been released.", "muted")])
             )
         if getattr(self.shell, "kernel", None) is None:
-            release.exit_now()
+            release.exit_now(self.roots)
         # A client that does not stop on errors would still send its next cell.
         self.shell.events.register("pre_execute", _wait_for_the_end)
-        threading.Timer(_TIME_TO_REPLY, release.exit_now).start()
+        threading.Timer(_TIME_TO_REPLY, release.exit_now, [self.roots]).start()
 
 
 def _wait_for_the_end() -> None:

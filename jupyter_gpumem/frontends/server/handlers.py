@@ -9,12 +9,13 @@ from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
-from ...actions import terminate
+from ...actions import release, terminate
 from ...actions.kill import kill
 from ...errors import GpumemError
 from ...render.wording import TERMINAL
 from ...results import as_json
-from ...system import processes
+from ...results.actions import DetachedJob
+from ...system import lineage, processes
 from .cards import CardWatch
 from .kernels import Kernels
 from .overview import overview, owner_of
@@ -62,7 +63,7 @@ class StateHandler(_Handler):
 
 
 class ReleaseHandler(_Handler):
-    """Ends a kernel's descendants, which its restart or shutdown by the front end would miss."""
+    """Ends a kernel's descendants, which its restart or shutdown would miss. Detached jobs stay."""
 
     @web.authenticated
     @authorized
@@ -75,11 +76,15 @@ class ReleaseHandler(_Handler):
         residents = self.cards.residents.processes
         process = processes.find(kernel.pid) if kernel.pid else None
         spared = {each.local_pid for each in residents if owner_of(each, kernels) is kernel}
-        ended = (
-            await asyncio.to_thread(terminate.end_descendants, process, spared) if process else []
-        )
+        ended: list[int] = []
+        jobs: tuple[DetachedJob, ...] = ()
+        if process:
+            ended = await asyncio.to_thread(terminate.end_descendants, process, spared)
+            family = await asyncio.to_thread(lineage.family, process)
+            jobs = release.detached_jobs(family, process.pid)
         going = [each for each in residents if each.local_pid in {*ended, *spared}]
-        self.reply({"ended": ended, "holding": [{"pid": p.pid, "bytes": p.bytes} for p in going]})
+        holding = [{"pid": resident.pid, "bytes": resident.bytes} for resident in going]
+        self.reply({"ended": ended, "holding": holding, "detached": as_json(jobs)})
 
 
 class KillHandler(_Handler):
