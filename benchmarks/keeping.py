@@ -13,7 +13,7 @@ SHAPES = {
     "10,000 of 4 KiB": (10_000, 4096),
 }
 FILL = """
-import jupyter_gpumem, psutil
+import jupyter_gpumem, psutil, subprocess
 jupyter_gpumem.quiet("all")
 tensors = [torch.ones({1}, dtype=torch.uint8).cuda() for _ in range({0})]
 """
@@ -30,6 +30,8 @@ before = psutil.Process().memory_info().rss
 """
 PEAK = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 1024 - before"
 ROUNDS = 5
+IMPORT = "subprocess.run([sys.executable, '-c', 'import os, torch; os._exit(0)'], check=True)"
+VARIABLES = "globals().update({{f'v{{n}}': torch.ones(1024).cuda() for n in range({0})}})"
 
 
 def run(machine: Machine) -> Rows:
@@ -50,6 +52,22 @@ def run(machine: Machine) -> Rows:
         machine.close()
 
 
+def many_variables(machine: Machine) -> Rows:
+    """The proof's fixed cost is taken off, since it would hide any growth."""
+    yield ["Tensor variables", "`--keep`", "Over a keep of one", "For each, against 500", "Target"]
+    kernel = machine.kernel()
+    kernel.run("import jupyter_gpumem; jupyter_gpumem.quiet('all')")
+    times = {}
+    for count in (1, 500, 5000, 20_000):
+        kernel.run(VARIABLES.format(count))
+        times[count] = inside_ms(kernel, f"{KEEP}; os.remove(path)", times=ROUNDS)
+    for count in (500, 5000, 20_000):
+        extra = times[count] - times[1]
+        ratio = (extra / count) / ((times[500] - times[1]) / 500)
+        result = [f"{times[count]:.0f} ms", f"{extra:.0f} ms", f"{ratio:.2f}×"]
+        yield [f"{count:,}", *result, verdict(ratio, 1.5, "×")]
+
+
 def _round(kernel: Kernel) -> dict[tuple[str, str], tuple[float, float]]:
     """Each of our times, with the one that it is held against."""
     search = inside_ms(kernel, "jupyter_gpumem.why()")
@@ -57,11 +75,11 @@ def _round(kernel: Kernel) -> dict[tuple[str, str], tuple[float, float]]:
     park = inside_ms(kernel, "jupyter_gpumem.park()")
     resume = inside_ms(kernel, "jupyter_gpumem.resume()")
     save, sync = inside_ms(kernel, SAVE), inside_ms(kernel, SYNC)
-    keep = inside_ms(kernel, KEEP)
+    keep, importing = inside_ms(kernel, KEEP), inside_ms(kernel, IMPORT)
     kernel.run("os.remove(path); os.remove('saved.pt'); os.sync()")
     return {
         ("park", "a plain copy and a search"): (park, out + search),
         ("resume", "a plain copy and a search"): (resume, back + search),
-        ("--keep", "`torch.save`"): (keep, save),
-        ("--keep", "`torch.save` and `fsync`"): (keep, save + sync),
+        ("--keep", "`torch.save` and one import"): (keep, save + importing),
+        ("--keep", "`torch.save`, `fsync` and one import"): (keep, save + sync + importing),
     }

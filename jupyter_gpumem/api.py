@@ -1,26 +1,39 @@
 """Each command as a function that returns its result: thin calls on the current session."""
 
+import dataclasses
 import functools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from .actions import keep as keeping
 from .actions import kill as killing
 from .actions import pick as picking
 from .actions import release as releasing
 from .actions import restore as restoring
+from .actions import waiting
+from .actions.keep import Keeping, discard
 from .actions.park import Parker
 from .actions.reclaim import reclaim
+from .actions.restore import Request
 from .diagnosis.doctor import check_up
 from .diagnosis.errors.explain import explain_text
 from .errors import GpumemError
 from .pytorch import allocator, moved
 from .render.wording import MAGICS, PYTHON
 from .results.accounts import Account, Residents
-from .results.actions import Killed, Parked, Picked, Reclaimed, Release, Restored, Resumed, Verb
+from .results.actions import (
+    Killed,
+    Parked,
+    Picked,
+    Reclaimed,
+    Release,
+    Restored,
+    Resumed,
+    Verb,
+    Waiting,
+)
 from .results.cells import History
 from .results.diagnoses import Checkup, Explanation
 from .results.fixes import Wording
@@ -164,12 +177,13 @@ def resume(*names: str, dry_run: bool = False) -> Resumed:
 
 
 @_leaving_no_trace
-def release(*, dry_run: bool = False, keep: bool = False) -> Release:
+def release(*, dry_run: bool = False, keep: bool = False, force: bool = False) -> Release:
     """End this process and its descendants. Only a dry run returns.
 
-    With `keep`, the variables are written to disk first, for `restore`.
+    With `keep`, the variables are written to disk first, for `restore`. It stops if data would be
+    lost, unless `force` is given.
     """
-    result, frontend = prepare_release(dry_run, keep), current_session().frontend
+    result, frontend = prepare_release(dry_run, keep, force), current_session().frontend
     if not dry_run:
         frontend.show(result)
         frontend.end_process()
@@ -177,26 +191,55 @@ def release(*, dry_run: bool = False, keep: bool = False) -> Release:
 
 
 @_leaving_no_trace
-def prepare_release(dry_run: bool, keep: bool) -> Release:
-    """All of a release but its report and the end."""
+def prepare_release(
+    dry_run: bool, keep: bool, force: bool = False, accepted: Container[str] = ()
+) -> Release:
+    """All of a release but its report and the end. `accepted` is `force` for some variables."""
     session = current_session()
     frontend, begun = session.frontend, session.begun
+    if force and not keep:
+        together = frontend.wording.mention("release", "--keep", "--force")
+        raise GpumemError(f"Nothing was released: to force a keep, run {together}.")
     result = releasing.plan(frontend.roots, dry_run)
+    result = dataclasses.replace(result, waiting=session.look_for_kept_files().files)
+    if not dry_run:
+        releasing.flush_files(frontend.roots)
     if not keep:
         return result
-    cells, identity = frontend.cells(), frontend.identity()
-    result = keeping.keep(result, frontend.roots, cells, identity, frontend.show_progress)
-    if session.begun != begun and not dry_run:  # in another subshell
+    keeping = Keeping(frontend.roots, frontend.identity(), frontend.wording, frontend.show_progress)
+    result = keeping.run(result, frontend.cells(), None if force else accepted)
+    if session.begun != begun and not dry_run:  # It ran in another subshell.
+        discard(result)
         raise GpumemError("A cell has run while the variables were written. Nothing was ended.")
     return result
 
 
 @_leaving_no_trace
-def restore(path: str | os.PathLike[str] | None = None, *, dry_run: bool = False) -> Restored:
-    """Read back the variables that a release has kept: this notebook's newest, or this file's."""
-    frontend = current_session().frontend
-    roots, identity, wording = frontend.roots, frontend.identity(), frontend.wording
-    return restoring.restore(path, roots, identity, wording, dry_run, frontend.show_progress)
+def restore(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    dry_run: bool = False,
+    replace: bool = False,
+    list: bool = False,
+) -> Restored | Waiting:
+    """Read back the variables that a release has kept: this notebook's newest, or this file's.
+
+    With `replace`, it also overwrites variables that exist. With `list`, it restores nothing, and
+    returns every file that is waiting.
+    """
+    if list and (path is not None or replace):
+        raise GpumemError(
+            "--list only shows the waiting files. It takes no path, and no --replace."
+        )
+    if list:
+        return waiting.everyones()
+    session = current_session()
+    frontend = session.frontend
+    request = Request(frontend.roots, frontend.identity(), frontend.wording, dry_run, replace)
+    try:
+        return restoring.restore(path, request, frontend.show_progress)
+    finally:
+        session.look_for_kept_files()
 
 
 def watch(*, lines: bool = False, layers: bool = False) -> Watcher:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+_DAY = 24 * 3600
 
 
 def size(n: float | None) -> str:
@@ -39,7 +40,9 @@ def duration(seconds: float) -> str:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 90:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.0f} h"
+    if seconds < 5400:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.0f} h" if seconds < 2 * _DAY else f"{seconds / _DAY:.0f} days"
 
 
 def listed(items: Sequence[str], most: int = 3) -> str:

@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 from support.card import REAL, lacks
@@ -70,3 +73,12 @@ def _shared_kernel(tmp_path_factory):
 def kernel(_shared_kernel):
     """A kernel with the extension loaded, PyTorch imported, and nothing on the card."""
     return _shared_kernel.get()
+
+
+@pytest.fixture
+def folder(kernel):
+    """Where the shared kernel keeps its files. It is empty at the start and at the end."""
+    found = Path(kernel.value("os.environ['JUPYTER_GPUMEM_DIR']"))
+    shutil.rmtree(found, ignore_errors=True)
+    yield found
+    shutil.rmtree(found, ignore_errors=True)

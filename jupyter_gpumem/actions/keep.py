@@ -1,136 +1,156 @@
-"""`release --keep`: write the variables to a file. The release follows only if that succeeds."""
+"""`release --keep`: write the variables to a file, and prove it before the release follows."""
 
 import contextlib
-import os
-import pickle
-import platform
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from ..errors import GpumemError, first_line
 from ..heap.clock import Progress
 from ..heap.roots import RootProvider
-from ..interpreter.objects import is_a
-from ..keeping import archive, files, imports, process_state
+from ..interpreter import collector
+from ..keeping import files
 from ..keeping.files import Identity
-from ..keeping.imports import Imports
-from ..keeping.pickler import Surroundings
-from ..keeping.writer import Writer
-from ..pytorch import allocator, guards, runtime, transfers
+from ..keeping.keeper import Keeper
+from ..keeping.losses import Kind
+from ..keeping.proof.prover import Prover
+from ..pytorch import allocator, guards
 from ..results.actions import Release, Skipped
+from ..results.fixes import Wording
 from ..system import folders
-from ..system.mask import MASK, ORDER
-from ..units import MIB, listed, size
+from ..units import MIB, counted, listed, size
 from .progress import Meter
 
 _UNCHANGED = "The kernel goes on, unchanged."
 _SLOW_TO_SYNC = 128 * MIB
+_MOST_LOSSES = 30
 
 
-class _NeedsResuming(GpumemError):
-    """A variable reads its tensors as it is pickled."""
+class Refused(GpumemError):
+    """The keep has stopped to avoid a loss. The folder is not to blame."""
 
 
-def keep(
-    release: Release,
-    roots: RootProvider,
-    cells: Sequence[str],
-    identity: Identity,
-    progress: Progress | None,
-) -> Release:
-    allocator.refuse_during_a_capture()
-    path, why_unreadable = files.new_path(identity), _why_the_cards_are_unreadable()
-    variables = {name: roots.namespace[name] for name in roots.variable_names()}
-    try:
-        found = Imports(cells, variables)
-        writer = Writer(Surroundings(roots, variables, found), why_unreadable)
-        meter = Meter("Looking through the variables", None, progress)
-        for name, value in variables.items():
-            writer.try_variable(name, value, meter.advance)
-        if not why_unreadable:
-            _refuse_to_lose_what_is_parked(writer.lost)
-        _salvage_weights(writer, variables, meter)
-        _check_room(path.parent, writer.least_bytes)
-        if not release.dry_run:
-            _write(path, writer, found, Meter("Keeping", writer.bytes, progress))
-            files.remove_superseded(path, identity, has_all_tensors=not why_unreadable)
-    except KeyboardInterrupt:
-        raise KeyboardInterrupt(f"release has stopped. {_UNCHANGED}") from None
-    except _NeedsResuming:
-        raise
-    except (OSError, RuntimeError, MemoryError, GpumemError) as error:
-        raise GpumemError(
-            f"Could not keep the variables in {path.parent}: {first_line(error).rstrip('.')}. "
-            f"{_UNCHANGED} {folders.FOLDER} can name another folder."
-        ) from None
-    return replace(
-        release,
-        kept=str(path),
-        lost=tuple(Skipped(name, reason) for name, reason in writer.lost.items()),
-        _kept_names=tuple(writer.names),
-        _kept_bytes=writer.bytes if release.dry_run else path.stat().st_size,
-        _with_graphs=tuple(writer.with_graphs),
-    )
+class WouldLoseData(Refused):
+    """`losses` has the variables that the user must first agree to lose."""
 
-
-def _why_the_cards_are_unreadable() -> str | None:
-    cards = {card for card in range(len(allocator.devices())) if allocator.has_context(card)}
-    try:
-        transfers.synchronize(cards)
-    except RuntimeError as error:
-        return f"it has tensors on a GPU, which cannot be read ({first_line(error)})"
-    return None
-
-
-def _refuse_to_lose_what_is_parked(lost: dict[str, str]) -> None:
-    if names := [f"`{name}`" for name, reason in lost.items() if guards.PARKED in reason]:
-        advice = f"Resume or delete that first. {_UNCHANGED}"
-        raise _NeedsResuming(f"{listed(names)} cannot be kept while parked. {advice}")
-
-
-def _salvage_weights(writer: Writer, variables: dict[str, Any], meter: Meter) -> None:
-    """One hook or attribute that cannot be pickled must not cost a model's training."""
-    torch = runtime.loaded()
-    for name in list(writer.lost) if torch else ():
-        stand_in, value = f"{name}_state_dict", variables[name]
-        if is_a(value, torch.nn.Module, torch.optim.Optimizer) and stand_in not in variables:
-            with contextlib.suppress(Exception):
-                writer.try_variable(stand_in, value.state_dict(), meter.advance)
-                if not writer.lost.pop(stand_in, None):
-                    writer.lost[name] += f". Its state is kept, as `{stand_in}`"
-
-
-def _check_room(folder: Path, needed: int) -> None:
-    if needed > (free := folders.free_space(folder)):
-        raise GpumemError(f"they need at least {size(needed)}, and the disk has {size(free)} free")
-
-
-def _write(path: Path, writer: Writer, found: Imports, meter: Meter) -> None:
-    torch = runtime.loaded()
-    with files.creating(path) as file, zipfile.ZipFile(file, "w") as members:
-        state = pickle.dumps(process_state.read(), archive.PROTOCOL)
-        members.writestr(archive.PROCESS_STATE, state)
-        variables, storages = writer.write(members, found.origins, meter.advance)
-        index = archive.Index(
-            archive.FORMAT,
-            archive.VERSION,
-            python=platform.python_version(),
-            torch=str(torch.__version__) if torch else None,
-            variables=variables,
-            storages=storages,
-            lost=writer.lost,
-            submodules=found.submodules,
-            import_path=imports.users_folders(),
-            folder=os.getcwd(),
-            host=platform.node(),
-            mask=os.environ.get(MASK),
-            order=os.environ.get(ORDER),
+    def __init__(self, losses: Sequence[Skipped], wording: Wording) -> None:
+        lines = [f"  `{loss.name}`: {loss.reason}." for loss in losses[:_MOST_LOSSES]]
+        if len(losses) > _MOST_LOSSES:
+            rest = [f"`{loss.name}`" for loss in losses[_MOST_LOSSES:]]
+            lines.append(f"  Also {listed(rest, 10 * _MOST_LOSSES)}.")
+        force = wording.mention("release", "--keep", "--force")
+        count = counted(len(losses), "variable")
+        headline = f"Nothing was released, because {count} would be lost. {_UNCHANGED}"
+        super().__init__(
+            "\n".join([headline, *lines, f"To keep the rest and release, run {force}."])
         )
-        members.writestr(archive.INDEX, msgspec.json.encode(index))
-        if writer.bytes >= _SLOW_TO_SYNC:
-            meter.say("Syncing the file to the disk…")
+        self.losses = losses
+
+
+class Keeping:
+    """One keep, or the forecast of one."""
+
+    def __init__(
+        self, roots: RootProvider, identity: Identity, wording: Wording, progress: Progress | None
+    ) -> None:
+        self._roots, self._identity = roots, identity
+        self._wording, self._progress = wording, progress
+        self._path = files.new_path(identity)
+
+    def run(
+        self, release: Release, cells: Sequence[str], accepted: Container[str] | None
+    ) -> Release:
+        """`accepted` has the variables that the user agrees to lose. None stands for any."""
+        allocator.refuse_during_a_capture()
+        try:
+            # On a dead context, collecting a pinned tensor would abort the process.
+            with collector.paused():
+                meter = Meter("Looking through the variables", None, self._progress)
+                keeper = Keeper(self._roots, cells, meter.advance)
+                if release.dry_run:
+                    self._plan(keeper, None)
+                    keeper.forecast()
+                else:
+                    self._write(keeper, accepted)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"release has stopped. {_UNCHANGED}") from None
+        except Refused:
+            raise
+        except OSError as error:
+            raise GpumemError(
+                f"Could not keep the variables in {self._path.parent}: {_cause(error)}. "
+                f"{_UNCHANGED} {folders.FOLDER} can name another folder."
+            ) from None
+        except (RuntimeError, MemoryError, GpumemError) as error:
+            raise GpumemError(
+                f"Could not keep the variables: {_cause(error)}. {_UNCHANGED}"
+            ) from None
+        return self._result(release, keeper)
+
+    def _plan(self, keeper: Keeper, prover: Prover | None) -> None:
+        keeper.plan(prover)
+        self._refuse_to_lose_what_is_parked(keeper)
+        free = folders.free_space(self._path.parent)
+        if keeper.least_size > free:
+            raise OSError(
+                f"they need {size(keeper.least_size)}, and the disk has {size(free)} free"
+            )
+
+    def _refuse_to_lose_what_is_parked(self, keeper: Keeper) -> None:
+        names = [f"`{name}`" for name, loss in keeper.lost.items() if guards.PARKED in loss.reason]
+        if names and not allocator.sticky_error():
+            resume = self._wording.mention("resume")
+            raise Refused(
+                f"{listed(names)} cannot be kept while parked. Run {resume} first. {_UNCHANGED}"
+            )
+
+    def _write(self, keeper: Keeper, accepted: Container[str] | None) -> None:
+        meter = Meter("Checking", None, self._progress)
+        prover = Prover(
+            keeper.modules_to_import, list(self._roots.machinery()), meter.say_now_and_then
+        )
+        with contextlib.closing(prover):
+            self._plan(keeper, prover)
+            with files.creating(self._path) as file:
+                writing = Meter("Keeping", keeper.size, self._progress)
+                keeper.write(file, files.unfinished(self._path), prover, writing.advance)
+                prover.close()  # Windows cannot rename a file that is open.
+                self._refuse_to_lose_data(keeper, accepted)
+                keeper.finish(file, self._identity.notebook)
+                if keeper.size >= _SLOW_TO_SYNC:
+                    meter.say("Syncing the file to the disk…")
+
+    def _refuse_to_lose_data(self, keeper: Keeper, accepted: Container[str] | None) -> None:
+        losses = [loss for loss in _losses(keeper) if keeper.lost[loss.name].needs_consent]
+        if accepted is not None and any(loss.name not in accepted for loss in losses):
+            raise WouldLoseData(losses, self._wording)
+
+    def _result(self, release: Release, keeper: Keeper) -> Release:
+        kinds = {loss.kind for loss in keeper.lost.values()}
+        if not release.dry_run and kinds <= {Kind.HANDLE, Kind.SETTING}:
+            files.remove_restored(self._identity)
+        return replace(
+            release,
+            kept=str(self._path),
+            lost=tuple(_losses(keeper)),
+            needs_force=any(loss.needs_consent for loss in keeper.lost.values()),
+            _kept_names=tuple(keeper.kept_names),
+            _kept_bytes=keeper.size if release.dry_run else self._path.stat().st_size,
+            _with_graphs=tuple(keeper.with_graphs),
+            _not_kept=tuple(keeper.not_kept),
+        )
+
+
+def discard(release: Release) -> None:
+    """The kernel goes on after all, so its variables are not waiting anywhere."""
+    if release.kept and not release.dry_run:
+        Path(release.kept).unlink(missing_ok=True)
+
+
+def _losses(keeper: Keeper) -> list[Skipped]:
+    names = [name for name, loss in keeper.lost.items() if loss.kind is not Kind.SETTING]
+    return [Skipped(name, keeper.reason(name)) for name in names]
+
+
+def _cause(error: BaseException) -> str:
+    return first_line(error).rstrip(".")

@@ -48,9 +48,10 @@ def new_storages(requests: Sequence[Request]) -> Iterator[list[Any]]:
         raise
 
 
-def give_back(error: BaseException) -> None:
-    """The frames of the work that it stopped still have the new storages."""
-    traceback.clear_frames(error.__traceback__)
+def give_back(error: BaseException | None = None) -> None:
+    """The frames of the work that an error has stopped still have the new storages."""
+    if error is not None:
+        traceback.clear_frames(error.__traceback__)
     gc.collect()
     allocator.empty_cache()
 

@@ -25,10 +25,19 @@ class Meter:
         self._done += n
         if self._stop and self._stop.is_set():
             raise KeyboardInterrupt
-        if time.monotonic() >= self._next_progress:
-            self._next_progress = time.monotonic() + PROGRESS_EVERY
+        if self._is_due():
             of_all = f" of {size(max(self._total, self._done))}" if self._total else ""
             self.say(f"{self._doing}: {size(self._done)}{of_all}…")
+
+    def say_now_and_then(self, line: str) -> None:
+        if self._is_due():
+            self.say(line)
+
+    def _is_due(self) -> bool:
+        if time.monotonic() < self._next_progress:
+            return False
+        self._next_progress = time.monotonic() + PROGRESS_EVERY
+        return True
 
     def say(self, line: str) -> None:
         if self._progress:

@@ -1,108 +1,94 @@
-"""`restore`: read kept variables into the namespace, and overwrite none."""
+"""`restore`: read kept variables into the namespace. Only `replace` lets it overwrite any."""
 
 import contextlib
 import importlib
 import os
-import platform
-import time
 import zipfile
-from collections import defaultdict
 from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import GpumemError, InterruptedTooLate
 from ..heap.clock import Progress
 from ..heap.roots import RootProvider
 from ..interpreter import interrupts
 from ..interpreter.objects import MISSING
-from ..keeping import archive, files, imports, process_state
-from ..keeping.archive import Index, Variable
-from ..keeping.files import Identity, KeptFile
+from ..keeping import (
+    archive,
+    cell_code,
+    files,
+    gpu_numbers,
+    import_path,
+    module_restore,
+    process_state,
+    torch_settings,
+    trust,
+)
+from ..keeping.archive import Index, ModuleValue, Variable
+from ..keeping.environment import Environment
+from ..keeping.files import Identity
 from ..keeping.reader import Earlier, Reader
-from ..pytorch import allocator, cuda_driver, runtime
+from ..keeping.selection import select
+from ..pytorch import runtime
 from ..results.actions import Restored, Skipped
-from ..results.diagnoses import Notice
 from ..results.fixes import Wording
 from ..system import folders
-from ..system.mask import MASK, ORDER
-from ..system.torch_build import installed_build
-from ..units import duration, listed, size
-from . import placing, room
+from ..units import listed
+from . import placing, restore_remarks, room, waiting
 from .progress import Meter
 from .restore_room import CardRoom
 
 _EXISTS = "a variable of that name exists"
+_CHANGED_HERE = "it has been changed in this kernel too"
 
-_earlier: defaultdict[Path, Earlier] = defaultdict(Earlier)
-
-
-def waiting(identity: Identity) -> KeptFile | None:
-    """The newest file, unless it has been restored."""
-    files.remove_expired()
-    newest = next(iter(files.of(identity)), None)
-    return None if newest is None or newest.mark.exists() else newest
+_earlier: dict[Path, Earlier] = {}
 
 
-def is_untouched(path: Path) -> bool:
-    """By this process."""
-    return path not in _earlier or not _earlier[path].values
+class Request(NamedTuple):
+    """What the user asked for, and where."""
 
-
-def notice(newest: KeptFile, wording: Wording) -> Notice:
-    age = duration(max(1, time.time() - newest.written))
-    return Notice(
-        f"Variables that were kept {age} ago are waiting ({size(newest.bytes)}, in {newest.path}). "
-        f"{wording.mention('restore')} brings them back."
-    )
+    roots: RootProvider
+    identity: Identity
+    wording: Wording
+    dry_run: bool
+    replace: bool
 
 
 def restore(
-    given: str | os.PathLike[str] | None,
-    roots: RootProvider,
-    identity: Identity,
-    wording: Wording,
-    dry_run: bool,
-    progress: Progress | None,
+    given: str | os.PathLike[str] | None, request: Request, progress: Progress | None
 ) -> Restored:
-    path = _newest(identity) if given is None else Path(given).expanduser().absolute()
+    path = _newest(request) if given is None else Path(given).expanduser().absolute()
     try:
-        with files.open_trusted(path) as file:
-            restoration = _Restoration(path, *archive.open_to_read(file, path), roots, wording)
-            return restoration.forecast() if dry_run else restoration.run(progress)
+        with trust.open_trusted(path) as file:
+            restoration = _Restoration(path, *archive.open_to_read(file, path), request)
+            return restoration.forecast() if request.dry_run else restoration.run(progress)
     except OSError as error:
         raise GpumemError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def _newest(identity: Identity) -> Path:
-    if ours := files.of(identity):
+def _newest(request: Request) -> Path:
+    if ours := files.of(request.identity):
         return ours[0].path
-    whose = "notebook" if identity.notebook else "kernel or folder"
-    others = listed([each.path.name for each in files.everyones()])
-    hint = f" For another's, give its path. That folder has {others}." if others else ""
-    raise GpumemError(f"No variables of this {whose} are kept in {folders.own()}.{hint}")
+    whose = "notebook" if request.identity.notebook else "kernel or folder"
+    message = f"No variables of this {whose} are kept in {folders.own()}."
+    if any(file.is_waiting for file in files.everyones()):
+        message += (
+            f" {request.wording.mention('restore', '--list')} shows those of other notebooks."
+        )
+    raise GpumemError(message)
 
 
 class _Restoration:
-    """Each variable is set as it is read, since the code that reads the next may use it."""
+    """An interrupt undoes it, up to the moment when all has been read."""
 
-    def __init__(
-        self, path: Path, file: zipfile.ZipFile, index: Index, roots: RootProvider, wording: Wording
-    ) -> None:
-        self._path, self._file, self._index = path, file, index
-        self._roots, self._wording, self._earlier = roots, wording, _earlier[path]
-        self._wanted: list[Variable] = []
-        self._present: list[Variable] = []  # from an earlier restore
-        self._in_the_way: list[Variable] = []
-        existing = set(roots.variable_names())
-        for each in index.variables:
-            if each.name not in existing:
-                self._wanted.append(each)
-            elif self._earlier.values.get(each.name) == id(roots.namespace[each.name]):
-                self._present.append(each)
-            elif not imports.is_bound_to(roots.namespace[each.name], each.imported):
-                self._in_the_way.append(each)
-        self._replaced: dict[str, object] = {}  # for each that is set: the shell's own, or MISSING
+    def __init__(self, path: Path, file: zipfile.ZipFile, index: Index, request: Request) -> None:
+        self._path, self._file, self._index, self._request = path, file, index, request
+        self._namespace = request.roots.namespace
+        self._earlier = Earlier() if request.replace else _earlier.get(path, Earlier())
+        self._selection = select(index, request.roots, self._earlier, request.replace)
+        self._previous: dict[str, object] = {}  # for each that is set: what was there, or MISSING
+        self._module_values: dict[ModuleValue, Any] = {}
+        self._new_numbers: dict[int, int] = {}  # of GPUs
         self._parts_read: set[int] = set()
         self._failed: dict[str, str] = {}
         self._notes: list[str] = []
@@ -110,130 +96,156 @@ class _Restoration:
     def forecast(self) -> Restored:
         """It runs none of the file's code and does not start CUDA, so it cannot foresee all."""
         if runtime.started():
-            self._get_room(self._earlier.storages, dry_run=True)
-        return self._result(self._wanted, dry_run=True)
+            self._get_room(self._earlier.storages)
+        return self._result()
 
     def run(self, progress: Progress | None) -> Restored:
-        try:
-            state = self._read(Meter("Restoring", self._path.stat().st_size, progress))
-        except KeyboardInterrupt as error:
-            with interrupts.deferred():
-                self._undo()
-                placing.give_back(error)
-            raise KeyboardInterrupt("restore has stopped, and has set no variable.") from None
-        with interrupts.deferred() as interrupted:
-            if state and self._replaced and not self._earlier.values:
-                process_state.apply(state)
-            for name in self._replaced:
-                self._earlier.values[name] = id(self._roots.namespace.get(name))
-            if self._failed:
-                allocator.empty_cache()
-            else:
-                files.mark_restored(self._path, is_whole=not self._in_the_way)
-            result = self._result([v for v in self._wanted if v.name in self._replaced], False)
+        meter = Meter("Restoring", self._path.stat().st_size, progress)
+        reader = Reader(self._file, self._index.storages, self._request.roots, meter.advance)
+        with contextlib.ExitStack() as undo, contextlib.ExitStack() as uninterrupted:
+            try:
+                state = self._read(reader, undo)
+                interrupted = uninterrupted.enter_context(interrupts.deferred())
+            except BaseException as error:
+                with interrupts.deferred():
+                    undo.close()
+                    self._undo(reader, error)
+                if isinstance(error, KeyboardInterrupt):
+                    raise KeyboardInterrupt(
+                        "restore has stopped, and has set no variable."
+                    ) from None
+                raise
+            undo.pop_all()
+            result = self._finish(reader, state)
         if interrupted.is_set():
             raise InterruptedTooLate("restore had gone too far to stop, and is done.", result)
         return result
 
-    def _read(self, meter: Meter) -> dict[str, Any]:
-        """Returns the state of the process."""
-        reader = Reader(self._file, self._index, self._roots, meter.advance)
-        reader.go_on_from(self._earlier, self._present)
-        self._set_the_mask()
-        reader.on_cards = self._get_room(reader.storages, dry_run=False)
-        imports.add_folders(self._index.import_path)
-        for name in self._index.submodules if self._wanted else ():
-            with contextlib.suppress(Exception):  # its first use will say what is wrong
+    def _read(self, reader: Reader, undo: contextlib.ExitStack) -> dict[str, Any]:
+        """Returns the state of the process, if that is to be set."""
+        state = {}
+        has_only_skips = self._selection.in_the_way and not self._selection.wanted
+        if not self._earlier.names and not has_only_skips:
+            state = self._read_the_state(reader, undo)
+        import_path.add_folders(self._index.import_path)
+        for name in self._index.submodules if self._selection.wanted else ():
+            with contextlib.suppress(Exception):  # Its first use will say what is wrong.
                 importlib.import_module(name)
-        self._set(sorted(self._wanted, key=lambda each: not each.imported), reader)
-        reader.forget_failures()
-        self._set([v for v in self._wanted if "NameError" in self._failed.get(v.name, "")], reader)
-        self._parts_read = reader.used_parts
-        # Only for a second try, since PyTorch cannot swap a tensor that has a weak reference.
-        if self._failed or self._in_the_way:
-            reader.note_in(self._earlier)
+        gpu_numbers.start_cuda(self._index)
+        reader.go_on_from(self._earlier, self._selection.present)
+        reader.on_cards = self._get_room(reader.storages)
+        reader.renumber(self._new_numbers)
+        for name, reason in reader.read_all(self._selection.wanted, self._bind).items():
+            self._failed[name] = f"{reason}{restore_remarks.other_versions(self._index)}"
+        module_restore.import_modules(list(self._module_values))
+        if state.get("torch_settings"):
+            with contextlib.suppress(ImportError):
+                importlib.import_module("torch")
+        return state
+
+    def _read_the_state(self, reader: Reader, undo: contextlib.ExitStack) -> dict[str, Any]:
+        """The environment comes before the variables, since libraries read it as they load."""
         try:
-            return reader.process_state()
+            state = reader.process_state()
         except GpumemError as error:
-            self._notes.append(f"The random number generators were not restored: {error}.")
-            return {}
+            self._notes.append(f"The settings and random generators were not restored: {error}.")
+            state = {}
+        environment = Environment(self._request.replace, undo)
+        environment.set_variables(state.get("environment", {}), self._index)
+        environment.enter_folder(self._index.folder, self._request.identity.folder)
+        self._notes += environment.notes
+        return state
 
-    def _set(self, variables: list[Variable], reader: Reader) -> None:
-        namespace = self._roots.namespace
-        for each in variables:
-            try:
-                value = reader.item(each.part, each.item)
-            except GpumemError as error:
-                self._failed[each.name] = f"{error}{self._other_versions()}"
-                continue
-            self._failed.pop(each.name, None)
-            self._replaced[each.name] = namespace.get(each.name, MISSING)
-            namespace[each.name] = value
-
-    def _undo(self) -> None:
-        for name, before in self._replaced.items():
-            self._roots.namespace.pop(name, None)
-            if before is not MISSING:
-                self._roots.namespace[name] = before
-
-    def _get_room(self, existing: Container[int], dry_run: bool) -> dict[int, Any]:
-        cards = CardRoom(self._index, self._wanted, existing)
-        room.check_host(sum(each.bytes for each in cards.needed().values() if each.card is None))
-        cards.take(dry_run)
-        self._wanted, self._failed = cards.wanted, cards.left_out
-        resume = self._wording.mention("resume")
+    def _get_room(self, existing: Container[int]) -> dict[int, Any]:
+        self._new_numbers = gpu_numbers.new_numbers(self._index)
+        records = gpu_numbers.renumbered(self._index.storages, self._new_numbers)
+        cards = CardRoom(records, self._selection.wanted, existing)
+        room.check_host(
+            sum(record.bytes for record in cards.needed().values() if record.card is None)
+        )
+        cards.take(self._request.dry_run)
+        self._selection.wanted, self._failed = cards.wanted, cards.left_out
+        resume = self._request.wording.mention("resume")
         for shortage in cards.shortages:
             self._notes.append(f"{shortage} So what was parked is on the CPU, until {resume}.")
         return cards.storages
 
-    def _set_the_mask(self) -> None:
-        """If a cell had set it, `cuda:0` would otherwise be another card now."""
-        if self._index.host != platform.node() or cuda_driver.has_started() or MASK in os.environ:
-            return
-        for name, value in ((ORDER, self._index.order), (MASK, self._index.mask)):
-            if value is not None and name not in os.environ:
-                os.environ[name] = value
-                self._notes.append(f"Set `{name}={value}`, as it was.")
+    def _bind(self, variable: Variable, value: Any) -> None:
+        if isinstance(variable, ModuleValue):
+            self._module_values[variable] = value
+        else:
+            self._previous[variable.name] = self._namespace.get(variable.name, MISSING)
+            self._namespace[variable.name] = value
 
-    def _other_versions(self) -> str:
-        build = installed_build()
-        versions = {
-            "Python": (self._index.python, platform.python_version()),
-            "PyTorch": (self._index.torch, build.version if build else "none"),
-        }
-        changes = [
-            f"{name} {then}, and this is {now}"
-            for name, (then, now) in versions.items()
-            if then and then.split(".")[:2] != now.split(".")[:2]
-        ]
-        return f" (it was kept with {'; '.join(changes)})" if changes else ""
+    def _undo(self, reader: Reader, error: BaseException) -> None:
+        for name, previous in self._previous.items():
+            self._namespace.pop(name, None)
+            if previous is not MISSING:
+                self._namespace[name] = previous
+        self._module_values.clear()
+        reader.let_go()
+        placing.give_back(error)
 
-    def _result(self, restored: list[Variable], dry_run: bool) -> Restored:
-        restored = sorted(restored, key=lambda each: bool(each.imported))  # the user's own first
-        skipped = dict.fromkeys((each.name for each in self._in_the_way), _EXISTS) | self._failed
+    def _finish(self, reader: Reader, state: dict[str, Any]) -> Restored:
+        self._put_back_module_values()
+        process_state.register_models()
+        if state:
+            process_state.apply(state, self._new_numbers)
+            if changed := torch_settings.apply(state.get("torch_settings", {})):
+                self._notes.append(f"Also restored, in PyTorch's settings: {listed(changed, 6)}.")
+        self._earlier.names.update(variable.name for variable in self._restored())
+        _earlier[self._path] = self._earlier
+        cell_code.carry_over(self._index)
+        self._parts_read = reader.used_parts
+        # A variable that was named as lost is in the file only on the chance that it loads.
+        if not self._selection.in_the_way and self._failed.keys() <= self._index.lost.keys():
+            files.mark_restored(self._path)
+        else:  # This is only for a second try: PyTorch cannot swap a weakly referenced tensor.
+            reader.note_in(self._earlier)
+        reader.let_go()
+        self._previous.clear()
+        if self._failed or self._request.replace:
+            placing.give_back()
+        return self._result()
+
+    def _put_back_module_values(self) -> None:
+        for value, kept in self._module_values.items():
+            if reason := module_restore.put_back(value, kept):
+                self._failed[value.name] = reason
+
+    def _result(self) -> Restored:
+        restored = self._restored()
+        variables = [variable for variable in restored if not isinstance(variable, ModuleValue)]
+        variables.sort(key=lambda variable: bool(variable.imported))  # The user's own come first.
+        skipped = {}
+        for variable in self._selection.in_the_way:
+            skipped[variable.name] = _CHANGED_HERE if isinstance(variable, ModuleValue) else _EXISTS
+        skipped |= self._failed
+        identity = self._request.identity
+        others = waiting.for_this_notebook(lambda: identity, but_not=self._path)
+        newest = [file.path for file in files.of(identity)[:1]]
         return Restored(
             str(self._path),
-            dry_run,
-            restored=tuple(each.name for each in restored),
+            self._request.dry_run,
+            restored=tuple(variable.name for variable in variables),
             skipped=tuple(Skipped(name, reason.strip()) for name, reason in skipped.items()),
+            waiting=others.files,
             _bytes=self._path.stat().st_size,
             _notes=(*self._notes, *self._remarks(restored)),
+            _not_kept=tuple(self._index.not_kept),
+            _needs_replace=bool(self._selection.in_the_way),
+            _is_the_newest=self._path in newest,
         )
 
+    def _restored(self) -> list[Variable]:
+        return [
+            variable for variable in self._selection.wanted if variable.name not in self._failed
+        ]
+
     def _remarks(self, restored: list[Variable]) -> Iterator[str]:
-        again = "To have them together, delete both and restore again."
-        for other in self._in_the_way:
-            storages = set(other.storages)
-            if tied := [each.name for each in restored if not storages.isdisjoint(each.storages)]:
-                yield (
-                    f"In {listed(tied)}, the tensors are those of the kept `{other.name}`, and not "
-                    f"of the one that exists. {again}"
-                )
-        copied = [v.name for v in self._present if not self._parts_read.isdisjoint(v.parts)]
-        if copied:
-            yield f"These have their own copies of what they shared with {listed(copied)}. {again}"
-        if lost := [name for name in self._index.lost if name not in self._roots.namespace]:
-            yield f"These could not be kept, and must be made again: {listed(lost, 30)}."
-        if self._index.folder not in ("", os.getcwd()):
-            back = f"import os; os.chdir({self._index.folder!r})"
-            yield f"The working folder was another. For relative paths to work, run `{back}`."
+        replace = self._request.wording.mention("restore", "--replace", self._path)
+        yield from gpu_numbers.remarks(self._index, self._new_numbers)
+        yield from restore_remarks.on_modules(restored)
+        yield from restore_remarks.on_skipped_ties(restored, self._selection.in_the_way)
+        yield from restore_remarks.on_copies(self._selection.present, self._parts_read, replace)
+        yield from restore_remarks.on_losses(self._index, restored, self._namespace)

@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from ..errors import GpumemError, first_line
-from ..keeping.archive import Index, Storage, Variable
+from ..keeping.archive import Storage, Variable
 from ..pytorch import runtime
 from ..pytorch.card_names import card_name
 from ..units import counted
@@ -16,9 +16,11 @@ from .placing import NoRoom
 class CardRoom:
     """A card that is missing or full costs the variables that have a tensor on it."""
 
-    def __init__(self, index: Index, wanted: list[Variable], existing: Container[int]) -> None:
+    def __init__(
+        self, records: list[Storage], wanted: list[Variable], existing: Container[int]
+    ) -> None:
         """`existing` has the numbers of the storages that an earlier restore has made."""
-        self._index, self._existing = index, existing
+        self._records, self._existing = records, existing
         self.wanted = wanted
         self.left_out: dict[str, str] = {}  # each with the reason
         self.storages: dict[int, Any] = {}  # empty ones, by number
@@ -38,7 +40,7 @@ class CardRoom:
 
     def needed(self) -> dict[int, Storage]:
         numbers = {number for each in self.wanted for number in each.storages}
-        return {n: self._index.storages[n] for n in numbers if n not in self._existing}
+        return {n: self._records[n] for n in numbers if n not in self._existing}
 
     def _take_on(self, card: int, dry_run: bool) -> None:
         count = importlib.import_module("torch").cuda.device_count()

@@ -48,13 +48,13 @@ SUBCOMMANDS = (
     ),
     Subcommand(
         "release",
-        "End this kernel's process and all that it started",
-        {**_DRY_RUN, "--keep": _FLAG},
+        "End this kernel's process and its workers",
+        {**_DRY_RUN, "--keep": _FLAG, "--force": _FLAG},
     ),
     Subcommand(
         "restore",
         "Read back the variables that release --keep wrote to disk",
-        {**_optional("path", "PATH"), **_DRY_RUN},
+        {**_optional("path", "PATH"), **_DRY_RUN, "--list": _FLAG, "--replace": _FLAG},
     ),
     Subcommand("processes", "Who is on the cards", {}, _BOTH),
     Subcommand(

@@ -108,6 +108,18 @@ def attributes(value: object) -> Iterator[tuple[str, object]]:
                 yield name, field
 
 
+def slots_of(value: object) -> dict[str, Any]:
+    """The slots that are set, of the classes that declare `__slots__`."""
+    found = {}
+    for cls in ancestry(type(value)):
+        if "__slots__" not in own_attributes(cls):
+            continue
+        for name, descriptor in own_attributes(cls).items():
+            if type(descriptor) is types.MemberDescriptorType:
+                found[name] = read_field(value, descriptor)
+    return {name: field for name, field in found.items() if field is not MISSING}
+
+
 def read_field(value: object, descriptor: Any) -> Any:
     """The value of a slot or a built-in field. MISSING if it is empty, or is neither."""
     is_slot = type(descriptor) is types.MemberDescriptorType

@@ -1,11 +1,9 @@
-"""Where kept files are, whose each is, which can be trusted, and when they go."""
+"""Where kept files are, whose each is, and when they go. One that still waits never goes."""
 
 import contextlib
 import hashlib
 import os
 import re
-import stat
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,12 +11,11 @@ from typing import IO, NamedTuple
 
 from ..errors import GpumemError
 from ..system import folders
+from . import trust
 
 _NAME = re.compile(r".*\.[\d-]+\.(?P<place>[0-9a-f]{8})\.(?P<kernel>[0-9a-f]{8}|none)\.kept")
 _UNFINISHED, _RESTORED = ".unfinished", ".restored"
 _DAY = 24 * 3600
-DAYS_KEPT = 30
-_OLDER_FILES_KEPT = 2  # for one notebook, beside its newest
 
 
 class Identity(NamedTuple):
@@ -46,8 +43,15 @@ class KeptFile(NamedTuple):
 
     @property
     def mark(self) -> Path:
-        """It exists after a restore, and is empty unless that took every variable."""
+        """It has contents once every variable has been restored."""
         return Path(f"{self.path}{_RESTORED}")
+
+    @property
+    def is_waiting(self) -> bool:
+        try:
+            return self.mark.stat().st_size == 0
+        except OSError:
+            return True
 
 
 def _digest(text: str) -> str:
@@ -55,16 +59,21 @@ def _digest(text: str) -> str:
 
 
 def new_path(identity: Identity) -> Path:
+    """No file has it yet."""
     stem = re.sub(r"[^\w-]+", "_", Path(identity.notebook or "variables").stem)[:40]
     when = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
-    return folders.own() / ".".join([stem, when, *identity.keys, "kept"])
+    while True:
+        path = folders.own() / ".".join([stem, when, *identity.keys, "kept"])
+        if not os.path.exists(path):
+            return path
+        when += "-2"
 
 
 def everyones() -> list[KeptFile]:
     """Newest first."""
     found = []
     for path in folders.own().glob("*.kept"):
-        with contextlib.suppress(OSError):  # another kernel may just have removed it
+        with contextlib.suppress(OSError):  # Another kernel may just have removed it.
             if name := _NAME.fullmatch(path.name):
                 status = path.stat()
                 found.append(KeptFile(status.st_mtime, path, status.st_size, *name.groups()))
@@ -73,35 +82,43 @@ def everyones() -> list[KeptFile]:
 
 def of(identity: Identity) -> list[KeptFile]:
     """Newest first. The kernel's id finds a notebook's files after it has been renamed."""
-    (place, kernel), files = identity.keys, everyones()
-    kernels = [each for each in files if identity.kernel and each.kernel == kernel]
+    place, kernel = identity.keys
+    files = everyones()
+    kernels = [file for file in files if identity.kernel and file.kernel == kernel]
     if kernels and not identity.notebook:
         return kernels
-    return [each for each in files if each.place == place or each in kernels]
+    return [file for file in files if file.place == place or file in kernels]
+
+
+def unfinished(path: Path) -> Path:
+    """The name that a file has while it is written."""
+    return Path(f"{path}{_UNFINISHED}")
 
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[IO[bytes]]:
     """The file has its name only once it is whole and synced."""
-    unfinished = Path(f"{path}{_UNFINISHED}")
     folders.make(path.parent)
     try:
-        with open(unfinished, "xb", opener=lambda at, flags: os.open(at, flags, 0o600)) as file:
-            if doubt := _doubt(file, path):
-                raise GpumemError(f"A file in {path.parent} could not be trusted later: {doubt}.")
+        with open(unfinished(path), "x+b", opener=_open_privately) as file:
+            if doubt := trust.doubt_about(file, path):
+                raise GpumemError(f"a file there could not be trusted later, as {doubt.reason}")
             yield file
             file.flush()
             os.fsync(file.fileno())
-        unfinished.replace(path)
+        unfinished(path).replace(path)
         _sync_folder(path.parent)
     except BaseException:
-        unfinished.unlink(missing_ok=True)
-        path.unlink(missing_ok=True)
+        _remove(unfinished(path), path)
         raise
 
 
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows and some network file systems cannot
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot.
         handle = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(handle)
@@ -109,66 +126,34 @@ def _sync_folder(folder: Path) -> None:
             os.close(handle)
 
 
-@contextlib.contextmanager
-def open_trusted(path: Path) -> Iterator[IO[bytes]]:
-    if not path.is_file():
-        raise GpumemError(f"There is no file at {path}.")
-    with path.open("rb") as file:
-        if doubt := _doubt(file, path.resolve()):
-            raise GpumemError(
-                f"Restoring runs code from the file, and someone else could have written {path}: "
-                f"{doubt}. If you trust it, copy it to a folder of your own, and `chmod 600` it."
-            )
-        yield file
-
-
-def _doubt(file: IO[bytes], path: Path) -> str | None:
-    if sys.platform == "win32":  # the user's own folders are private by their access lists
-        return None
-    status, folder = os.fstat(file.fileno()), path.parent.stat()
-    if status.st_uid != os.geteuid():
-        return "it belongs to another user"
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        return f"others may write to it ({stat.filemode(status.st_mode)})"
-    if folder.st_mode & stat.S_IWOTH and not folder.st_mode & stat.S_ISVTX:
-        return f"anyone may write to its folder ({stat.filemode(folder.st_mode)})"
-    return None
-
-
-def mark_restored(path: Path, is_whole: bool) -> None:
+def mark_restored(path: Path) -> None:
     """Only in our own folder: a file elsewhere is the user's to look after."""
-    for each in everyones():
-        if each.path == path:
-            with contextlib.suppress(OSError):
-                each.mark.write_text("all" if is_whole else "", encoding="ascii")
+    for file in everyones():
+        with contextlib.suppress(OSError):
+            if file.path.samefile(path):
+                file.mark.write_text("all", encoding="ascii")
 
 
-def remove_expired() -> None:
-    for each in everyones():
-        is_spent = _was_wholly_restored(each) and _age(each.mark) > _DAY
-        if is_spent or _age(each.path) > DAYS_KEPT * _DAY:
-            _remove(each.path, each.mark)
+def remove_spent() -> None:
+    """Remove what was restored over a day ago, and what a killed kernel left half written."""
+    for file in everyones():
+        if not file.is_waiting and _age(file.mark) > _DAY:
+            _remove(file.path, file.mark)
     for path in folders.own().glob(f"*.kept{_UNFINISHED}"):
-        if _age(path) > _DAY / 24:  # its kernel was killed as it wrote
+        if _age(path) > _DAY:
             _remove(path)
+    for mark in folders.own().glob(f"*.kept{_RESTORED}"):
+        if not mark.with_suffix("").exists():
+            _remove(mark)
 
 
-def remove_superseded(newest: Path, identity: Identity, has_all_tensors: bool) -> None:
-    """The largest of the older files stay, so that small ones cannot push them out."""
-    older = [each for each in of(identity) if each.path != newest]
-    if not identity.notebook:  # such kernels share a folder, and supersede only their own files
-        older = [each for each in older if (each.place, each.kernel) == identity.keys]
-    spent = [each for each in older if has_all_tensors and _was_wholly_restored(each)]
-    others = sorted((each for each in older if each not in spent), key=lambda each: -each.bytes)
-    for each in (*spent, *others[_OLDER_FILES_KEPT:]):
-        _remove(each.path, each.mark)
-
-
-def _was_wholly_restored(file: KeptFile) -> bool:
-    try:
-        return file.mark.stat().st_size > 0
-    except OSError:
-        return False
+def remove_restored(identity: Identity) -> None:
+    """A new file that has all the variables takes the place of these."""
+    for file in of(identity):
+        # Kernels with no notebook share a folder, and each replaces only its own files.
+        is_own = identity.notebook or (file.place, file.kernel) == identity.keys
+        if is_own and not file.is_waiting:
+            _remove(file.path, file.mark)
 
 
 def _age(path: Path) -> float:

@@ -1,112 +1,166 @@
-"""A pickler that leaves storages, namespaces and shared objects out, as persistent ids."""
+"""A pickler that leaves raw data, namespaces and shared objects out, as persistent ids."""
 
+import contextlib
 import enum
-import functools
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
 from ..heap.roots import RootProvider
-from ..interpreter import libraries
-from ..interpreter.objects import is_a, module_name, own_attributes
+from ..interpreter.libraries import is_users_class
+from ..interpreter.objects import is_a, own_attributes
 from ..pytorch import runtime
-from . import archive, arrays, rebuild, reducers, torch_reducers
-from .imports import Imports
+from . import archive, arrays, data, handles, rebuild, reducers, subclasses, torch_reducers
+from .module_places import Place
+from .reducers import SCALARS, Reduction
 
 PersistentId = tuple[Any, ...]
 
-_NO_IDENTITY = {int, float, complex, bool, type(None)}
-_LONG = 4096  # a string of this length is worth sharing
+_LONG = 4096  # A string of this length is worth sharing.
+_DEEPEST = 3000
 
 
+@dataclass
 class Surroundings:
     """What a new process has its own of, and what is known of the variables as a whole."""
 
-    def __init__(self, roots: RootProvider, variables: dict[str, Any], imports: Imports) -> None:
-        self.ids: dict[int, PersistentId] = {}
-        for name, module in list(sys.modules.items()):
-            if is_a(module, ModuleType) and reducers.name_of_module(module) == name:
-                self.ids[id(own_attributes(module))] = "globals", name
-        self.ids[id(roots.namespace)] = ("namespace",)
-        for label, value in roots.machinery().items():
-            if value is not None:
-                self.ids[id(value)] = "machinery", label
-        self.ids |= {id(each): ("function", name) for name, each in rebuild.BY_NAME.items()}
-        for name, origin in imports.origins.items():
-            if has_identity(variables[name]):
-                self.ids.setdefault(id(variables[name]), ("import", *origin))
-        self.array_views = arrays.views_among(variables.values())
-
-    @functools.cached_property
-    def sentinels(self) -> dict[int, tuple[str, str]]:
-        """Where each is in a library. It would not know a copy for its own."""
-        found: dict[int, tuple[str, str]] = {}
-        for module, contents in list(sys.modules.items()):
-            attributes = own_attributes(contents)
-            if libraries.is_library_file(str(attributes.get("__file__"))):
-                items = list(attributes.items())
-                found |= {id(each): (module, name) for name, each in items if _is_sentinel(each)}
-        return found
+    ids: dict[int, PersistentId]
+    owned: dict[int, Place] = field(default_factory=dict)  # objects that belong to a module
+    array_views: dict[int, Reduction] = field(default_factory=dict)
+    assigned_attributes: set[str] = field(default_factory=set)
+    sticky_error: str | None = None
 
 
-def _is_sentinel(value: object) -> bool:
-    return type(value) is object or module_name(type(value)) == "dataclasses"
+def ids_of_the_process(roots: RootProvider) -> dict[int, PersistentId]:
+    ids: dict[int, PersistentId] = {}
+    for name, module in list(sys.modules.items()):
+        if is_a(module, ModuleType) and reducers.name_of_module(module) == name:
+            ids[id(own_attributes(module))] = "globals", name
+    ids[id(roots.namespace)] = ("namespace",)
+    for label, value in roots.machinery().items():
+        if value is not None:
+            ids[id(value)] = "machinery", label
+    for name, function in rebuild.BY_NAME.items():
+        ids[id(function)] = "function", name
+    return ids
 
 
-def has_identity(value: object) -> bool:
+def has_identity(value: Any) -> bool:
     cls = type(value)
     if cls is str or cls is bytes:
-        return len(value) >= _LONG  # type: ignore[arg-type]
-    return type(cls) is not type or cls not in _NO_IDENTITY
+        return len(value) >= _LONG
+    return id(cls) not in SCALARS
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """`on_object` and `on_storage` give the persistent id of each, or None to pickle it here."""
+@contextlib.contextmanager
+def bounded_recursion() -> Iterator[None]:
+    """Under a limit that the user has raised, pickle would overflow the C stack."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(min(limit, _DEEPEST))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
-    def __init__(
-        self,
-        file: Any,
-        surroundings: Surroundings,
-        on_object: Callable[[Any], PersistentId | None],
-        on_storage: Callable[[Any], PersistentId],
-    ) -> None:
+
+class Reducer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Knows how each object is taken apart."""
+
+    def __init__(self, file: Any, surroundings: Surroundings) -> None:
         super().__init__(file, protocol=archive.PROTOCOL)
-        self._surroundings, self._on_object, self._on_storage = surroundings, on_object, on_storage
+        self._surroundings = surroundings
         self._torch = runtime.loaded()
         self.drops_a_graph = False
 
-    def persistent_id(self, value: Any) -> PersistentId | None:
-        if not has_identity(value):
-            return None
-        if known := self._surroundings.ids.get(id(value)):
-            return known
-        if self._torch and is_a(value, self._torch.UntypedStorage):
-            if value.device.type not in ("cpu", "cuda"):
-                raise pickle.PicklingError(f"it has a storage on {value.device}")
-            return self._on_storage(value)
-        return self._on_object(value)
+    def reduction(self, value: Any) -> Any:
+        """What pickle would go by. A class or a function that is found by its name has none."""
+        found = self.reducer_override(value)
+        if found is not NotImplemented:
+            return found
+        if is_a(value, *reducers.PICKLED_BY_NAME):
+            return ()
+        if type(value) in self.dispatch_table:
+            return self.dispatch_table[type(value)](value)
+        return value.__reduce_ex__(archive.PROTOCOL)
 
     def reducer_override(self, value: Any) -> Any:
-        if found := self._our_reduction(value):
+        found = self._of_special_object(value)
+        if found is None and not is_a(value, *reducers.PICKLED_BY_NAME):
+            found = self._of_instance(value)
+        if found is not None:
             return found
         found = super().reducer_override(value)
         if is_a(value, enum.EnumMeta) and found is not NotImplemented:
             return reducers.with_members(value, found)
         return found
 
-    def _our_reduction(self, value: Any) -> reducers.Reduction | None:
+    def _of_special_object(self, value: Any) -> Reduction | None:
         known = self._surroundings
-        if _is_sentinel(value) and id(value) in known.sentinels:
-            return rebuild.imported, known.sentinels[id(value)]
         if self._torch and is_a(value, self._torch.Tensor):
             self.drops_a_graph |= torch_reducers.has_graph(value)
-        return (
-            known.array_views.get(id(value))
-            or reducers.of_python_object(value, known.ids)
-            or (torch_reducers.of_torch_object(value) if self._torch else None)
-            or (None if type(value) in self.dispatch_table else reducers.with_its_dict(value))
-        )
+        found = known.array_views.get(id(value)) or reducers.of_python_object(value, known.ids)
+        if found is None and arrays.is_array(value):
+            found = arrays.reduction(value)
+        if found is None and self._torch:
+            found = torch_reducers.of_torch_object(value, known.sticky_error)
+        return found
+
+    def _of_instance(self, value: Any) -> Any:
+        cls = type(value)
+        if cls in self.dispatch_table:
+            return None
+        if resource := handles.resource_of(value):
+            raise pickle.PicklingError(f"it stands for {resource}, or has something that does")
+        if is_users_class(cls):
+            if subclasses.pickles_itself(cls):
+                return subclasses.reduction_by_the_user(value)
+            if found := subclasses.reduction(value):
+                return found
+        return reducers.of_instance(value, self._surroundings.assigned_attributes)
+
+
+class Pickler(Reducer):
+    """`on_object` gives an object's persistent id, or None to have it pickled here. `on_data`
+    gives the number of a storage or a buffer."""
+
+    def __init__(
+        self,
+        file: Any,
+        surroundings: Surroundings,
+        on_object: Callable[[Any], PersistentId | None],
+        on_data: Callable[[Any], int],
+    ) -> None:
+        super().__init__(file, surroundings)
+        self._on_object, self._on_data = on_object, on_data
+        self.places: set[Place] = set()  # of the modules' objects that it has referred to
+
+    def persistent_id(self, value: Any) -> PersistentId | None:
+        if not has_identity(value):
+            return None
+        if known := self._surroundings.ids.get(id(value)):
+            return known
+        if place := self._surroundings.owned.get(id(value)):
+            self.places.add(place)
+            return "import", *place
+        cls = type(value)
+        if cls is dict or cls is list or cls is tuple:
+            return self._on_object(value)
+        if cls is arrays.Buffer:
+            return "buffer", self._on_data(value)
+        if cls is pickle.PickleBuffer and data.size_of(value) >= arrays.LARGE:
+            return "buffer", self._on_data(value)
+        if self._torch and is_a(value, self._torch.UntypedStorage):
+            torch_reducers.check_storage(value, self._surroundings.sticky_error)
+            return "storage", self._on_data(value)
+        if self._torch and cls is self._torch.device and _names_a_gpu(value):
+            return "gpu", value.index
+        return self._on_object(value)
+
+
+def _names_a_gpu(device: Any) -> bool:
+    return device.type == "cuda" and device.index is not None

@@ -1,13 +1,17 @@
-"""The state that is in no variable: the random number generators, and PyTorch's counters."""
+"""The state that is in no variable: the random number generators, and what libraries have noted."""
 
 import random
 import sys
 from typing import Any
 
 from ..pytorch import allocator, runtime
+from .module_places import Place
+
+# A model's `__init__` enters its class here, and its `forward` looks there for hidden states.
+_TRANSFORMERS_REGISTRY = Place("transformers.modeling_utils", "_CAN_RECORD_REGISTRY")
 
 
-def read() -> dict[str, Any]:
+def read(has_dead_context: bool) -> dict[str, Any]:
     """As plain data, which any version can read."""
     state: dict[str, Any] = {"random": random.getstate()}
     if generator := sys.modules.get("numpy.random"):
@@ -18,16 +22,21 @@ def read() -> dict[str, Any]:
     if torch := runtime.loaded():
         state["torch"] = torch.get_rng_state().tolist()
         state["next_hook"] = torch.utils.hooks.RemovableHandle.next_id
-        state["cuda_seed"] = torch.initial_seed()  # CUDA's generators have it until they start
+        state["cuda_seed"] = torch.initial_seed()  # CUDA's generators have it until they start.
     if torch := runtime.started():
+        current = torch.cuda.current_device()
+        if current in allocator.cards_in_use():
+            state["card"] = current
         generators = torch.cuda.default_generators[: len(allocator.devices())]
-        state["cuda"] = [each.get_state().tolist() for each in generators]
-        state["card"] = torch.cuda.current_device()
+        if has_dead_context:  # Only a generator's seed can still be read.
+            state["cuda_seed"] = generators[current].initial_seed()
+        else:
+            state["cuda"] = [generator.get_state().tolist() for generator in generators]
     return state
 
 
-def apply(state: dict[str, Any]) -> None:
-    """To the libraries that are imported. It does not start CUDA."""
+def apply(state: dict[str, Any], new_numbers: dict[int, int]) -> None:
+    """To the libraries that are imported. `new_numbers` renumbers the GPUs."""
     random.setstate(state["random"])
     if "numpy" in state and "numpy" in sys.modules:
         sys.modules["numpy"].random.set_state(state["numpy"])
@@ -39,11 +48,26 @@ def apply(state: dict[str, Any]) -> None:
     torch.set_rng_state(_as_tensor(state["torch"]))
     if "cuda" not in state:
         torch.cuda.manual_seed_all(state["cuda_seed"])
+    states = {new_numbers.get(card, card): kept for card, kept in enumerate(state.get("cuda", ()))}
+    for card, kept in states.items():
+        if card < torch.cuda.device_count():
+            torch.cuda.set_rng_state(_as_tensor(kept), card)
+    if "card" in state:
+        current = new_numbers.get(state["card"], state["card"])
+        if 0 < current < torch.cuda.device_count():  # GPU 0 is current by default.
+            torch.cuda.set_device(current)
+
+
+def register_models() -> None:
+    """Loading a `transformers` model skips its `__init__`, so it is registered here."""
+    registry = _TRANSFORMERS_REGISTRY.value()
+    if not isinstance(registry, dict):
         return
-    for card, each in enumerate(state["cuda"][: torch.cuda.device_count()]):
-        torch.cuda.set_rng_state(_as_tensor(each), card)
-    if state["card"] < len(allocator.devices()) and allocator.has_context(state["card"]):
-        torch.cuda.set_device(state["card"])
+    classes = [sys.modules[_TRANSFORMERS_REGISTRY.module].PreTrainedModel]
+    for cls in classes:  # The list grows during the loop.
+        classes += type.__subclasses__(cls)
+        if isinstance(cls._can_record_outputs, dict | None):
+            dict.setdefault(registry, str(cls), cls._can_record_outputs)
 
 
 def _as_tensor(state: list[int]) -> Any:

@@ -74,12 +74,53 @@ def set_dict(value: object, attributes: dict[str, Any]) -> None:
 
 @_in_the_format
 def set_class_dict(value: object, state: tuple[type, str, dict[str, Any]]) -> None:
-    """What this process has already put there stays."""
+    """Only version 1 calls it. What this process has already put there stays."""
     owner, name, attributes = state
     shared = vars(owner)[name]
     for key, each in list(attributes.items()):
         shared.setdefault(key, each)
     set_dict(value, shared)
+
+
+@_in_the_format
+def add_attributes(value: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
+    """It first sets the object's own state, as pickle would."""
+    setter, own_state, added = state
+    if setter:
+        setter(value, own_state)
+    elif own_state is not None and hasattr(value, "__setstate__"):
+        value.__setstate__(own_state)
+    elif own_state is not None:
+        attributes, slots = own_state if isinstance(own_state, tuple) else (own_state, None)
+        vars(value).update(attributes or {})
+        set_attributes(value, slots or {})
+    for name, attribute in added.items():
+        vars(value).setdefault(name, attribute)
+
+
+@_in_the_format
+def instance(cls: type, base: Any, arguments: tuple[Any, ...], needs_init: bool) -> Any:
+    """Of the user's subclass of a built-in type."""
+    made = base.__new__(cls, *arguments)
+    if needs_init and base.__init__ is not object.__init__:
+        base.__init__(made, *arguments)
+    return made
+
+
+@_in_the_format
+def fill_instance(value: Any, contents: tuple[Any, ...]) -> None:
+    base, state, items, attributes, slots = contents
+    if state is not None:
+        base.__setstate__(value, state)
+    if isinstance(value, dict):
+        for key, item in items:
+            base.__setitem__(value, key, item)
+    elif items:
+        base.extend(value, items)
+    if attributes is not None:
+        set_dict(value, attributes)
+    for name, slot in slots.items():
+        object.__setattr__(value, name, slot)
 
 
 @_in_the_format
@@ -119,9 +160,11 @@ def weak_reference(referent: object) -> Any:
 def array(
     owner: Any, offset: int, shape: tuple[int, ...], strides: Any, dtype: Any, writeable: bool
 ) -> Any:
-    """A view of another array or of a storage on the host."""
+    """A view of a buffer, of another array, or of a storage in CPU RAM."""
     numpy = importlib.import_module("numpy")
-    if not isinstance(owner, numpy.ndarray):
+    if isinstance(owner, bytearray | memoryview):
+        owner = numpy.frombuffer(owner, numpy.uint8)
+    elif not isinstance(owner, numpy.ndarray):
         owner = transfers.as_bytes(owner).numpy()
     view = numpy.ndarray(shape, dtype, owner.ravel("K"), offset, strides)
     view.flags.writeable &= writeable
@@ -151,6 +194,29 @@ def set_tensor_state(made: Any, state: tuple[dict[str, Any], dict[str, Any]]) ->
     vars(made).update(own)
     with tensors.undisturbed():
         set_attributes(made, native)
+        if own.get("is_paged") and _torch().cuda.is_available():
+            _make_paged(made)
+
+
+def _make_paged(state: Any) -> None:
+    """bitsandbytes' paged state is managed memory that poses as a CPU tensor. Its kernels end the
+    process if they are given ordinary RAM."""
+    get_paged = imported("bitsandbytes.functional", "get_paged")
+    paged = get_paged(*state.shape, dtype=state.dtype)
+    state.data = paged.copy_(state)
+
+
+@_in_the_format
+def generator(device: Any, state: bytes) -> Any:
+    torch = _torch()
+    made = torch.Generator(device)
+    return made.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
+
+
+@_in_the_format
+def default_generator(device: Any) -> Any:
+    _torch().cuda.init()
+    return _torch().cuda.default_generators[device.index]
 
 
 @_in_the_format

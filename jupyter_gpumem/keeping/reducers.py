@@ -14,9 +14,13 @@ import weakref
 from typing import Any
 
 from ..interpreter.objects import MISSING, class_attribute, descends_from, is_a, own_attributes
-from . import archive, rebuild
+from . import archive, handles, rebuild
 
 Reduction = tuple[Any, ...]
+
+PICKLED_BY_NAME = (type, types.FunctionType)
+# These are ids, since a class can refuse to be hashed.
+SCALARS = frozenset(map(id, (int, float, complex, bool, str, bytes, type(None))))
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _FUNCTION_FIELDS = (
@@ -24,7 +28,6 @@ _FUNCTION_FIELDS = (
     *("__defaults__", "__kwdefaults__", "__annotations__", "__dict__"),
 )
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
-_PICKLED_BY_NAME = (type, types.ModuleType, types.FunctionType)
 _DEFAULT_PICKLING = {
     name: vars(object).get(name, MISSING)
     for name in ("__reduce_ex__", "__reduce__", "__getstate__")
@@ -54,13 +57,35 @@ def of_python_object(value: Any, live_globals: dict[int, Any]) -> Reduction | No
             raise pickle.PicklingError("it is an open file, or has one")
         mode = "r" if cls is io.TextIOWrapper else "rb"
         return rebuild.closed_file, (getattr(value, "name", None), mode)
-    if cls is getattr(sys.modules.get("numpy"), "memmap", None) and value.filename:
-        raise pickle.PicklingError(f"it maps the file {value.filename}: open that again")
+    if handles.is_mapped_file(value):
+        raise pickle.PicklingError(f"it maps the file {value.filename}")
+    return None
+
+
+def of_instance(value: Any, assigned_attributes: set[str]) -> Reduction | None:
+    """`assigned_attributes` has the names that the cells have set on any object."""
+    cls = type(value)
+    if found := _with_its_dict(value):
+        return found
     if is_a(value, BaseException) and _has_its_own_arguments(cls):
         return NEW, (cls, *value.args), vars(value)
     if "pandas" in sys.modules and _shares_columns(value):
-        return with_state((NEW, (cls,)), value.__getstate__(), rebuild.set_pandas_state)
-    return None
+        found = with_state((NEW, (cls,)), value.__getstate__(), rebuild.set_pandas_state)
+    attributes = own_attributes(value)
+    added = {name: attributes[name] for name in sorted(assigned_attributes & attributes.keys())}
+    if not added:
+        return found
+    # A library's own way of pickling knows nothing of what the user has added to its object.
+    found = found or value.__reduce_ex__(archive.PROTOCOL)
+    if isinstance(found, str):
+        return None
+    make, arguments, state, items, entries, setter = padded(found)
+    return make, arguments, (setter, state, added), items, entries, rebuild.add_attributes
+
+
+def padded(reduction: Any) -> Reduction:
+    """With all six of its places."""
+    return (*reduction, None, None, None, None)[:6]
 
 
 def _source_of_cell(code: types.CodeType) -> list[str] | None:
@@ -85,11 +110,11 @@ def _shares_columns(value: Any) -> bool:
     return any(each.has_reference() for each in records if each is not None)
 
 
-def with_its_dict(value: Any) -> Reduction | None:
+def _with_its_dict(value: Any) -> Reduction | None:
     """Pickle fills a new `__dict__`, so an alias of the old one would be cut off. And it first asks
     the empty object for `__setstate__`, which sends a wrapper's `__getattr__` into a loop."""
     cls = type(value)
-    if not cls.__dictoffset__ or hasattr(cls, "__setstate__") or is_a(value, *_PICKLED_BY_NAME):
+    if not cls.__dictoffset__ or hasattr(cls, "__setstate__"):
         return None
     if any(class_attribute(cls, name) is not own for name, own in _DEFAULT_PICKLING.items()):
         return None
@@ -97,10 +122,6 @@ def with_its_dict(value: Any) -> Reduction | None:
     if is_a(state, tuple):  # it has slots too
         return None
     attributes = object.__getattribute__(value, "__dict__")
-    for owner in cls.__mro__[:-1]:
-        for name, each in vars(owner).items():
-            if each is attributes:  # all its instances have one state, as accelerate's do
-                return make, arguments, (owner, name, attributes), *items, rebuild.set_class_dict
     return make, arguments, attributes, *items, rebuild.set_dict
 
 
@@ -115,6 +136,7 @@ def with_members(cls: type[enum.Enum], reduction: Reduction) -> Reduction:
 
 
 def name_of_module(module: object) -> str | None:
+    """None unless it is among the imported modules."""
     name = own_attributes(module).get("__name__")
     return name if type(name) is str and sys.modules.get(name) is module else None
 

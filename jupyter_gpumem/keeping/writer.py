@@ -5,20 +5,23 @@ are one part, pickled together. A part refers only to parts that more variables 
 are no cycles between parts, and a part that fails costs only the variables that need it.
 """
 
+import functools
+import pickle
 import sys
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import IO, Any
 
-from ..errors import GpumemError, first_line
-from ..pytorch import moved, tensors, transfers
+from ..errors import GpumemError
 from ..pytorch.transfers import Advance
-from ..system.spill_file import Extent
 from ..units import listed
-from . import archive
-from .pickler import PersistentId, Pickler, Surroundings, has_identity
-
-Owners = int  # a set of variables, with one bit for each
+from . import archive, data, losses
+from .data import DataMembers
+from .losses import Loss
+from .module_places import Place
+from .owners import Owners
+from .pickler import PersistentId, Pickler, Surroundings, bounded_recursion, has_identity
 
 _ONLY_OURS = 2  # references: that of our dict, and the argument of `getrefcount`
 
@@ -30,37 +33,35 @@ class _Sink:
         self._advance, self._file = advance, file
         self.bytes = 0
 
-    def write(self, data: Any) -> None:
-        view = data.raw() if hasattr(data, "raw") else memoryview(data)
-        self.bytes += len(view)
-        for start in range(0, len(view), transfers.PIECE):
-            piece = view[start : start + transfers.PIECE]
+    def write(self, chunk: Any) -> None:
+        for piece in data.slices(pickle.PickleBuffer(chunk).raw()):
             if self._file:
-                self._file.write(piece)
+                self._file.write(data.still_copy(piece))
+            self.bytes += len(piece)
             self._advance(len(piece))
+
+
+@dataclass
+class _Part:
+    number: int
+    items: list[Any] = field(default_factory=list)  # the variables, and what other parts refer to
+    storages: set[int] = field(default_factory=set)
 
 
 class Writer:
     """Call `try_variable` for each, and then `write` once."""
 
-    def __init__(self, surroundings: Surroundings, why_unreadable: str | None) -> None:
-        """`why_unreadable` is given if nothing on the cards can be read."""
-        self._surroundings, self._why_unreadable = surroundings, why_unreadable
-        self._values: dict[str, Any] = {}  # in the order of their bits
-        self._objects: dict[int, Any] = {}  # kept alive, so that no id is reused
+    def __init__(self, surroundings: Surroundings, advance: Advance) -> None:
+        self._surroundings, self._advance = surroundings, advance
+        self._objects: dict[int, Any] = {}  # They are kept alive, so that no id is used again.
         self._owners: dict[int, Owners] = {}
-        self._pickled_bytes = 0.0  # an estimate, since variables share objects
+        self._pickled_bytes = 0.0  # This is an estimate, since variables share objects.
         self._largest_pickle = 0
-        self._storages: dict[int, Any] = {}  # by handle: those of the variables that passed
-        self._items: dict[Owners, list[Any]] = {}  # of each part: what others refer to
-        self._places: dict[int, tuple[int, int]] = {}  # of those: their parts' and own numbers
-        self._part_numbers: dict[Owners, int] = {}
-        self.lost: dict[str, str] = {}
+        self._data_sizes: dict[int, int] = {}
+        self.values: dict[str, Any] = {}  # of the variables that have passed
+        self.lost: dict[str, Loss] = {}
         self.with_graphs: list[str] = []
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._values)
+        self.places: dict[Place, list[str]] = {}  # of modules' objects, and who refers to each
 
     @property
     def bytes(self) -> int:
@@ -69,157 +70,143 @@ class Writer:
 
     @property
     def least_bytes(self) -> int:
-        return self._largest_pickle + sum(each.nbytes() for each in self._storages.values())
+        return self._largest_pickle + sum(self._data_sizes.values())
 
-    def try_variable(self, name: str, value: object, advance: Advance) -> None:
+    def try_variable(self, name: str, value: object) -> None:
         reached: dict[int, Any] = {}
-        storages: dict[int, Any] = {}
+        data_sizes: dict[int, int] = {}
 
-        def on_object(each: Any) -> None:
-            reached[id(each)] = each
+        def on_object(found: Any) -> None:
+            reached[id(found)] = found
 
-        def on_storage(storage: Any) -> PersistentId:
-            if self._why_unreadable and storage.is_cuda and not moved.entry_of(storage):
-                raise GpumemError(self._why_unreadable)
-            storages[storage._cdata] = storage
-            return ("storage",)
+        def on_data(source: Any) -> int:
+            data_sizes[data.key_of(source)] = data.size_of(source)
+            return 0
 
-        sink = _Sink(advance)
+        sink = _Sink(self._advance)
         try:
-            drops_a_graph = self._dump(value, sink, on_object, on_storage)
-        except MemoryError:  # no fault of this variable's
+            drops_a_graph, places = _dump(value, sink, self._surroundings, on_object, on_data)
+        except MemoryError:  # That is no fault of this variable's.
             raise
         except Exception as error:
-            self.lost[name] = _reason(error)
+            self.lost[name] = losses.from_error(error, value)
             return
-        self._note_owner(1 << len(self._values), reached, sink.bytes)
-        self._values[name] = value
-        self._storages |= storages
+        self._note_owner(name, reached, sink.bytes)
+        self.values[name] = value
+        self._data_sizes |= data_sizes
+        for place in places:
+            self.places.setdefault(place, []).append(name)
         if drops_a_graph:
             self.with_graphs.append(name)
 
-    def _dump(
-        self,
-        value: object,
-        sink: _Sink,
-        on_object: Callable[..., Any],
-        on_storage: Callable[..., Any],
-    ) -> bool:
-        """True if a graph was dropped. The pickler's memo ends with this call."""
-        pickler = Pickler(sink, self._surroundings, on_object, on_storage)
-        pickler.dump(value)
-        return pickler.drops_a_graph
-
-    def _note_owner(self, bit: Owners, reached: dict[int, Any], size: int) -> None:
+    def _note_owner(self, name: str, reached: dict[int, Any], size: int) -> None:
         # What was made only to be pickled, such as a copy of an object's state, can go now.
         for key in list(reached):
             if sys.getrefcount(reached[key]) <= _ONLY_OURS:
                 del reached[key]
-        new = len(reached.keys() - self._owners.keys())
+        new = sum(key not in self._owners for key in reached)
         self._pickled_bytes += size * new / len(reached) if reached else size
         self._largest_pickle = max(self._largest_pickle, size)
         self._objects |= reached
+        joined = functools.cache(lambda earlier: Owners(earlier, name))
         for key in reached:
-            self._owners[key] = self._owners.get(key, 0) | bit
+            self._owners[key] = joined(self._owners.get(key))
 
     def write(
-        self, file: zipfile.ZipFile, origins: dict[str, tuple[str, ...]], advance: Advance
-    ) -> tuple[list[archive.Variable], list[archive.Storage]]:
-        bits = {name: 1 << number for number, name in enumerate(self._values)}
-        places = {name: self._place(value, bits[name]) for name, value in self._values.items()}
-        storages = _Storages()
-        while self._items:  # a part adds items only to those with more owners, which come later
-            fewest = min(map(int.bit_count, self._items))
-            for owners in [each for each in self._items if each.bit_count() == fewest]:
-                self._write_part(file, owners, storages, advance)
+        self, file: zipfile.ZipFile, numbers: Iterator[int], members: DataMembers, advance: Advance
+    ) -> list[archive.Variable]:
+        """`numbers` gives the numbers of the parts."""
+        parts = _Parts(self._surroundings, self._owners, numbers, members)
+        places = {name: parts.place_variable(name, value) for name, value in self.values.items()}
+        parts.write(file, advance)
+        members.write_new(file, advance)
+        needed: dict[str, list[_Part]] = {name: [] for name in self.values}
+        for owners, part in parts.by_owners.items():
+            for name in owners.names:
+                needed[name].append(part)
         variables = []
-        for name, bit in bits.items():
-            parts = tuple(number for owners, number in self._part_numbers.items() if owners & bit)
-            needs = parts, storages.of(bit)
-            variables.append(archive.Variable(name, *places[name], *needs, origins.get(name, ())))
-        return variables, storages.write(file, advance)
+        for name, its_parts in needed.items():
+            part_numbers = tuple(part.number for part in its_parts)
+            storages = set().union(*(part.storages for part in its_parts))
+            variables.append(archive.Variable(name, *places[name], part_numbers, tuple(storages)))
+        return variables
 
-    def _place(self, value: object, otherwise: Owners) -> tuple[int, int]:
-        """Make it an item of its part."""
-        if has_identity(value) and id(value) in self._places:
-            return self._places[id(value)]
-        owners = self._owners.get(id(value), otherwise)
-        items = self._items.setdefault(owners, [])
-        place = self._part_numbers.setdefault(owners, len(self._part_numbers)), len(items)
-        items.append(value)
-        if id(value) in self._owners:
-            self._places[id(value)] = place
-        return place
 
-    def _write_part(
-        self, file: zipfile.ZipFile, owners: Owners, storages: "_Storages", advance: Advance
+class _Parts:
+    """Gives each object that is referred to from outside its part a place in that part."""
+
+    def __init__(
+        self,
+        surroundings: Surroundings,
+        owners: dict[int, Owners],
+        numbers: Iterator[int],
+        members: DataMembers,
     ) -> None:
+        self._surroundings, self._owners = surroundings, owners
+        self._numbers, self._members = numbers, members
+        self._places: dict[int, tuple[int, int]] = {}
+        self._unwritten: dict[int, list[Owners]] = {}  # by how many owners they have
+        self.by_owners: dict[Owners, _Part] = {}
+
+    def place_variable(self, name: str, value: object) -> tuple[int, int]:
+        if has_identity(value) and id(value) in self._owners:
+            return self._place(value)
+        return self._add_item(value, Owners(None, name))
+
+    def write(self, file: zipfile.ZipFile, advance: Advance) -> None:
+        while self._unwritten:  # A part adds items only to those with more owners.
+            for owners in self._unwritten.pop(min(self._unwritten)):
+                self._write_part(file, owners, advance)
+
+    def _place(self, value: object) -> tuple[int, int]:
+        if id(value) not in self._places:
+            self._places[id(value)] = self._add_item(value, self._owners[id(value)])
+        return self._places[id(value)]
+
+    def _add_item(self, value: object, owners: Owners) -> tuple[int, int]:
+        if owners not in self.by_owners:
+            self.by_owners[owners] = _Part(next(self._numbers))
+            self._unwritten.setdefault(owners.count, []).append(owners)
+        part = self.by_owners[owners]
+        part.items.append(value)
+        return part.number, len(part.items) - 1
+
+    def _write_part(self, file: zipfile.ZipFile, owners: Owners, advance: Advance) -> None:
+        part = self.by_owners[owners]
+        is_wider = functools.cache(lambda theirs: theirs.names > owners.names)
+
         def on_object(value: Any) -> PersistentId | None:
             theirs = self._owners.get(id(value), owners)
-            is_elsewhere = theirs != owners and theirs & owners == owners
-            return ("item", *self._place(value, theirs)) if is_elsewhere else None
+            if theirs is not owners and is_wider(theirs):
+                return "item", *self._place(value)
+            return None
 
-        items, name = self._items.pop(owners), archive.part_name(self._part_numbers[owners])
-        with file.open(name, "w", force_zip64=True) as member:
-            sink = _Sink(advance, member)
+        def on_data(source: Any) -> int:
+            number = self._members.add(source)
+            part.storages.add(number)
+            return number
+
+        with file.open(archive.part_name(part.number), "w", force_zip64=True) as member:
             try:
-                self._dump(items, sink, on_object, lambda each: storages.add(each, owners))
+                _dump(part.items, _Sink(advance, member), self._surroundings, on_object, on_data)
             except (OSError, MemoryError):
                 raise
-            except Exception as error:  # the user has been told that it would be kept
-                names = [f"`{each}`" for bit, each in enumerate(self._values) if owners >> bit & 1]
-                reason = f"{listed(names)} changed while being written ({_reason(error)})"
-                raise GpumemError(reason) from None
+            except Exception as error:
+                names = listed([f"`{name}`" for name in sorted(owners.names)])
+                reason = losses.from_error(error, None).reason
+                raise GpumemError(f"{names} changed while being written: {reason}") from None
 
 
-class _Storages:
-    """Those that the parts refer to. Their data is written last, one at a time."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[int, int] = {}  # by handle
-        self._storages: list[Any] = []
-        self._owners: list[Owners] = []
-
-    def add(self, storage: Any, owners: Owners) -> PersistentId:
-        number = self._numbers.setdefault(storage._cdata, len(self._storages))
-        if number == len(self._storages):
-            self._storages.append(storage)
-            self._owners.append(0)
-        self._owners[number] |= owners
-        return "storage", number
-
-    def of(self, variable: Owners) -> tuple[int, ...]:
-        return tuple(number for number, owners in enumerate(self._owners) if owners & variable)
-
-    def write(self, file: zipfile.ZipFile, advance: Advance) -> list[archive.Storage]:
-        records = []
-        for number, storage in enumerate(self._storages):
-            entry = moved.entry_of(storage)
-            with file.open(archive.storage_name(number), "w", force_zip64=True) as member:
-                _write_data(storage, entry.copy if entry else None, member, advance)
-            records.append(_record(storage, entry))
-        return records
-
-
-def _record(storage: Any, entry: moved.Moved | None) -> archive.Storage:
-    if entry is None:
-        return archive.Storage(storage.nbytes(), storage.device.index)
-    if entry.is_parked:
-        return archive.Storage(storage.nbytes(), entry.card, was_parked=True)
-    return archive.Storage(storage.nbytes(), offloaded_from=entry.card)
-
-
-def _write_data(storage: Any, parked: Any, member: IO[bytes], advance: Advance) -> None:
-    if not isinstance(parked, Extent):
-        with tensors.undisturbed():
-            transfers.write(storage if parked is None else parked, member, advance)
-        return
-    source = parked.open()
-    for start in range(0, storage.nbytes(), transfers.PIECE):
-        advance(member.write(source.read(min(transfers.PIECE, storage.nbytes() - start))))
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
-        return "it is nested too deeply to be pickled"
-    return first_line(error)[:200].rstrip(".!")
+def _dump(
+    value: object,
+    sink: _Sink,
+    surroundings: Surroundings,
+    on_object: Callable[[Any], PersistentId | None],
+    on_data: Callable[[Any], int],
+) -> tuple[bool, set[Place]]:
+    """Returns whether a graph was dropped, and the modules' objects that were referred to. The
+    pickler's memo ends with this call."""
+    pickler = Pickler(sink, surroundings, on_object, on_data)
+    with bounded_recursion():
+        pickler.dump(value)
+    return pickler.drops_a_graph, pickler.places

@@ -29,7 +29,7 @@ def copy(source: Any, target: Any, advance: Advance) -> None:
 def write(storage: Any, file: IO[bytes], advance: Advance) -> None:
     for piece in _pieces(storage):
         on_host = piece.cpu()
-        file.write(_as_buffer(on_host))
+        file.write(as_buffer(on_host))
         advance(piece.numel())
         del on_host  # before the next is made
 
@@ -37,7 +37,7 @@ def write(storage: Any, file: IO[bytes], advance: Advance) -> None:
 def read(file: Any, storage: Any, advance: Advance) -> None:
     for piece in _pieces(storage):
         on_host = runtime.loaded().empty_like(piece, device="cpu") if piece.is_cuda else piece
-        if file.readinto(_as_buffer(on_host)) != piece.numel():
+        if file.readinto(as_buffer(on_host)) != piece.numel():
             raise EOFError("the file ends too soon")
         piece.copy_(on_host)
         advance(piece.numel())
@@ -60,6 +60,6 @@ def _pieces(storage: Any) -> Iterator[Any]:
         yield whole if size <= PIECE else whole[start : start + PIECE]
 
 
-def _as_buffer(tensor: Any) -> memoryview:
+def as_buffer(tensor: Any) -> memoryview:
     """It is valid while the tensor lives. `numpy()` would lock its size for good."""
     return memoryview((ctypes.c_ubyte * tensor.numel()).from_address(tensor.data_ptr())).cast("B")

@@ -22,6 +22,7 @@ _VIEWS: dict[type, Callable[[Any, Wording], Document]] = {
     actions.Release: keeping.release,
     actions.Restored: keeping.restored,
     actions.Resumed: moves.resumed,
+    actions.Waiting: keeping.waiting,
     diagnoses.Alert: holders.alert,
     diagnoses.Brief: findings.brief,
     diagnoses.Checkup: findings.checkup,

@@ -1,6 +1,8 @@
 """How a command is written in a notebook, in a script and in a terminal."""
 
-from ..results.fixes import Fix
+from pathlib import PurePath
+
+from ..results.fixes import Argument, Fix
 from ..units import listed
 
 _IN_THE_TERMINAL = ("", "processes", "kill", "explain", "doctor", "pick")
@@ -9,7 +11,7 @@ _IN_THE_TERMINAL = ("", "processes", "kill", "explain", "doctor", "pick")
 class _Magics:
     unit = "cell"
 
-    def mention(self, verb: str, *targets: str | int) -> str:
+    def mention(self, verb: str, *targets: Argument) -> str:
         return f"`{self._command(verb, targets)}`"
 
     def in_a_sentence(self, fix: Fix) -> str:
@@ -27,14 +29,14 @@ class _Magics:
             f"as in VS Code, press Restart. Then run `%load_ext jupyter_gpumem`, and {step}."
         )
 
-    def _command(self, verb: str, targets: tuple[str | int, ...]) -> str:
-        return " ".join(["%gpumem", verb, *map(str, targets)]).strip()
+    def _command(self, verb: str, targets: tuple[Argument, ...]) -> str:
+        return " ".join(["%gpumem", verb, *map(_as_a_word, targets)]).strip()
 
 
 class _Terminal(_Magics):
     """What the terminal cannot do is worded for the notebook that the error came from."""
 
-    def _command(self, verb: str, targets: tuple[str | int, ...]) -> str:
+    def _command(self, verb: str, targets: tuple[Argument, ...]) -> str:
         magic = super()._command(verb, targets)
         return magic.removeprefix("%") if verb in _IN_THE_TERMINAL else magic
 
@@ -51,9 +53,22 @@ class _Python(_Magics):
             return f"In the next run, {self.mention('restore')} brings the variables back."
         return "No more of the script will run."
 
-    def _command(self, verb: str, targets: tuple[str | int, ...]) -> str:
-        arguments = ["keep=True" if each == "--keep" else repr(each) for each in targets]
+    def _command(self, verb: str, targets: tuple[Argument, ...]) -> str:
+        flags = [str(target) for target in targets if str(target).startswith("--")]
+        arguments = [_as_a_literal(target) for target in targets if target not in flags]
+        arguments += [f"{flag[2:]}=True" for flag in flags]
         return f"jupyter_gpumem.{verb or 'account'}({', '.join(arguments)})"
+
+
+def _as_a_word(target: Argument) -> str:
+    if not isinstance(target, PurePath):
+        return str(target)
+    quote = '"' if "'" in str(target) else "'"
+    return f"{quote}{target}{quote}"
+
+
+def _as_a_literal(target: Argument) -> str:
+    return repr(str(target) if isinstance(target, PurePath) else target)
 
 
 MAGICS, TERMINAL, PYTHON = _Magics(), _Terminal(), _Python()

@@ -78,6 +78,26 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class WaitingFile:
+    """A file of kept variables that have not all been restored."""
+
+    path: str
+    notebook: str | None
+    time: float  # when it was written, in seconds since 1970
+    bytes: int
+    variables: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The result of `restore --list`, and the notice of one notebook's files."""
+
+    files: tuple[WaitingFile, ...]  # newest first
+    _newest: str | None = field(default=None, repr=False)  # the file that a bare `restore` takes
+    _others_bytes: int = field(default=0, repr=False)
+
+
+@dataclass(frozen=True)
 class DetachedJob:
     """A process that the user started to outlast the kernel, and that a release leaves running."""
 
@@ -98,9 +118,12 @@ class Release:
     kept: str | None = None  # the file that they were written to
     lost: tuple[Skipped, ...] = ()  # those that are not in it
     detached: tuple[DetachedJob, ...] = ()
+    needs_force: bool = False  # `lost` has more than handles, and what a dead context has lost.
+    waiting: tuple[WaitingFile, ...] = ()  # this notebook's earlier files
     _kept_names: tuple[str, ...] = field(default=(), repr=False)
     _kept_bytes: int = field(default=0, repr=False)
     _with_graphs: tuple[str, ...] = field(default=(), repr=False)
+    _not_kept: tuple[str, ...] = field(default=(), repr=False)  # changes inside modules
 
 
 @dataclass(frozen=True)
@@ -111,8 +134,12 @@ class Restored:
     dry_run: bool
     restored: tuple[str, ...]
     skipped: tuple[Skipped, ...]
+    waiting: tuple[WaitingFile, ...] = ()  # this notebook's other files
     _bytes: int = field(default=0, repr=False)
     _notes: tuple[str, ...] = field(default=(), repr=False)
+    _not_kept: tuple[str, ...] = field(default=(), repr=False)  # changes inside modules
+    _needs_replace: bool = field(default=False, repr=False)
+    _is_the_newest: bool = field(default=True, repr=False)
 
 
 @dataclass(frozen=True)

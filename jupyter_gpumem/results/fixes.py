@@ -1,13 +1,16 @@
 """A fix is data. Each front end words it in its own way."""
 
+from pathlib import PurePath
 from typing import NamedTuple, Protocol
+
+Argument = str | int | PurePath  # A string that starts with two dashes is a flag.
 
 
 class Command(NamedTuple):
     """One of our commands, and the variables or paths that it acts on."""
 
     verb: str
-    targets: tuple[str | int, ...] = ()
+    targets: tuple[Argument, ...] = ()
 
 
 CLEAN = Command("clean")
@@ -29,7 +32,7 @@ class Wording(Protocol):
 
     unit: str  # what the user runs: a "cell" or a "script"
 
-    def mention(self, verb: str, *targets: str | int) -> str:
+    def mention(self, verb: str, *targets: Argument) -> str:
         """A command for use in a sentence, between backticks."""
 
     def in_a_sentence(self, fix: Fix) -> str:

@@ -7,18 +7,19 @@ import time
 from collections import deque
 from typing import Any, ClassVar
 
-from ..actions import restore
+from ..actions import waiting
 from ..actions.resume import Resumer
 from ..diagnosis.diagnoser import Diagnoser
 from ..diagnosis.notices import Notices
 from ..diagnosis.warnings.warner import Warner
 from ..errors import logging_our_faults
 from ..heap.holders import HolderFinder
-from ..keeping.files import KeptFile
+from ..keeping import files
 from ..pytorch import allocator, cuda_driver, cuda_graphs, oom, peaks, runtime
 from ..pytorch.allocator import Counters
 from ..pytorch.cache_calls import CacheListener
 from ..pytorch.parallel import ParallelListener
+from ..results.actions import Waiting
 from ..results.cells import Cell, CellDevice
 from ..system import nvml_thread, own_process
 from ..system.nvml import Reading
@@ -52,7 +53,7 @@ class Session:
         self.cells: deque[Cell] = deque()
         self.levels: list[Counters] = []  # as last read by a span's own thread
         self.begun = 0  # how many spans have
-        self._kept: KeptFile | None = None  # the file that was waiting at the start
+        self.kept_files: list[str] = []  # this notebook's that are waiting, newest first
         self.changes = 0  # how often those have moved
         self.origins = Origins(lambda: frontend.roots.namespace, self._running_count)
         self.finder = HolderFinder(frontend.roots, self.origins, frontend.wording)
@@ -70,6 +71,7 @@ class Session:
         self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
+        own_process.environment_at_start()
         self._undo.enter_context(own_process.marking_descendants())
         self._undo.callback(runtime.ImportWatch(self._attach).remove)
         self.is_tracking = True
@@ -80,14 +82,15 @@ class Session:
             if notice := self.notices.at_start():
                 self.frontend.show(notice)
         with logging_our_faults():
-            self._kept = restore.waiting(self.frontend.identity())
-            if self._kept:
-                self.frontend.show(restore.notice(self._kept, self.frontend.wording))
+            files.remove_spent()
+            found = self.look_for_kept_files()
+            if found.files:
+                self.frontend.show(found)
 
-    @property
-    def has_kept(self) -> bool:
-        """Whether kept variables are waiting."""
-        return self._kept is not None and restore.is_untouched(self._kept.path)
+    def look_for_kept_files(self) -> Waiting:
+        found = waiting.for_this_notebook(self.frontend.identity)
+        self.kept_files = [file.path for file in found.files]
+        return found
 
     def stop(self) -> None:
         self.is_tracking = False

@@ -1,16 +1,25 @@
-"""The mark by which this process's descendants are known, wherever they go."""
+"""This process's environment: as it began, and the mark by which its descendants are known."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 
 import psutil
+
+from . import processes
 
 MARK = "JUPYTER_GPUMEM_KERNEL"  # in the environment, so that it outlasts a double fork
 
 
 def mark_of(process: psutil.Process) -> str:
     return f"{process.pid}:{process.create_time():.0f}"
+
+
+@functools.cache
+def environment_at_start() -> dict[str, str]:
+    """Windows shows only the present one, so a session asks as it starts."""
+    return processes.environment(psutil.Process()) or dict(os.environ)
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ interface IAnswers {
   keep_preview: IKept;
   keep: IKept;
   is_kept: { is_kept: boolean };
+  discard: { is_kept: boolean };
   restore: IRestored;
 }
 

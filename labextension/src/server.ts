@@ -102,6 +102,7 @@ export interface IOverview {
 }
 
 export interface IReleased {
+  detached?: { pid: number; command: string; in_kernels_group: boolean }[];
   holding: { pid: number; bytes: Bytes }[];
 }
 

@@ -66,6 +66,34 @@ def test_this_notebook(machine, browser):
     lab.execute(page.kernel, CHECK)
 
 
+def test_a_loss_that_only_the_proof_finds_is_asked_about(machine, browser):
+    lab = Lab(machine)
+    cell = """%load_ext jupyter_gpumem
+class Brittle:
+    def __reduce__(self): return int, ("no number",)
+brittle, log = Brittle(), open("log", "w"); log.write("written");"""
+    page = Page(browser, lab, [cell, "%gpumem widget"], height=1000)
+    page.command("gpumem:open")
+    page.run_all()
+    page.command("gpumem:release")
+    page.answer("Restart")
+    expect(page.dialog).to_contain_text("You lose brittle: it cannot be loaded again")
+    page.screenshot("release-loss")
+    page.answer("Cancel")
+    eventually(lambda: not list(machine.folder.glob("kept/*")))
+    assert (machine.folder / "log").read_text() == "written"
+
+    pid = lab.state(page.kernel)["kernel"]["pid"]
+    widget = page.page.locator(".jp-Cell").nth(1).locator(".jp-OutputArea")
+    page.press("Release", within=widget)
+    page.press("Confirm", within=widget)
+    expect(widget).to_contain_text("You lose brittle")
+    page.screenshot("widget-loss")
+    assert is_alive(pid)
+    page.press("Keep the rest and release", within=widget)
+    eventually(lambda: not is_alive(pid))
+
+
 def test_a_notebook_whose_tab_is_closed(machine, browser):
     lab = Lab(machine)
     other = lab.start_kernel("other.ipynb")

@@ -95,7 +95,8 @@ def test_a_hung_kernel_stays_live_and_is_released_with_its_children(machine, bro
     lab = Lab(machine)
     hang = """
 import ctypes, signal, subprocess, torch
-open("child", "w").write(str(subprocess.Popen(["sleep", "200"], start_new_session=True).pid))
+open("child", "w").write(str(subprocess.Popen(["sleep", "200"]).pid))
+open("job", "w").write(str(subprocess.Popen(["sleep", "200"], start_new_session=True).pid))
 x = torch.empty(2**30, dtype=torch.uint8, device="cuda")
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 ctypes.PyDLL(None).sleep(200)  # holds the GIL
@@ -106,13 +107,14 @@ ctypes.PyDLL(None).sleep(200)  # holds the GIL
     expect(page.panel).to_contain_text("No tensors on a GPU.")
     page.command("notebook:run-all-cells")
     expect(page.panel.locator(".gpumem-summary")).to_contain_text(re.compile(r"Uses 1\.\d+ GiB"))
-    child = int((machine.folder / "child").read_text())
-    machine.adopt(child)
+    child, job = (int((machine.folder / name).read_text()) for name in ("child", "job"))
+    machine.adopt(child), machine.adopt(job)
     (kernel,) = (each["pid"] for each in lab.state()["processes"] if each["kernel"])
     page.command("gpumem:release")
     page.answer("Restart")
     page.expect_report("The card got back 1.")
-    assert kernel not in machine.on_cards() and not is_alive(child)
+    page.expect_report(f"These detached processes go on: {job} (sleep 200).")
+    assert kernel not in machine.on_cards() and not is_alive(child) and is_alive(job)
     expect(page.page.locator(".jp-InputPrompt").first).not_to_contain_text("*")
 
 

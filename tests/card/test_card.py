@@ -1,12 +1,13 @@
 """The checks that only a real card can answer. `make test-gpu` runs them first.
 
-Only the last needs NVML to list our pids, which in most containers it does not. Inputs are made on
+One of them needs NVML to list our pids, which in most containers it does not. Inputs are made on
 the host, so that they hold on the simulator as well, whose kernels compute nothing.
 """
 
 import json
 
 import pytest
+from support.keeping import reasons, release
 from support.machine import MIB, eventually, is_alive
 
 pytestmark = pytest.mark.cuda
@@ -120,3 +121,31 @@ def test_an_orphan_is_found_and_ended(machine):
     killed = json.loads(machine.gpumem("kill", orphan, "--json").stdout)
     assert killed["ended"] == [keeper] and not is_alive(keeper)
     assert machine.nvml()["free"] - before == pytest.approx(killed["freed"], abs=8 * SLACK)
+
+
+AFTER_AN_ASSERT = """
+model, generator = nn.Linear(8, 8).cuda(), torch.Generator("cuda")
+history = {"losses": [3, 2], "last": torch.ones(9).cuda()}
+on_cpu = torch.arange(9).pin_memory()
+def train():
+    batch = torch.ones(999).pin_memory()  # Freeing it on a dead context aborts the process.
+    batch.cuda(non_blocking=True)
+    torch._assert_async(torch.tensor(False).cuda())
+    torch.cuda.synchronize()
+log = open("log", "w"); log.write("written")
+train()
+"""
+
+
+def test_a_keep_after_a_device_side_assert(machine):
+    old = machine.kernel()
+    assert "%gpumem release --keep" in old.run(AFTER_AN_ASSERT, check=False).text
+    assert "Nothing was changed" in old.run("%gpumem clean", check=False).stderr
+    lost = reasons(release(old)["lost"])
+    assert lost.keys() == {"model", "generator", "history", "log"}
+    assert "device-side assert" in lost["model"] and "`history_rest`" in lost["history"]
+    assert (machine.folder / "log").read_text() == "written"
+    new = machine.kernel(torch=False)
+    assert new.json("restore")["skipped"] == []
+    assert new.value("history_rest") == {"losses": [3, 2], "last": None}
+    assert new.value("on_cpu.cuda().cpu().tolist()") == list(range(9))

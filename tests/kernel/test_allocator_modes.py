@@ -19,6 +19,8 @@ def test_cuda_malloc_async(machine):
         "+100 MiB → 100 MiB in tensors · peak 300 MiB"
         in kernel.run("x = mib(100); mib(200); x").text
     )
+    kernel.run("torch.cuda.empty_cache()")
+    assert kernel.value("torch.cuda.memory_reserved()") == 128 * MIB
     assert "cannot be named" in kernel.run("del x; torch.cuda.empty_cache()").text
     assert "no map" in kernel.run("%gpumem why", check=False).stderr
     assert kernel.json("clean")["allocated_freed"] == 100 * MIB

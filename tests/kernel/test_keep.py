@@ -8,7 +8,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.machine import MIB, TESTS, eventually, is_alive
+from support.keeping import KEEP, reasons, release
+from support.machine import MIB, TESTS, eventually
 from support.parking import needs_the_guard
 
 NOTEBOOK = """
@@ -72,26 +73,6 @@ CHECKS = [
     "len(list(loader)) == 4 and closed.closed and closed.name == 'closed'",
     "locked_state_dict['weight'].shape == (3, 3)",
 ]
-KEEP = "__import__('jupyter_gpumem').api.prepare_release(False, True).kept"  # and go on living
-
-
-def release(kernel):
-    output = kernel.run("%gpumem release --keep --json", check=False)
-    eventually(lambda: not is_alive(kernel.pid))
-    return json.loads(output.stdout)
-
-
-def reasons(variables):
-    return {each["name"]: each["reason"] for each in variables}
-
-
-@pytest.fixture
-def folder(kernel):
-    """Where the shared kernel keeps its files."""
-    found = Path(kernel.value("os.environ['JUPYTER_GPUMEM_DIR']"))
-    shutil.rmtree(found, ignore_errors=True)
-    yield found
-    shutil.rmtree(found, ignore_errors=True)
 
 
 @pytest.mark.cuda
@@ -103,11 +84,15 @@ def test_a_notebook_goes_on_in_a_new_kernel(machine):
     forecast = old.run("%gpumem release --keep --dry-run").text
     assert "not their autograd graphs: loss" in forecast and "Would lose `database`" in forecast
     assert not (machine.folder / "kept").exists()
-    result = release(old)
+    refusal = old.run("%gpumem release --keep", check=False).stderr
+    assert "`locked`" in refusal and "`mixed`" in refusal and "`log`" not in refusal
+    assert "`%gpumem release --keep --force`" in refusal and not list(machine.folder.glob("kept/*"))
+    result = release(old, "--force")
     lost = reasons(result["lost"])
     assert lost.keys() == {"numbers", "database", "log", "locked", "mixed"}
     assert "generator" in lost["mixed"] and "locked_state_dict" in lost["locked"]
-    assert os.stat(result["kept"]).st_mode & 0o777 == 0o600 and machine.on_cards() == {}
+    assert os.stat(result["kept"]).st_mode & 0o777 == 0o600
+    eventually(lambda: machine.on_cards() == {})
 
     other = machine.kernel(torch=False, JPY_SESSION_NAME="other.ipynb")
     assert "waiting" not in other.loaded.text
@@ -132,7 +117,7 @@ def test_a_dead_context_and_cards_that_are_full_or_missing(machine):
     old = machine.kernel(SIMGPU_MIB="2048,2048")
     old.run("safe, second = torch.ones(50 * 2**20).cuda(), mib(2, 1)\n%gpumem park")
     old.run("gone, host = mib(2), torch.ones(9); both = [safe, host]")
-    old.run("os.environ['SIMGPU_STICKY_ERROR'] = '710'")
+    old.run("torch._assert_async(torch.tensor(False).cuda())")
     assert "%gpumem release --keep" in old.run("mib(200)", check=False).text
     result = release(old)
     assert "device-side assert" in reasons(result["lost"])["gone"] and len(result["lost"]) == 1
@@ -168,7 +153,7 @@ def test_a_second_restore_shares_with_the_first(kernel, folder):
 
 def test_a_second_restore_says_what_it_could_not_share(kernel, folder):
     kernel.run(f"a = [[1]]; b = [a[0]]; {KEEP}; del a, b\n%gpumem restore")
-    assert "own copies of what they shared with a" in kernel.run("del b\n%gpumem restore").text
+    assert "own copies of what they shared with `a`" in kernel.run("del b\n%gpumem restore").text
 
 
 SURVIVORS = {
@@ -201,7 +186,7 @@ SURVIVORS = {
     ),
     "globals that loading uses": (
         "class A:\n  def __setstate__(self, state): self.n = np.sqrt(b)\n"
-        "a = A(); a.n = 0; b = 9; import numpy as np",
+        "a = A(); b = 9; import numpy as np; a.n = np.sqrt(b)",
         "a.n == 3",
     ),
     "an exception": (
@@ -265,19 +250,23 @@ def test_no_variable_is_overwritten(kernel, folder):
     kernel.run("model, n = 'new', 2; del optimizer, mib, rows, scaled")
     output = kernel.run("%gpumem restore")
     assert "Skipped `model` and `n`: a variable of that name exists" in output.text
-    assert "In optimizer, the tensors are those of the kept `model`" in output.text
+    assert "In `optimizer`, the tensors are those of the kept `model`" in output.text
     assert kernel.value("[model, n, type(optimizer).__name__]") == ["new", 2, "SGD"]
 
 
 def test_a_variable_that_fails_to_load_costs_only_itself(kernel, folder):
     kernel.run("""
         class Brittle:
-            def __reduce__(self): return int, ("no number",)
+            def __reduce__(self): return rebuild, ()
+        def rebuild():
+            if os.path.exists("broken"): raise ValueError("no number")
+            return Brittle()
         shared = [mib(2)]; bad, good = [shared, Brittle()], [shared]
     """)
     kernel.value(KEEP)
-    kernel.run("del shared, bad, good")
+    kernel.run("del shared, bad, good; open('broken', 'w').close()")
     result = kernel.json("restore")
+    kernel.run("os.remove('broken')")
     assert "no number" in reasons(result["skipped"])["bad"]
     assert kernel.value("good[0] is shared and 'bad' not in dir()")
 
@@ -318,9 +307,9 @@ def rewrite_index(path, **changes):
     [
         (lambda path: os.truncate(path, 900), "damaged or cut short"),
         (lambda path: path.write_text("a note"), "no file of kept variables"),
-        (lambda path: rewrite_index(path, version=2), "version 2 of the format"),
+        (lambda path: rewrite_index(path, version=3), "version 3 of the format"),
         (lambda path: rewrite_index(path, variables=3), "damaged"),
-        (lambda path: path.chmod(0o620), "others may write to it"),
+        (lambda path: path.chmod(0o620), "run `chmod 600 /"),
         (lambda path: path.parent.chmod(0o777), "anyone may write to its folder"),
         (lambda path: os.chown(path, os.getuid() + 1, -1), "belongs to another user"),
         (Path.unlink, "no file at"),
@@ -351,11 +340,12 @@ def test_damage_costs_only_the_variables_that_it_touches(kernel, folder):
 
 def test_code_from_another_python_is_not_run(kernel, folder):
     kernel.run("def f(): pass\nx = mib(2); from importlib.util import MAGIC_NUMBER as magic")
-    kernel.run("rebuild = __import__('jupyter_gpumem').keeping.rebuild; rebuild.BYTECODE = b'old'")
     path = kernel.value(KEEP)
-    kernel.run("rebuild.BYTECODE = magic; del f, x")
+    kernel.run("rebuild = __import__('jupyter_gpumem').keeping.rebuild; rebuild.BYTECODE = b'new'")
+    kernel.run("del f, x")
     rewrite_index(path, python="3.9.1")
     result = kernel.json("restore")
+    kernel.run("rebuild.BYTECODE = magic")
     assert result["restored"] == ["x"] and "Python 3.9.1" in reasons(result["skipped"])["f"]
 
 

@@ -1,5 +1,7 @@
 """The kernel's side of the sidebar and the widget, with other clients at work beside them."""
 
+import os
+
 import pytest
 from support.machine import MIB, is_alive
 
@@ -11,16 +13,17 @@ x = mib(100)
 """
 
 
-def test_a_keep_is_void_once_any_code_has_run(kernel):
+def test_a_keep_is_void_once_any_code_has_run(kernel, folder):
     kernel.run("x = 1")
     for options, is_kept in (
         ({"silent": True}, True),
         ({"store_history": False}, False),
         ({}, False),
     ):
-        assert "x" in kernel.value(PANEL.format("keep"))["variables"]
+        result = kernel.value(PANEL.format("keep"))
         kernel.run("pass", **options)
         assert kernel.value(PANEL.format("is_kept")) == {"is_kept": is_kept}
+        assert "x" in result["variables"] and os.path.exists(result["kept"]) == is_kept
 
 
 def test_the_widget_follows_the_sidebar_and_ignores_hidden_executions(kernel):
@@ -43,7 +46,7 @@ def test_a_cell_that_runs_during_the_write_stops_the_release(machine):
             def __reduce__(self):
                 print("writing", flush=True)
                 while not os.path.exists("go"): time.sleep(0.01)
-                return int, ()
+                return Slow, ()
         slow = Slow()
     """)
     request = kernel.send("%gpumem release --keep", subshell=subshell)
@@ -51,3 +54,4 @@ def test_a_cell_that_runs_during_the_write_stops_the_release(machine):
     kernel.run("precious = 42")
     (machine.folder / "go").touch()
     assert "Nothing was ended" in kernel.collect(request).stderr and is_alive(kernel.pid)
+    assert list(machine.folder.glob("kept/*")) == []

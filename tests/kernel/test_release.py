@@ -47,7 +47,8 @@ def test_release(machine):
     assert "Variables lost:" in output.text and "loader" in output.text
     assert kernel.reply(queued)["status"] == "aborted"
     eventually(lambda: not any(map(is_alive, [kernel.pid, *family])))
-    assert kernel.pid not in machine.on_cards() and is_alive(neighbour.pid)
+    eventually(lambda: kernel.pid not in machine.on_cards())
+    assert is_alive(neighbour.pid)
     assert not (machine.folder / "ran").exists()
 
 
@@ -84,7 +85,8 @@ def test_a_job_that_was_detached_on_purpose_goes_on(machine):
     text = kernel.run("%gpumem release", check=False).text
     assert f"{jobs[2]} (`sleep 99`)" in text and f"{in_the_group[0]} (`sleep 98`)" in text
     eventually(lambda: not is_alive(kernel.pid))
-    assert all(map(is_alive, jobs + in_the_group)) and machine.on_cards() == {}
+    eventually(lambda: machine.on_cards() == {})
+    assert all(map(is_alive, jobs + in_the_group))
 
 
 def test_open_files_are_written_out(machine):

@@ -12,8 +12,10 @@ torch.optim.Adam([torch.ones(1)]); gc.collect(); gc.freeze()  # it imports much
 """
 
 
-@pytest.mark.parametrize("check", ["check_parking", "check_keeping"])
-def test_every_value_and_every_sharing(kernel, check):
+@pytest.mark.parametrize(
+    "check", ["check_parking", pytest.param("check_keeping", marks=pytest.mark.long)]
+)
+def test_every_value_and_every_sharing(kernel, folder, check):
     kernel.run(LOAD)
     for seed in range(12):
         kernel.run(f"random_tensors.{check}(globals(), {seed})")

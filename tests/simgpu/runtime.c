@@ -16,7 +16,7 @@
 #include "ledger.h"
 
 typedef struct { void *address; size_t bytes; int device; } Allocation;
-typedef struct { uint64_t used, peak; } Pool;
+typedef struct { uint64_t used, peak, reserved, reserved_peak; } Pool;
 
 static int visible[MAX_CARDS], visible_count, has_context[MAX_CARDS];
 static __thread int current;
@@ -98,7 +98,8 @@ cudaError_t cudaGetDeviceCount(int *out) {
 }
 
 cudaError_t cudaSetDevice(int device) {
-  cudaError_t code = open_context(device);
+  int is_open = device >= 0 && device < device_count() && has_context[device] && driver_pid == getpid();
+  cudaError_t code = is_open ? 0 : open_context(device); /* It succeeds on a dead context too. */
   if (!code) current = device;
   return code;
 }
@@ -190,9 +191,6 @@ cudaError_t cudaMalloc(void **out, size_t bytes) {
     return fail(cudaErrorMemoryAllocation);
   }
   remember(*out, bytes);
-  pthread_mutex_lock(&lock);
-  if ((pools[current].used += bytes) > pools[current].peak) pools[current].peak = pools[current].used;
-  pthread_mutex_unlock(&lock);
   return 0;
 }
 
@@ -201,9 +199,6 @@ cudaError_t cudaFree(void *address) {
   if (dead_context() || unsafe_in_capture()) return last_error;
   Allocation *gone = forget(address);
   if (!gone) return fail(cudaErrorInvalidValue);
-  pthread_mutex_lock(&lock);
-  pools[gone->device].used -= gone->bytes;
-  pthread_mutex_unlock(&lock);
   graphs_lose(address, gone->bytes);
   munmap(address, gone->bytes);
   charge(visible[gone->device], -gone->bytes);
@@ -259,40 +254,92 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n, enum cudaMemcp
 }
 
 cudaError_t cudaMemcpyPeerAsync(void *to, int a, const void *from, int b, size_t n, cudaStream_t s) { return cudaMemcpy(to, from, n, cudaMemcpyDeviceToDevice); }
-cudaError_t cudaMallocAsync(void **out, size_t bytes, cudaStream_t s) { return cudaMalloc(out, bytes); }
-cudaError_t cudaFreeAsync(void *address, cudaStream_t s) { return is_captured(s) ? 0 : cudaFree(address); }
-cudaError_t cudaHostAlloc(void **out, size_t bytes, unsigned flags) { return posix_memalign(out, 4096, bytes) ? fail(cudaErrorMemoryAllocation) : 0; }
+cudaError_t cudaHostAlloc(void **out, size_t bytes, unsigned flags) {
+  if (dead_context()) return last_error;
+  return posix_memalign(out, 4096, bytes) ? fail(cudaErrorMemoryAllocation) : 0;
+}
+
 cudaError_t cudaFreeHost(void *address) { free(address); return 0; }
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *p) { memset(out, 0, sizeof *out); return 0; }
 
-/* Each card's pool for cudaMallocAsync. It caches nothing, so it reserves what it uses. */
+/* Each card's pool for cudaMallocAsync. It reserves in steps, and keeps them until it is trimmed. */
+
+#define POOL_STEP (32 * MIB)
+
+static int reserve_for_pool(int device, uint64_t bytes) {
+  Pool *pool = &pools[device];
+  uint64_t wanted = (bytes + POOL_STEP - 1) / POOL_STEP * POOL_STEP;
+  if (wanted != pool->reserved && !charge(visible[device], wanted - pool->reserved)) return 0;
+  if ((pool->reserved = wanted) > pool->reserved_peak) pool->reserved_peak = wanted;
+  return 1;
+}
+
+cudaError_t cudaMallocAsync(void **out, size_t bytes, cudaStream_t s) {
+  if (open_context(current)) return last_error;
+  if (bytes > INT64_MAX / 2) return fail(cudaErrorMemoryAllocation);
+  Pool *pool = &pools[current];
+  pthread_mutex_lock(&lock);
+  int has_room = pool->used + bytes <= pool->reserved || reserve_for_pool(current, pool->used + bytes);
+  *out = has_room ? reserve((bytes + 4095) & ~4095ul) : NULL;
+  if (*out && (pool->used += bytes) > pool->peak) pool->peak = pool->used;
+  pthread_mutex_unlock(&lock);
+  if (!*out) return fail(cudaErrorMemoryAllocation);
+  remember(*out, bytes);
+  return 0;
+}
+
+cudaError_t cudaFreeAsync(void *address, cudaStream_t s) {
+  if (is_captured(s)) return 0;
+  if (dead_context()) return last_error;
+  Allocation *gone = forget(address);
+  if (!gone) return fail(cudaErrorInvalidValue);
+  pthread_mutex_lock(&lock);
+  pools[gone->device].used -= gone->bytes;
+  pthread_mutex_unlock(&lock);
+  graphs_lose(address, gone->bytes);
+  munmap(address, gone->bytes);
+  free(gone);
+  return 0;
+}
+
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t handle, size_t keep) {
+  Pool *pool = (Pool *)handle;
+  pthread_mutex_lock(&lock);
+  if (keep < pool->reserved) reserve_for_pool(pool - pools, keep > pool->used ? keep : pool->used);
+  pthread_mutex_unlock(&lock);
+  return 0;
+}
 
 cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *out, int device) { *out = (void *)&pools[device]; return 0; }
 
 cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr what, void *out) {
   if (unsafe_in_capture()) return last_error;
-  if (what == cudaMemPoolAttrUsedMemCurrent || what == cudaMemPoolAttrReservedMemCurrent) *(uint64_t *)out = ((Pool *)pool)->used;
-  if (what == cudaMemPoolAttrUsedMemHigh || what == cudaMemPoolAttrReservedMemHigh) *(uint64_t *)out = ((Pool *)pool)->peak;
+  if (what == cudaMemPoolAttrUsedMemCurrent) *(uint64_t *)out = ((Pool *)pool)->used;
+  if (what == cudaMemPoolAttrUsedMemHigh) *(uint64_t *)out = ((Pool *)pool)->peak;
+  if (what == cudaMemPoolAttrReservedMemCurrent) *(uint64_t *)out = ((Pool *)pool)->reserved;
+  if (what == cudaMemPoolAttrReservedMemHigh) *(uint64_t *)out = ((Pool *)pool)->reserved_peak;
   return 0;
 }
 
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr what, void *value) {
   if (unsafe_in_capture()) return last_error;
   if (what == cudaMemPoolAttrUsedMemHigh) ((Pool *)pool)->peak = ((Pool *)pool)->used;
+  if (what == cudaMemPoolAttrReservedMemHigh) ((Pool *)pool)->reserved_peak = ((Pool *)pool)->reserved;
   return 0;
 }
 
 /* Streams, events, graphs and launches */
 
-cudaError_t cudaStreamCreate(cudaStream_t *out) { *out = new_handle(); return 0; }
+cudaError_t cudaStreamCreate(cudaStream_t *out) { *out = new_handle(); return dead_context(); }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *out, unsigned f) { return cudaStreamCreate(out); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *out, unsigned f, int p) { return cudaStreamCreate(out); }
-cudaError_t cudaEventCreate(cudaEvent_t *out) { *out = new_handle(); return 0; }
+cudaError_t cudaEventCreate(cudaEvent_t *out) { *out = new_handle(); return dead_context(); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *out, unsigned f) { return cudaEventCreate(out); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { free(event); return 0; }
 cudaError_t cudaEventElapsedTime(float *out, cudaEvent_t a, cudaEvent_t b) { *out = 0; return 0; }
 cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode m) { graph_begin(); capturing = s; capture_id++; return 0; }
 cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *out) { *out = s && s == capturing; return open_context(current); }
+cudaError_t cudaStreamQuery(cudaStream_t s) { return dead_context(); }
 cudaError_t cudaStreamSynchronize(cudaStream_t s) { return dead_context(); }
 cudaError_t cudaGraphGetNodes(cudaGraph_t g, cudaGraphNode_t *nodes, size_t *count) { *count = 1; return 0; }
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t g, unsigned long long f) { *out = (cudaGraphExec_t)g; return 0; }

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from jupyter_gpumem.keeping import files
+from jupyter_gpumem.keeping import files, trust
 from jupyter_gpumem.keeping.files import Identity
 
 NOTEBOOK = Identity("a.ipynb", "kernel-1", "/work")
@@ -21,8 +21,10 @@ def write(identity, age, size=1, restored=False):
     path = files.new_path(identity)
     path = path.with_name(f"{age}{path.name}")
     path.write_bytes(b"x" * size)
-    if restored:
-        files.mark_restored(path, is_whole=restored == "all")
+    if restored == "all":
+        files.mark_restored(path)
+    elif restored:  # Version 1 left an empty mark after a partial restore.
+        path.with_name(f"{path.name}.restored").touch()
     for each in path.parent.glob(f"{path.name}*"):
         os.utime(each, (time.time() - age,) * 2)
     return path
@@ -43,26 +45,45 @@ def test_whose_file_it_is():
     assert files.of(Identity("a.ipynb", "kernel-6", "/elsewhere")) == []
 
 
-def test_old_files_expire(tmp_path):
+def test_only_restored_files_expire(tmp_path):
     staying = [
         write(NOTEBOOK, 9, restored="all"),
         write(NOTEBOOK, 2 * DAY, restored="some"),
-        write(NOTEBOOK, 29 * DAY),
+        write(NOTEBOOK, 999 * DAY),
     ]
-    write(NOTEBOOK, 3 * DAY, restored="all"), write(NOTEBOOK, 31 * DAY)
-    for name in ("the user's.kept", "killed.kept.unfinished"):
+    write(NOTEBOOK, 3 * DAY, restored="all")
+    for name in ("the user's.kept", "killed.kept.unfinished", "deleted.kept.restored"):
         (tmp_path / name).touch()
         os.utime(tmp_path / name, (0, 0))
-    files.remove_expired()
+    files.remove_spent()
     assert paths(files.everyones()) == staying and (tmp_path / "the user's.kept").exists()
+    assert [file.is_waiting for file in files.everyones()] == [False, True, True]
     assert len(list(tmp_path.iterdir())) == 6  # with two marks
 
 
-def test_a_keep_leaves_the_two_largest_that_were_not_restored():
-    anothers = write(Identity("b.ipynb", "kernel-2", "/work"), 99)
-    newest, restored = write(NOTEBOOK, 1), write(NOTEBOOK, 2, size=99, restored="all")
-    _, large, largest = (write(NOTEBOOK, age, size=age) for age in (3, 4, 5))
-    files.remove_superseded(newest, NOTEBOOK, has_all_tensors=False)
-    assert paths(files.everyones()) == [newest, restored, largest, anothers] and not large.exists()
-    files.remove_superseded(newest, NOTEBOOK, has_all_tensors=True)
-    assert paths(files.everyones()) == [newest, largest, anothers]
+def test_a_keep_replaces_only_what_this_notebook_has_restored():
+    waiting = [write(NOTEBOOK, age) for age in range(1, 7)]
+    anothers = write(Identity("b.ipynb", "kernel-2", "/work"), 99, restored="all")
+    write(NOTEBOOK, 8, restored="all")
+    files.remove_restored(NOTEBOOK)
+    assert paths(files.everyones()) == [*waiting, anothers]
+
+
+def test_two_keeps_in_one_second_get_two_files(monkeypatch):
+    monkeypatch.setattr(time, "strftime", lambda pattern: "20260101-000000")
+    for _ in range(2):
+        with files.creating(files.new_path(NOTEBOOK)) as file:
+            file.write(b"x")
+    assert len(files.of(NOTEBOOK)) == 2
+
+
+@pytest.mark.parametrize(("home_mode", "is_trusted"), [(0o2775, True), (0o755, False)])
+def test_a_group_is_trusted_if_it_has_the_home_folder(tmp_path, monkeypatch, home_mode, is_trusted):
+    """Kubernetes makes every file in a home folder 0660 at each start of the pod."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = write(NOTEBOOK, 1)
+    path.chmod(0o660)
+    tmp_path.chmod(home_mode)
+    with path.open("rb") as file:
+        doubt = trust.doubt_about(file, path)
+    assert doubt is None if is_trusted else doubt.command == f"chmod 600 {path}"

@@ -6,7 +6,7 @@ from ...heap.targets import start_of
 from ...pytorch import allocator_settings
 from ...results.accounts import DeviceAccount
 from ...results.diagnoses import Remedy
-from ...results.fixes import CLEAN, Command, Fix, Wording
+from ...results.fixes import CLEAN, Argument, Command, Fix, Wording
 from ...results.holders import Holder
 from ...units import MIB, listed, size
 from .evidence import Evidence
@@ -23,7 +23,7 @@ _OUTCOMES = {
 def _before_a_rerun(replaced: Sequence[str], more: Iterable[Fix]) -> Fix:
     """`clean`, for the traceback; `free`, for what the cell would make a second time; and more."""
     statements: dict[str, None] = {}
-    targets: dict[str, dict[str | int, None]] = {"free": dict.fromkeys(replaced)}
+    targets: dict[str, dict[Argument, None]] = {"free": dict.fromkeys(replaced)}
     for fix in more:
         statements.update(dict.fromkeys(fix.statements))
         for verb, names in fix.commands:

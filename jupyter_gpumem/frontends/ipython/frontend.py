@@ -1,7 +1,9 @@
 """What a session needs from IPython."""
 
 import contextlib
+import gc
 import os
+import sys
 import threading
 import time
 from typing import Any
@@ -13,6 +15,7 @@ from ...render.document import Document, Text
 from ...render.wording import MAGICS
 from ...results import to_json
 from ...session import IdleParking, Session
+from . import notebook_name
 from .output import Output
 from .panel import Panel
 from .publisher import connection_file
@@ -39,14 +42,18 @@ class ShellFrontend:
         self.session = Session(self)
         self.idle = IdleParking(self.session, lambda: self.settings.park_after_minutes)
         self.panel = Panel(self.session, shell)
+        self._last_error: BaseException | None = None
 
     def cells(self) -> list[str]:
         return list(self.shell.history_manager.input_hist_parsed)
 
     def identity(self) -> Identity:
         namespace = self.shell.user_ns
-        notebook = namespace.get("__vsc_ipynb_file__") or os.environ.get("JPY_SESSION_NAME")
         file = connection_file(self.shell)
+        notebook = os.environ.get("JPY_SESSION_NAME")
+        if notebook and file:
+            notebook = notebook_name.present_name(file, notebook)
+        notebook = namespace.get("__vsc_ipynb_file__") or notebook
         return Identity(notebook, file and os.path.basename(file), self.shell.starting_dir)
 
     def show(self, result: object, as_json: bool = False) -> None:
@@ -70,6 +77,9 @@ class ShellFrontend:
 
     def end_process_soon(self) -> None:
         """In a kernel this returns, and the end comes once the request has had time to reply."""
+        # On a dead context, freeing a pinned tensor aborts the process, and the traceback has some.
+        gc.disable()
+        self._last_error = getattr(sys, "last_value", None)
         with contextlib.suppress(Exception):  # nothing may stand in the way of the release
             self.shell.history_manager.writeout_cache()
         with contextlib.suppress(Exception):

@@ -55,9 +55,12 @@ class GpuMemMagics(Magics):
         %gpumem free NAME...     Delete these variables and their hidden references
         %gpumem park             Move all tensors off the cards, until resume
         %gpumem resume [NAME...] Bring back what park or offload moved
-        %gpumem release [--keep] End this kernel's process and all that it started
+        %gpumem release [--keep] End this kernel's process and its workers
         %gpumem restore [PATH]   Read back the variables that release --keep wrote to disk
         %gpumem kill PID         End a GPU process of yours, or what keeps an orphan
+
+        `release --keep` stops if data would be lost, unless you add --force. `restore --list` shows
+        the files that wait, and `restore --replace` also overwrites variables that exist.
 
         %gpumem processes        Who is on the cards
         %gpumem explain          The cause of the last GPU error; as %%gpumem, of a pasted one

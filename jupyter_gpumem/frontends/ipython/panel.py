@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from ... import api
+from ...actions import keep
 from ...errors import GpumemError
 from ...pytorch import moved
 from ...render.document import Document
 from ...results import as_json
+from ...results.actions import Release
 from ...session import Session
 from .panel_state import PanelState
 
@@ -42,6 +44,7 @@ class Panel:
         self._frontend, self._session = session.frontend, session
         self.widget: Widget | None = None  # the one that follows the cells
         self.has_run_since_the_keep = True  # any code that may have changed a variable
+        self._kept: Release | None = None  # the keep that the sidebar has yet to confirm
         self._requests: dict[str, Callable[..., object]] = {
             "holders": self._refresh_holders,
             "preview": lambda: api.clean(dry_run=True),
@@ -52,7 +55,8 @@ class Panel:
             "keep_preview": lambda: api.release(dry_run=True, keep=True),
             "keep": self._keep,
             "is_kept": self._confirm_the_keep,
-            "restore": self._acting(api.restore),
+            "restore": self._acting(self._restore),
+            "discard": self._discard_the_keep,
         }
         self.state = PanelState(session, shell, list(self._requests))
 
@@ -93,15 +97,30 @@ class Panel:
         return act
 
     def _keep(self) -> object:
-        """The sidebar ends the kernel, once it has seen that no cell has run since."""
+        """The sidebar ends the kernel, once it has seen that no cell has run since. It asks the
+        user about any loss itself."""
         self.has_run_since_the_keep = False
-        return api.prepare_release(dry_run=False, keep=True)
+        self._kept = api.prepare_release(dry_run=False, keep=True, force=True)
+        return self._kept
+
+    def _discard_the_keep(self) -> dict[str, bool]:
+        """The kernel goes on, so the file would wait for nothing."""
+        if self._kept:
+            keep.discard(self._kept)
+        self._kept = None
+        return {"is_kept": False}
+
+    def _restore(self, path: str | None = None) -> object:
+        """The button stands for the newest file that is waiting."""
+        waiting = self._session.kept_files
+        return api.restore(path or next(iter(waiting), None))
 
     def _confirm_the_keep(self) -> dict[str, bool]:
         """The sidebar's last request before the end."""
-        if not self.has_run_since_the_keep:
-            self.retire_the_widget()
-        return {"is_kept": not self.has_run_since_the_keep}
+        if self.has_run_since_the_keep:
+            return self._discard_the_keep()
+        self.retire_the_widget()
+        return {"is_kept": True}
 
     def _refresh_holders(self) -> dict[str, Any]:
         self._session.refresh()

@@ -59,7 +59,8 @@ class PanelState:
     def _flags(self) -> tuple[object, ...]:
         """What can change with no change in the counters."""
         session = self._session
-        return bool(session.spans), moved.parked_bytes(), id(self.diagnosis), session.has_kept
+        has_kept = bool(session.kept_files)
+        return bool(session.spans), moved.parked_bytes(), id(self.diagnosis), has_kept
 
     def _gather(self) -> dict[str, Any]:
         session, entry = self._session, own_account.entry
@@ -88,7 +89,7 @@ class PanelState:
             "accounts": as_json(accounts or ()),
             "running": self._written[0],
             "parked": self._written[1],
-            "has_kept": session.has_kept,
+            "has_kept": self._written[3],
             "diagnosis": _in_brief(self.diagnosis),
             "requests": self._requests,
         }

@@ -1,17 +1,19 @@
 """The notebook's part of the sidebar as plain ipywidgets, which every front end can show."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets
 from IPython.display import display
 
 from ... import api
+from ...actions.keep import WouldLoseData
 from ...errors import GpumemError
 from ...pytorch import moved
 from ...render import document_for, html, text
 from ...render.document import Document, Text
+from ...results.actions import Release, Skipped
 from . import widget_view
 from .frontend import ShellFrontend
 
@@ -155,19 +157,33 @@ class MemoryWidget:
         self._say(api.clean(dry_run=True), {"Confirm": lambda: self._act(api.clean)})
 
     def _offer_release(self) -> None:
-        answers = {"Release and lose them all": lambda: self._release(keep=False)}
+        answers = {"Release and lose them all": self._release_and_lose_all}
         try:
             self._begin_work()
             forecast = api.release(dry_run=True, keep=True)
         except GpumemError as error:
             self._say(f"The variables cannot be kept. {error}", answers)
         else:
-            self._say(forecast, {"Confirm": lambda: self._release(keep=True), **answers})
+            self._say(forecast, {"Confirm": lambda: self._keep(forecast.lost), **answers})
 
-    def _release(self, keep: bool) -> None:
-        if keep:
-            self._begin_work()
-        result = api.prepare_release(dry_run=False, keep=keep)
+    def _keep(self, accepted: Sequence[Skipped]) -> None:
+        """The user has seen these losses, and is asked again about any other."""
+        self._begin_work()
+        try:
+            result = api.prepare_release(
+                False, keep=True, accepted={loss.name for loss in accepted}
+            )
+        except WouldLoseData as refusal:
+            losses = refusal.losses
+            reasons = [f"You lose `{loss.name}`: {loss.reason}." for loss in losses]
+            self._say(" ".join(reasons), {"Keep the rest and release": lambda: self._keep(losses)})
+        else:
+            self._end(result)
+
+    def _release_and_lose_all(self) -> None:
+        self._end(api.prepare_release(dry_run=False, keep=False))
+
+    def _end(self, result: Release) -> None:
         self._frontend.panel.retire_the_widget(document_for(result, self._frontend.wording))
         self._frontend.end_process_soon()
 

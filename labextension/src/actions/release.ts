@@ -27,7 +27,7 @@ export async function release(task: Task, target: ITarget): Promise<void> {
   const { button, isChecked } = await task.ask({
     title: trans.__('Release the GPU memory of %1?', target.name),
     body: paragraphs([
-      trans.__('This ends its kernel and every process that it started.'),
+      trans.__('This ends its kernel and its workers. Jobs started with setsid go on.'),
       ...offer.words
     ]),
     checkbox: offer.canKeep ? { label: trans.__('Keep the variables'), checked: true } : null,
@@ -40,7 +40,7 @@ export async function release(task: Task, target: ITarget): Promise<void> {
   const restarts = button.actions.includes('restart');
   const file = isChecked ? await keep(task, target, offer.lost) : null;
   try {
-    const freed = task.freed(await end(task, await task.target(target.id), restarts));
+    const freed = await end(task, await task.target(target.id), restarts);
     if (!file) {
       task.report(freed);
     } else if (restarts) {
@@ -97,7 +97,7 @@ async function offerFor(task: Task, target: ITarget): Promise<IOffer> {
 
 function wordsFor({ trans }: Task, forecast: IKept | null): string[] {
   const how = trans.__(
-    'Kept variables go to disk, without their autograd graphs. A restart brings them back at once, each tensor to its card; after a shutdown they wait.'
+    'Kept variables go to disk, without their autograd graphs. A restart brings them back at once, each tensor to its card; after a shutdown they wait. The file holds their values, secrets included.'
   );
   if (!forecast) {
     return [how, trans.__('If some cannot be kept, you will be asked again.')];
@@ -122,11 +122,16 @@ async function keep(task: Task, target: ITarget, accepted: string[]): Promise<st
   const kernel = await task.connection(target);
   const result = await ask(kernel, 'keep');
   if (namesOfLost(result).some(name => !accepted.includes(name))) {
-    await task.ask({
-      title: trans.__('Some variables cannot be kept'),
-      body: paragraphs(losses(trans, result)),
-      buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: trans.__('Release anyway') })]
-    });
+    try {
+      await task.ask({
+        title: trans.__('Some variables cannot be kept'),
+        body: paragraphs(losses(trans, result)),
+        buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: trans.__('Release anyway') })]
+      });
+    } catch (cancelled) {
+      await ask(kernel, 'discard');
+      throw cancelled;
+    }
   }
   if (!(await ask(kernel, 'is_kept')).is_kept) {
     throw new Error(
@@ -136,8 +141,8 @@ async function keep(task: Task, target: ITarget, accepted: string[]): Promise<st
   return result.kept;
 }
 
-/** Returns what the card got back, once the kernel is seen to have gone. */
-async function end(task: Task, target: ITarget, restarts: boolean): Promise<Bytes> {
+/** Says what the card got back and which jobs go on, once the kernel is seen to have gone. */
+async function end(task: Task, target: ITarget, restarts: boolean): Promise<string> {
   const { id, context } = target;
   const { model, services, trans } = task;
   task.say(trans.__('Ending the kernel of %1…', target.name));
@@ -160,7 +165,13 @@ async function end(task: Task, target: ITarget, restarts: boolean): Promise<Byte
   if (isTheSame) {
     throw new Error(trans.__('The server did not end the kernel. Its log may say why.'));
   }
-  return released && givenBack(task, released);
+  const freed = task.freed(released && (await givenBack(task, released)));
+  const jobs = (released?.detached ?? []).filter(job => !job.in_kernels_group);
+  if (!jobs.length) {
+    return freed;
+  }
+  const names = jobs.map(job => `${job.pid} (${job.command})`);
+  return `${freed} ${trans.__('These detached processes go on: %1.', listed(names, trans))}`;
 }
 
 /** What the ended processes held, counted once NVML no longer lists them. */

@@ -1,0 +1,51 @@
+"""The notebook's present name. The kernel is told only the one that it had at the start."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_PATIENCE = 2  # seconds
+
+
+def present_name(connection_file: str, name_at_start: str) -> str:
+    """It asks the server that started this kernel, and falls back on the old name."""
+    try:
+        server = _own_server(Path(connection_file).parent)
+        sessions = _sessions(server) if server else []
+        names = []
+        for session in sessions:
+            if session["type"] == "notebook" and session["kernel"]["id"] in connection_file:
+                names.append(_full_name(server, session))
+    except (OSError, ValueError, LookupError, TypeError, psutil.Error):
+        return name_at_start
+    if not names or name_at_start in names:
+        return name_at_start
+    return names[0]
+
+
+def _own_server(runtime_folder: Path) -> Any:
+    """What the server has written about itself beside the connection files, or None."""
+    for parent in psutil.Process().parents():
+        file = runtime_folder / f"jpserver-{parent.pid}.json"
+        if file.exists():
+            return json.loads(file.read_bytes())
+    return None
+
+
+def _full_name(server: dict[str, Any], session: dict[str, Any]) -> str:
+    """As the server itself gives it to a kernel that it starts."""
+    folder, file = os.path.split(session["path"])
+    return str(Path(server["root_dir"], folder, session["name"] or file))
+
+
+def _sessions(server: dict[str, Any]) -> Any:
+    import urllib.request  # It is slow to import, and seldom needed.
+
+    request = urllib.request.Request(f"{server['url']}api/sessions?no_track_activity=1")
+    request.add_unredirected_header("Authorization", f"token {server['token']}")
+    without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with without_proxies.open(request, timeout=_PATIENCE) as reply:
+        return json.load(reply)

@@ -1,0 +1,141 @@
+"""The second process's own side. It answers pickled requests until the kernel ends it."""
+
+import builtins
+import contextlib
+import gc
+import importlib
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ...heap.roots import RootProvider
+from ...interpreter.objects import MISSING
+from .. import archive, data, torch_settings
+from ..archive import ModuleValue, Variable
+from ..fingerprint import Fingerprint, Fingerprinter, Summary
+from ..module_places import Place
+from ..pickler import Surroundings, ids_of_the_process
+from . import write_guard
+from .mapped_reader import MappedReader
+
+ANSWER, LOADING = "answer", "loading"
+
+
+class _StandIn:
+    """It takes the place of the shell, or of another part of the kernel."""
+
+
+class _Roots(RootProvider):
+    def __init__(self, labels: list[str]) -> None:
+        self._machinery = {label: _StandIn() for label in labels} | super().machinery()
+
+    def machinery(self) -> dict[str, object]:
+        return self._machinery
+
+
+class Server:
+    """Each public method is a request."""
+
+    def __init__(self, send: Callable[[str, Any], None]) -> None:
+        self._send = send
+        self._roots = _Roots([])
+        self._values: dict[str, Any] = {}
+        self._readers: list[MappedReader] = []  # Nothing is ever freed, so no `__del__` runs.
+        self._fingerprinter: Fingerprinter | None = None
+
+    def prepare(self, scratch: str, arguments: list[str], machinery: list[str]) -> None:
+        sys.argv = arguments
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        self._roots = _Roots(machinery)
+        self._roots.namespace["__builtins__"] = builtins
+        write_guard.install(scratch)
+
+    def import_modules(self, names: list[str]) -> None:
+        for name in names:
+            _import(name)
+
+    def torch_settings(self) -> dict[str, Any]:
+        _import("torch")
+        return torch_settings.read()
+
+    def summaries(self, places: list[Place]) -> dict[Place, Summary | None]:
+        """None where the module has no such value. A module that cannot be imported is left out."""
+        imported = {
+            name for name in dict.fromkeys(place.module for place in places) if _import(name)
+        }
+        fingerprinter = self._new_fingerprinter({})
+        found: dict[Place, Summary | None] = {}
+        for place in places:
+            value = place.value()
+            if place.module in imported:
+                found[place] = None if value is MISSING else fingerprinter.summary(value)
+        return found
+
+    def load(
+        self,
+        path: Path,
+        records: list[archive.Storage],
+        variables: list[Variable],
+        places: list[Place],
+    ) -> dict[str, str]:
+        """Returns the reason for each failure."""
+        reader = MappedReader(path.open("rb"), records, self._roots)
+        self._readers.append(reader)
+        failures = reader.read_all(
+            variables, self._bind, lambda variable: self._send(LOADING, variable.name)
+        )
+        owned = {id(place.value()): place for place in places}
+        self._fingerprinter = self._new_fingerprinter(owned)
+        return failures
+
+    def fingerprint(self, name: str) -> Fingerprint:
+        assert self._fingerprinter, "nothing has been loaded"
+        return self._fingerprinter.fingerprint(self._values[name])
+
+    def _bind(self, variable: Variable, value: Any) -> None:
+        self._values[variable.name] = value
+        if not isinstance(variable, ModuleValue):
+            self._roots.namespace[variable.name] = value
+
+    def _new_fingerprinter(self, owned: dict[int, Place]) -> Fingerprinter:
+        surroundings = Surroundings(ids_of_the_process(self._roots), owned)
+        return Fingerprinter(surroundings, lambda source: data.checksum(source, self._drop))
+
+    def _drop(self, piece: memoryview) -> None:
+        for reader in self._readers:
+            reader.drop_from_ram(piece)
+
+
+def _import(name: str) -> bool:
+    try:
+        importlib.import_module(name)
+    except (Exception, SystemExit):  # A variable that needs it will say what is wrong.
+        return False
+    return True
+
+
+def main() -> None:
+    """The user's code must not read the requests, nor print into the answers."""
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 0)
+    os.dup2(nowhere, 1)
+    with contextlib.suppress(OSError):  # If RAM runs out, Linux then ends this and not the kernel.
+        Path("/proc/self/oom_score_adj").write_text("1000", encoding="ascii")
+    gc.disable()
+
+    def send(kind: str, content: Any) -> None:
+        pickle.dump((kind, content), answers)
+        answers.flush()
+
+    server = Server(send)
+    try:
+        while True:
+            method, arguments = pickle.load(requests)
+            send(ANSWER, getattr(server, method)(*arguments))
+    finally:
+        os._exit(1)  # Exit handlers and finalizers could remove files that the kernel still uses.
