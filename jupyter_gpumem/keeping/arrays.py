@@ -13,7 +13,7 @@ from ..interpreter.libraries import is_users_class
 from ..interpreter.objects import is_a, items_of, own_attributes
 from ..pytorch import moved, runtime, tensors
 from ..pytorch.transfers import PIECE
-from . import rebuild
+from . import plain_trees, rebuild
 from .reducers import SCALARS, Reduction
 
 LARGE = 64 * 1024  # From this many bytes on, data is a member of the file and no part of a pickle.
@@ -96,7 +96,9 @@ def _held_by_the_user(values: Iterable[Any]) -> tuple[list[Any], list[Any]]:
             continue
         seen.add(id(value))
         if is_a(value, list, tuple, dict, deque):
-            pending += items_of(value)
+            for _, items, are_plain in plain_trees.slices(items_of(value), frozenset()):
+                if not are_plain:
+                    pending += items
         elif cls is ndarray:
             if value.size and not value.dtype.hasobject:
                 arrays.append(value)

@@ -31,14 +31,13 @@ from ..interpreter.objects import (
     slots_of,
 )
 from ..pytorch import runtime, tensors
-from . import arrays, data, handles, subclasses, torch_reducers
+from . import arrays, data, handles, plain_trees, subclasses, torch_reducers
 from .pickler import Reducer, Surroundings
 from .reducers import SCALARS
 
 Fingerprint = dict[str, int]  # a checksum for each `Class.attribute`, and one for all the rest
 
 _THE_REST = ""
-_SLICE = 65536  # items
 _NO_IDENTITY = 2  # This version of `marshal` writes equal values alike.
 _BASES_OF_SCALARS: dict[type, Callable[[Any], object]] = {
     str: str.__str__,
@@ -78,6 +77,7 @@ class Fingerprinter:
 
     def __init__(self, surroundings: Surroundings, checksum: Callable[[Any], int]) -> None:
         self._known = surroundings
+        self._fences = surroundings.ids.keys() | surroundings.owned.keys()
         self._reducer = Reducer(io.BytesIO(), surroundings)
         self._read_checksum = checksum
         self._checksums: dict[int, tuple[int, Any]] = {}
@@ -122,10 +122,9 @@ class Fingerprinter:
     def _expand(self, value: Any, mode: _Mode, pending: list[Any]) -> int:
         """Adds what the value refers to, and returns the checksum of the value by itself."""
         shape = self._shape(value, mode)
-        own = _hash_of_shape(shape) if mode else 0
-        for place, item in _objects_among(shape.items):
-            source = hash((own, place if shape.is_ordered else 0)) if mode else 0
-            pending.append((item, mode, _THE_REST, source))
+        own, objects = self._hash_of_shape(shape)
+        for place, item in objects:
+            pending.append((item, mode, _THE_REST, hash((own, place))))
         for name, attribute in shape.attributes.items():
             label = f"{class_name(type(value))}.{name}"
             pending.append((attribute, mode, label, _hash((own, name))))
@@ -134,6 +133,22 @@ class Fingerprinter:
             inside = _Mode.STRICT if is_strict else _Mode.TRUSTED
             pending.append((shape.pickled_as, inside, _THE_REST, own))
         return own
+
+    def _hash_of_shape(self, shape: _Shape) -> tuple[int, list[tuple[int, Any]]]:
+        """Also returns the items that it does not cover, with their places."""
+        names = sorted(shape.attributes)
+        own = _hash((shape.kind, names, _scalars([shape.attributes[name] for name in names])))
+        if not shape.is_ordered:
+            own = _hash((own, sorted(map(_hash, _scalars(shape.items)))))
+            return own, [(0, item) for _, item in _objects_among(shape.items, 0)]
+        objects = []
+        for start, items, are_plain in plain_trees.slices(shape.items, self._fences):
+            if are_plain:
+                own = _hash((own, list(items)))
+            else:
+                own = _hash((own, _scalars(items)))
+                objects += _objects_among(items, start)
+        return own, objects
 
     def _shape(self, value: Any, mode: _Mode) -> _Shape:
         cls = type(value)
@@ -171,11 +186,15 @@ class Fingerprinter:
             return None
         if is_a(value, self._torch.UntypedStorage):
             return _Shape(self._checksum(value))
-        if is_a(value, self._torch.Tensor):
-            with tensors.undisturbed():
-                if torch_reducers.is_dense(value):
-                    return _Shape("tensor", torch_reducers.dense_reduction(value)[1:3])
-        return None
+        return self._shape_of_tensor(value) if is_a(value, self._torch.Tensor) else None
+
+    def _shape_of_tensor(self, tensor: Any) -> _Shape | None:
+        with tensors.undisturbed():
+            if not torch_reducers.is_dense(tensor):
+                return None
+            _, (cls, storage, dtype, layout, flags), *state = torch_reducers.dense_reduction(tensor)
+        kind = _full_name(cls), self._checksum(storage), str(dtype), layout, flags
+        return _Shape(kind, state[:1])
 
     def _shape_of_array(self, array: Any, mode: _Mode) -> _Shape:
         layout = str(array.dtype), array.shape
@@ -256,23 +275,9 @@ def _attributes(value: Any) -> dict[str, Any]:
     return attributes
 
 
-def _objects_among(items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-    if not SCALARS.issuperset(map(id, map(type, items))):
-        for place, item in enumerate(items):
-            if id(type(item)) not in SCALARS:
-                yield place, item
-
-
-def _hash_of_shape(shape: _Shape) -> int:
-    own = _hash(shape.kind)
-    if not shape.is_ordered:
-        return _hash((own, sorted(map(_hash, _scalars(shape.items)))))
-    for start in range(0, len(shape.items), _SLICE):
-        own = _hash((own, _scalars(shape.items[start : start + _SLICE])))
-    if shape.attributes:
-        names = sorted(shape.attributes)
-        own = _hash((own, names, _scalars([shape.attributes[name] for name in names])))
-    return own
+def _objects_among(items: Sequence[Any], start: int) -> list[tuple[int, Any]]:
+    places = enumerate(items, start)
+    return [(place, item) for place, item in places if id(type(item)) not in SCALARS]
 
 
 def _scalars(items: Sequence[Any]) -> list[Any]:

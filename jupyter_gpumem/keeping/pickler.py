@@ -140,14 +140,14 @@ class Pickler(Reducer):
         self.places: set[Place] = set()  # of the modules' objects that it has referred to
 
     def persistent_id(self, value: Any) -> PersistentId | None:
-        if not has_identity(value):
+        cls = type(value)
+        if cls is int or cls is float or not has_identity(value):  # Most calls end here.
             return None
         if known := self._surroundings.ids.get(id(value)):
             return known
         if place := self._surroundings.owned.get(id(value)):
             self.places.add(place)
             return "import", *place
-        cls = type(value)
         if cls is dict or cls is list or cls is tuple:
             return self._on_object(value)
         if cls is arrays.Buffer:

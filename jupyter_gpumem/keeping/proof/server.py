@@ -45,7 +45,7 @@ class Server:
         self._roots = _Roots([])
         self._values: dict[str, Any] = {}
         self._readers: list[MappedReader] = []  # Nothing is ever freed, so no `__del__` runs.
-        self._fingerprinter: Fingerprinter | None = None
+        self._owned: dict[int, Place] = {}
 
     def prepare(self, scratch: str, arguments: list[str], machinery: list[str]) -> None:
         sys.argv = arguments
@@ -88,13 +88,18 @@ class Server:
         failures = reader.read_all(
             variables, self._bind, lambda variable: self._send(LOADING, variable.name)
         )
-        owned = {id(place.value()): place for place in places}
-        self._fingerprinter = self._new_fingerprinter(owned)
+        self._owned = {id(place.value()): place for place in places}
         return failures
 
-    def fingerprint(self, name: str) -> Fingerprint:
-        assert self._fingerprinter, "nothing has been loaded"
-        return self._fingerprinter.fingerprint(self._values[name])
+    def fingerprints(self, names: list[str]) -> dict[str, Fingerprint]:
+        """Those that did not load are left out."""
+        fingerprinter = self._new_fingerprinter(self._owned)
+        found = {}
+        for name in names:
+            if name in self._values:
+                self._send(LOADING, name)
+                found[name] = fingerprinter.fingerprint(self._values[name])
+        return found
 
     def _bind(self, variable: Variable, value: Any) -> None:
         self._values[variable.name] = value
