@@ -18,7 +18,7 @@ from ..pytorch import allocator, guards
 from ..results.actions import Release, Skipped
 from ..results.fixes import Wording
 from ..system import folders
-from ..units import MIB, counted, listed, size
+from ..units import MIB, listed, size
 from .progress import Meter
 
 _UNCHANGED = "The kernel goes on, unchanged."
@@ -31,7 +31,7 @@ class Refused(GpumemError):
 
 
 class WouldLoseData(Refused):
-    """`losses` has the variables that the user must first agree to lose."""
+    """`losses` has what the user must first agree to."""
 
     def __init__(self, losses: Sequence[Skipped], wording: Wording) -> None:
         lines = [f"  `{loss.name}`: {loss.reason}." for loss in losses[:_MOST_LOSSES]]
@@ -39,11 +39,8 @@ class WouldLoseData(Refused):
             rest = [f"`{loss.name}`" for loss in losses[_MOST_LOSSES:]]
             lines.append(f"  Also {listed(rest, 10 * _MOST_LOSSES)}.")
         force = wording.mention("release", "--keep", "--force")
-        count = counted(len(losses), "variable")
-        headline = f"Nothing was released, because {count} would be lost. {_UNCHANGED}"
-        super().__init__(
-            "\n".join([headline, *lines, f"To keep the rest and release, run {force}."])
-        )
+        headline = f"Nothing was released, because data would be lost. {_UNCHANGED}"
+        super().__init__("\n".join([headline, *lines, f"To accept that and release, run {force}."]))
         self.losses = losses
 
 
@@ -121,7 +118,7 @@ class Keeping:
                     meter.say("Syncing the file to the disk…")
 
     def _refuse_to_lose_data(self, keeper: Keeper, accepted: Container[str] | None) -> None:
-        losses = [loss for loss in _losses(keeper) if keeper.lost[loss.name].needs_consent]
+        losses = _losses_of_data(keeper)
         if accepted is not None and any(loss.name not in accepted for loss in losses):
             raise WouldLoseData(losses, self._wording)
 
@@ -133,7 +130,7 @@ class Keeping:
             release,
             kept=str(self._path),
             lost=tuple(_losses(keeper)),
-            needs_force=any(loss.needs_consent for loss in keeper.lost.values()),
+            needs_force=bool(_losses_of_data(keeper)),
             _kept_names=tuple(keeper.kept_names),
             _kept_bytes=keeper.size if release.dry_run else self._path.stat().st_size,
             _with_graphs=tuple(keeper.with_graphs),
@@ -148,8 +145,22 @@ def discard(release: Release) -> None:
 
 
 def _losses(keeper: Keeper) -> list[Skipped]:
-    names = [name for name, loss in keeper.lost.items() if loss.kind is not Kind.SETTING]
-    return [Skipped(name, keeper.reason(name)) for name in names]
+    variables = [Skipped(name, keeper.reason(name)) for name in keeper.lost_names]
+    return variables + _losses_of_files(keeper)
+
+
+def _losses_of_data(keeper: Keeper) -> list[Skipped]:
+    names = [name for name, loss in keeper.lost.items() if loss.needs_consent]
+    return [Skipped(name, keeper.reason(name)) for name in names] + _losses_of_files(keeper)
+
+
+def _losses_of_files(keeper: Keeper) -> list[Skipped]:
+    losses = []
+    for module, harm in keeper.harmful_imports.items():
+        verb, _, path = harm.partition(" ")
+        reason = f"importing `{module}` again, as a restore does, would {verb} it. Copy it first"
+        losses.append(Skipped(path, reason))
+    return losses
 
 
 def _cause(error: BaseException) -> str:

@@ -50,7 +50,9 @@ def flush_files(roots: RootProvider) -> None:
 def exit_now(roots: RootProvider) -> NoReturn:
     try:
         flush_files(roots)
-        open_files.finish_archives(collector.tracked_objects() + _values(roots))
+        values = _values(roots)
+        writers = [value for value in values if handles.is_finished_by_closing(value)]
+        open_files.finish(collector.tracked_objects() + values, writers)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()

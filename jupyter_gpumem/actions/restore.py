@@ -19,6 +19,7 @@ from ..keeping import (
     files,
     gpu_numbers,
     import_path,
+    logging_settings,
     module_restore,
     process_state,
     torch_settings,
@@ -104,7 +105,8 @@ class _Restoration:
         reader = Reader(self._file, self._index.storages, self._request.roots, meter.advance)
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as uninterrupted:
             try:
-                state = self._read(reader, undo)
+                with logging_settings.appending_to_logs():
+                    state = self._read(reader, undo)
                 interrupted = uninterrupted.enter_context(interrupts.deferred())
             except BaseException as error:
                 with interrupts.deferred():
@@ -197,8 +199,7 @@ class _Restoration:
         _earlier[self._path] = self._earlier
         cell_code.carry_over(self._index)
         self._parts_read = reader.used_parts
-        # A variable that was named as lost is in the file only on the chance that it loads.
-        if not self._selection.in_the_way and self._failed.keys() <= self._index.lost.keys():
+        if not self._selection.in_the_way and not self._failed:
             files.mark_restored(self._path)
         else:  # This is only for a second try: PyTorch cannot swap a weakly referenced tensor.
             reader.note_in(self._earlier)
@@ -212,6 +213,11 @@ class _Restoration:
         for value, kept in self._module_values.items():
             if reason := module_restore.put_back(value, kept):
                 self._failed[value.name] = reason
+        for value in self._index.module_values:
+            # A library's own state is no reason for the file to go on waiting.
+            if not value.is_users and value.name in self._failed:
+                del self._failed[value.name]
+                self._notes.append(f"`{value.name}` is as a fresh import has it.")
 
     def _result(self) -> Restored:
         restored = self._restored()

@@ -1,7 +1,6 @@
 """What the user must know of a restore, beyond which variables came back."""
 
 import platform
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 
 from ..keeping.archive import Index, ModuleValue, Variable
@@ -43,17 +42,15 @@ def on_losses(index: Index, restored: list[Variable], existing: Container[str]) 
 
 
 def on_skipped_ties(restored: list[Variable], in_the_way: list[Variable]) -> Iterator[str]:
-    users: defaultdict[int, list[str]] = defaultdict(list)
-    for variable in restored:
-        for storage in variable.storages:
-            users[storage].append(variable.name)
-    for skipped in in_the_way:
-        tied = dict.fromkeys(name for storage in skipped.storages for name in users[storage])
-        if tied:
-            yield (
-                f"In {_as_code(tied)}, the tensors are those of the kept `{skipped.name}`, and not "
-                "of the one that exists."
-            )
+    skipped_storages = {storage for variable in in_the_way for storage in variable.storages}
+    tied = [
+        variable.name for variable in restored if skipped_storages.intersection(variable.storages)
+    ]
+    if tied:
+        yield (
+            f"These have the kept tensors of a skipped variable, and not those of the one that "
+            f"exists: {_as_code(tied)}."
+        )
 
 
 def on_copies(present: list[Variable], parts_read: set[int], replace: str) -> Iterator[str]:

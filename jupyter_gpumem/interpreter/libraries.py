@@ -23,8 +23,16 @@ def is_users_module(name: str | None) -> bool:
     """True for the cells and for the user's own files. A built-in module has no file."""
     if name == "__main__":
         return True
-    file = own_attributes(sys.modules.get(name or "")).get("__file__")
-    return type(file) is str and file.endswith(".py") and not is_library_file(file)
+    file = _file_of(name or "")
+    if not file.endswith(".py") or is_library_file(file):
+        return False
+    # A library may generate modules into a cache folder, as `torch.compile` does.
+    return not is_library_file(_file_of(str(name).partition(".")[0]))
+
+
+def _file_of(module: str) -> str:
+    file = own_attributes(sys.modules.get(module)).get("__file__")
+    return file if type(file) is str else ""
 
 
 def is_users_class(cls: type) -> bool:

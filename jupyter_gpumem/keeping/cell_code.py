@@ -5,7 +5,7 @@ import contextlib
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -17,11 +17,17 @@ from .reducers import is_importable, name_of_module
 
 Origin = tuple[str, ...]  # a module's name, and perhaps a name in the module
 
-_SETTER = re.compile(r"set|use$|enable|disable|register|basicConfig|.*filter|update$|rc$")
+_EXTENSION = re.compile(r"run_line_magic\('(?:re)?load_ext', '([\w.]+)'")
+_SETTER = re.compile(r"set|use$|use_|enable|disable|register|basicConfig|.*filter|update$|rc$")
 # What is set under these names is kept by other means, or belongs to the one process.
-_NOT_A_LIBRARYS_SETTING = re.compile(
-    r"os\.environ|sys\.|random\.|numpy\.random\.|gc\.|jupyter_gpumem\.|torch\.backends\."
-    r"|torch\.(autograd\.|cuda\.)?(set_|use_)"
+_TAKEN_CARE_OF = re.compile(
+    r"os\.environ|sys\.(path|std)|(numpy\.)?random\.|gc\.|jupyter_gpumem\.|"
+    r"logging\.basicConfig|.*logging\.set_verbosity|"
+    r"torch\.(cuda\.)?(set_device|set_rng_state|set_default_(dtype|device))$|"
+    r"torch\.(autograd\.)?set_(grad_enabled|detect_anomaly|num_threads|printoptions)$|"
+    r"torch\.(set_float32_matmul_precision|use_deterministic_algorithms)$|"
+    r"torch\.backends\.(cuda\.enable_\w+_sdp|cudnn\.(enabled|benchmark|deterministic))$|"
+    r"torch\.backends\..*(allow_\w+|fp32_precision)$"
 )
 
 
@@ -37,7 +43,7 @@ def carry_over(index: Index) -> None:
 class CellCode:
     """Read from the cells that were run, against the variables as they are now."""
 
-    def __init__(self, cells: Iterable[str], variables: dict[str, Any]) -> None:
+    def __init__(self, cells: Sequence[str], variables: dict[str, Any]) -> None:
         self._variables = variables
         self.submodules: list[str] = []  # as in `import a.b`, which binds only `a`
         self.origins: dict[str, Origin] = {}  # of the variables that an import has made
@@ -55,7 +61,9 @@ class CellCode:
         for name, value in variables.items():
             if origin := origin_of(value):
                 self.origins[name] = origin
-        self.changes_in_libraries = dict(self._changes_in_libraries(nodes))
+        loaded = [name for cell in cells for name in _EXTENSION.findall(cell)]
+        self.extensions = [name for name in dict.fromkeys(loaded) if "gpumem" not in name]
+        self.changes_in_modules = dict(self._changes_in_modules(nodes))
 
     def _take_over(self, index: Index) -> None:
         self._note_submodules(index.submodules)
@@ -80,7 +88,7 @@ class CellCode:
             if self._variables.get(variable, MISSING) is contents.get(name):
                 self.origins[variable] = module, name
 
-    def _changes_in_libraries(self, nodes: list[ast.AST]) -> Iterator[tuple[str, str]]:
+    def _changes_in_modules(self, nodes: list[ast.AST]) -> Iterator[tuple[str, str]]:
         """Each by its full name, and as the cell has it. A library changes its own globals as it
         works, so comparing them with a fresh import cannot tell which changes were the user's."""
         for node in nodes:
@@ -88,15 +96,22 @@ class CellCode:
             if not words or words[0] not in self.origins:
                 continue
             origin = self.origins[words[0]]
+            if isinstance(node, ast.Expr) and is_users_module(origin[0]):
+                continue  # What a call has changed there is measured.
             full_name = ".".join([*origin, *words[1:]])
-            if not is_users_module(origin[0]) and not _NOT_A_LIBRARYS_SETTING.match(full_name):
+            if not _TAKEN_CARE_OF.match(full_name):
                 yield full_name, ".".join(words)
 
 
 def origin_of(value: Any) -> Origin | None:
-    """Where a new process finds this very module, class or function."""
-    if is_a(value, ModuleType) and (module := name_of_module(value)):
-        return (module,)
+    """Where a new process finds this module, class or function."""
+    if is_a(value, ModuleType):
+        module = own_attributes(value).get("__name__")
+        # A package may put another object in its own place, as transformers does.
+        if name_of_module(value) or (
+            module in sys.modules and own_attributes(value).get("__file__")
+        ):
+            return (module,)
     if is_a(value, type, FunctionType) and is_importable(value):
         return value.__module__, value.__qualname__
     return None
@@ -120,7 +135,10 @@ def _nodes(cells: Iterable[str]) -> Iterator[ast.AST]:
             warnings.simplefilter("ignore")
             trees.append(ast.parse(cell))
         for tree in trees:
-            yield from ast.walk(tree)
+            for node in ast.walk(tree):
+                yield node
+                # A decorator is called for its effect, as a statement is.
+                yield from map(ast.Expr, getattr(node, "decorator_list", ()))
 
 
 def _is_assigned_from_outside(node: ast.Attribute) -> bool:

@@ -16,10 +16,11 @@ import marshal
 import pickle
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ..heap.roots import RootProvider
 from ..interpreter.libraries import is_users_class
 from ..interpreter.objects import (
     class_attribute,
@@ -30,18 +31,21 @@ from ..interpreter.objects import (
     sequence_items,
     slots_of,
 )
-from ..pytorch import runtime, tensors
+from ..pytorch import moved, runtime, tensors
 from . import arrays, data, handles, plain_trees, subclasses, torch_reducers
-from .pickler import Reducer, Surroundings
-from .reducers import SCALARS
+from .module_places import Place, can_change
+from .pickler import Reducer, Surroundings, ids_of_the_process
+from .reducers import has_identity
 
-Fingerprint = dict[str, int]  # a checksum for each `Class.attribute`, and one for all the rest
+Fingerprint = dict[
+    str, int
+]  # a checksum for each class and each `Class.attribute`, and one for all
 
 _THE_REST = ""
 _NO_IDENTITY = 2  # This version of `marshal` writes equal values alike.
 _BASES_OF_SCALARS: dict[type, Callable[[Any], object]] = {
     str: str.__str__,
-    bytes: lambda value: bytes(memoryview(value)),
+    bytes: zlib.crc32,
     bytearray: zlib.crc32,
     int: int.__index__,
     float: float.__float__,
@@ -62,6 +66,9 @@ class _Mode(enum.IntEnum):
     STRICT = 2  # It is under an object whose pickling the user wrote.
 
 
+_Seen = dict[tuple[int, _Mode], tuple[int, Any]]  # Each value is there to keep its id in use.
+
+
 class _Shape(NamedTuple):
     """One object, without what it refers to."""
 
@@ -73,40 +80,53 @@ class _Shape(NamedTuple):
 
 
 class Fingerprinter:
-    """`checksum` reads the data of a storage or a buffer."""
+    """`checksum` reads a storage or a buffer. The objects at `places` go by those names."""
 
-    def __init__(self, surroundings: Surroundings, checksum: Callable[[Any], int]) -> None:
-        self._known = surroundings
-        self._fences = surroundings.ids.keys() | surroundings.owned.keys()
-        self._reducer = Reducer(io.BytesIO(), surroundings)
+    def __init__(
+        self,
+        roots: RootProvider,
+        checksum: Callable[[Any], int],
+        places: Iterable[Place] = (),
+        sticky_error: str | None = None,
+    ) -> None:
+        owned = {id(place.value()): place for place in places}
+        self._known = Surroundings(ids_of_the_process(roots), owned, sticky_error=sticky_error)
+        self._fences = self._known.ids.keys() | owned.keys()
+        self._reducer = Reducer(io.BytesIO(), self._known)
         self._read_checksum = checksum
         self._checksums: dict[int, tuple[int, Any]] = {}
+        self._storages_met: set[int] = set()
         self._torch = runtime.loaded()
 
-    def summary(self, value: Any) -> Summary:
-        found = self._walk(value, _Mode.STRICT)
-        return Summary(_full_name(type(value)), f"{_hash(sorted(found.items())):08x}")
-
     def fingerprint(self, value: Any) -> Fingerprint:
-        return self._walk(value, _Mode.COMPARED)
+        return self._walk(value, _Mode.COMPARED, {})
 
-    def _walk(self, root: Any, mode: _Mode) -> Fingerprint:
+    def summary(self, value: Any) -> tuple[Summary, set[int]]:
+        """Also returns the keys of the storages in it, and the ids of its parts that can change."""
+        seen: _Seen = {}
+        self._storages_met = set()
+        found = self._walk(value, _Mode.STRICT, seen)
+        insides = {id(part) for _, part in seen.values() if can_change(part)} - {id(value)}
+        storages = [self._checksums[key][1] for key in self._storages_met]
+        on_gpus = sum(storage.is_cuda or bool(moved.entry_of(storage)) for storage in storages)
+        digest = f"{_hash((sorted(found.items()), on_gpus)):08x}"
+        return Summary(_full_name(type(value)), digest), insides | self._storages_met
+
+    def _walk(self, root: Any, mode: _Mode, seen: _Seen) -> Fingerprint:
         references: defaultdict[str, set[int]] = defaultdict(set)
-        seen: dict[tuple[int, _Mode], tuple[int, Any]] = {}  # The value keeps its id in use.
         pending: list[tuple[Any, _Mode, str, int]] = [(root, mode, _THE_REST, 0)]
         while pending:
             value, mode, label, source = pending.pop()
-            if id(type(value)) in SCALARS:
-                own = _hash(value)
-            else:
+            if has_identity(value):
                 mode = self._mode_of(value, mode)
                 if (id(value), mode) not in seen:
                     seen[id(value), mode] = self._expand(value, mode, pending), value
                 own = seen[id(value), mode][0]
+            else:
+                own = _hash(value)
             if mode:
                 references[_THE_REST].add(hash((source, own)))
-                if label:
-                    references[label].add(own)
+                references[label or class_name(type(value))].add(own)
         return {label: _hash(sorted(found)) for label, found in references.items()}
 
     def _mode_of(self, value: Any, above: _Mode) -> _Mode:
@@ -121,7 +141,12 @@ class Fingerprinter:
 
     def _expand(self, value: Any, mode: _Mode, pending: list[Any]) -> int:
         """Adds what the value refers to, and returns the checksum of the value by itself."""
-        shape = self._shape(value, mode)
+        try:
+            shape = self._shape(value, mode)
+        except MemoryError:
+            raise
+        except Exception:  # Only its class can be compared.
+            shape = _Shape(_full_name(type(value)))
         own, objects = self._hash_of_shape(shape)
         for place, item in objects:
             pending.append((item, mode, _THE_REST, hash((own, place))))
@@ -156,7 +181,9 @@ class Fingerprinter:
             return _Shape(str(self._known.owned[id(value)]))
         if id(value) in self._known.ids:
             return _Shape(self._known.ids[id(value)])
-        if any(cls is plain for plain in (dict, list, tuple, set, frozenset, bytearray)):
+        if any(
+            cls is plain for plain in (dict, list, tuple, set, frozenset, bytearray, str, bytes)
+        ):
             return _contents(value)
         if is_a(value, ModuleType):
             return _Shape(str(own_attributes(value).get("__name__")))
@@ -172,8 +199,10 @@ class Fingerprinter:
         attributes = _attributes(value)
         if subclasses.pickles_itself(cls):
             attributes = {name: self._unless_a_handle(found) for name, found in attributes.items()}
-        elif not subclasses.is_pickled_plainly(cls):  # Its private attributes are the library's.
-            attributes = {name: found for name, found in attributes.items() if name[:1] != "_"}
+        elif not subclasses.is_pickled_plainly(cls):
+            # The library sees to the values. It may know nothing of the attributes that were added.
+            public = [name for name in attributes if not name.startswith("_")]
+            attributes = {name: _full_name(type(attributes[name])) for name in public}
             shape = shape._replace(pickled_as=self._reduction(value))
         return shape._replace(kind=(_full_name(cls), shape.kind), attributes=attributes)
 
@@ -190,7 +219,7 @@ class Fingerprinter:
 
     def _shape_of_tensor(self, tensor: Any) -> _Shape | None:
         with tensors.undisturbed():
-            if not torch_reducers.is_dense(tensor):
+            if not torch_reducers.is_dense(tensor) or self._torch.nn.parameter.is_lazy(tensor):
                 return None
             _, (cls, storage, dtype, layout, flags), *state = torch_reducers.dense_reduction(tensor)
         kind = _full_name(cls), self._checksum(storage), str(dtype), layout, flags
@@ -202,6 +231,8 @@ class Fingerprinter:
             return _Shape(layout, array.ravel().tolist())
         if not mode:
             return _Shape(layout)
+        if array.dtype.names:  # The padding between its fields has no defined value.
+            return _Shape(layout, [array[name] for name in array.dtype.names])
         return _Shape((layout, self._checksum(arrays.Buffer(array))))
 
     def _shape_by_its_library(self, value: Any) -> _Shape:
@@ -228,20 +259,24 @@ class Fingerprinter:
         if data.is_buffer(source):
             return self._read_checksum(source)
         key = data.key_of(source)
+        self._storages_met.add(key)
         if key not in self._checksums:
             self._checksums[key] = self._read_checksum(source), source
         return self._checksums[key][0]
 
 
 def difference(original: Fingerprint, copy: Fingerprint) -> str:
-    """What became of an attribute that differs. Later ones lie deeper, and so say more."""
-    for label in reversed(original):
-        if label and label not in copy:
-            return f"without `{label}`"
-    for label in reversed(original):
-        if label and original[label] != copy[label]:
-            return f"with another value of `{label}`"
-    return "with other values"
+    """An attribute says more than a class, and one that is met later lies deeper."""
+    labels = [label for label in reversed(original) if original[label] != copy.get(label)]
+    attributes = [label for label in labels if "." in label]
+    for attribute in attributes:
+        if attribute not in copy:
+            return f"without `{attribute}`"
+    if attributes:
+        return f"with another value of `{attributes[0]}`"
+    if any(labels):
+        return f"with a changed `{next(filter(None, labels))}` in it"
+    return "with its items in other places"
 
 
 def _contents(value: Any) -> _Shape:
@@ -277,12 +312,12 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 def _objects_among(items: Sequence[Any], start: int) -> list[tuple[int, Any]]:
     places = enumerate(items, start)
-    return [(place, item) for place, item in places if id(type(item)) not in SCALARS]
+    return [(place, item) for place, item in places if has_identity(item)]
 
 
 def _scalars(items: Sequence[Any]) -> list[Any]:
     """An ellipsis stands for each of the other items."""
-    return [item if id(type(item)) in SCALARS else ... for item in items]
+    return [... if has_identity(item) else item for item in items]
 
 
 def _hash(plain: Any) -> int:

@@ -15,6 +15,7 @@ from ..interpreter.libraries import is_users_class
 from ..interpreter.objects import (
     MISSING,
     class_attribute,
+    class_name,
     descends_from,
     is_a,
     items_of,
@@ -24,7 +25,7 @@ from ..interpreter.objects import (
 # A library's object that has one of these methods gives access to something other than itself.
 _METHODS_OF_HANDLES = (
     *("__next__", "__anext__", "__await__"),
-    *("close", "cleanup", "fileno", "writerow"),
+    *("close", "cleanup", "fileno", "flush", "writerow"),
     *("acquire", "is_alive", "submit", "synchronize", "wait"),
 )
 _MOST_ITEMS = 10_000
@@ -45,6 +46,8 @@ def is_one_handle(value: Any) -> bool:
         return False
     if is_mapped_file(value):
         return bool(value.mode != "c")  # In that mode, changes never reach the file.
+    if class_name(cls) == "_CudaDeviceProperties":  # It describes a GPU of this process.
+        return True
     if not any(_has(cls, method) for method in (*_METHODS_OF_HANDLES, "qsize")):
         return False
     return not _has_unsaved_data(value)
@@ -53,6 +56,13 @@ def is_one_handle(value: Any) -> bool:
 def is_writer(value: Any) -> bool:
     """Whether it is a library's handle with a buffer of its own, such as TensorBoard's writer."""
     return _has(type(value), "flush") and not is_a(value, io.IOBase) and is_one_handle(value)
+
+
+def is_finished_by_closing(value: Any) -> bool:
+    """Whether a normal exit would close this writer, as it would one of Parquet files."""
+    cls = type(value)
+    closes_itself = _has(cls, "__del__") and _has(cls, "close") and _has(cls, "write")
+    return closes_itself and not is_a(value, io.IOBase) and is_one_handle(value)
 
 
 def is_mapped_file(value: Any) -> bool:
@@ -68,7 +78,8 @@ def resource_of(value: Any) -> str | None:
     if descends_from(value, "multiprocessing", "BaseProxy"):
         return "an object in another process"
     attributes = own_attributes(value)
-    if _is_open(attributes.get("fd")) or _is_open(attributes.get("_fd")):
+    can_close = _has(cls, "close") or _has(cls, "__del__")
+    if can_close and (_is_open(attributes.get("fd")) or _is_open(attributes.get("_fd"))):
         return "an open file"
     if _has(cls, "fileno"):
         with contextlib.suppress(Exception):
@@ -94,6 +105,10 @@ def _is_open(descriptor: object) -> bool:
 
 def _has_unsaved_data(handle: Any) -> bool:
     with contextlib.suppress(Exception):  # One that is closed has none.
+        if _has(type(handle), "result") and handle.done():
+            return handle.result() is not None
+        if descends_from(handle, "multiprocessing", "ApplyResult") and handle.ready():
+            return handle.get() is not None
         if _has(type(handle), "qsize"):
             return not handle.empty()
         if descends_from(handle, "multiprocessing", "SharedMemory"):

@@ -6,13 +6,14 @@ import os
 import pickle
 import platform
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 
 from ..heap.roots import RootProvider
+from ..interpreter.libraries import is_users_module
 from ..pytorch import allocator, runtime
 from ..pytorch.transfers import Advance
 from ..system.mask import ORDER
@@ -24,17 +25,19 @@ from . import (
     environment,
     handles,
     import_path,
+    not_kept,
     process_state,
     torch_settings,
 )
 from .archive import ModuleValue, Variable
-from .fingerprint import Fingerprinter
+from .fingerprint import Fingerprinter, difference
 from .losses import Kind, Loss, of_handle
 from .module_places import Place
 from .module_state import ModuleState
-from .pickler import Surroundings, has_identity, ids_of_the_process
+from .pickler import Surroundings, ids_of_the_process
 from .proof.prover import Prover
-from .rescue import rescue
+from .reducers import has_identity
+from .rescue import Rescue, rescues
 from .writer import Writer
 
 _NO_CHECKSUM = -1  # No data has it.
@@ -53,7 +56,7 @@ class Keeper:
             if not cell_code.is_a_tools_name(name, cells):
                 self._values[name] = roots.namespace[name]
         self._code = cell_code.CellCode(cells, self._values)
-        self._modules = ModuleState(self._code.changes_in_libraries)
+        self._modules = ModuleState(self._code)
         self._surroundings = self._survey()
         self._writer = Writer(self._surroundings, advance)
         self._members = data.DataMembers()
@@ -61,11 +64,14 @@ class Keeper:
         self._written: list[Variable] = []
         self._settings: dict[str, Any] = {}
         self.lost: dict[str, Loss] = {}
-        self.stand_ins: dict[str, str] = {}  # for a lost variable, the name of what was rescued
+        self.harmful_imports: dict[str, str] = {}  # of the user's modules
+        self._stand_ins: dict[str, tuple[str, Rescue]] = {}  # each with its lost variable
 
     @property
     def modules_to_import(self) -> list[str]:
-        modules = [origin[0] for origin in self._code.origins.values()]
+        modules = ["torch"] if runtime.loaded() else []
+        modules += self._modules.users_modules
+        modules += [origin[0] for origin in self._code.origins.values()]
         return list(dict.fromkeys([*modules, *self._code.submodules]))
 
     @property
@@ -79,7 +85,11 @@ class Keeper:
     @property
     def kept_names(self) -> list[str]:
         names = [name for name in self._values if name not in self.lost]
-        return [*names, *self.stand_ins.values()]
+        return [*names, *self._stand_ins]
+
+    @property
+    def lost_names(self) -> list[str]:
+        return [name for name, loss in self.lost.items() if loss.kind is not Kind.SETTING]
 
     @property
     def with_graphs(self) -> list[str]:
@@ -87,29 +97,15 @@ class Keeper:
 
     @property
     def not_kept(self) -> list[str]:
-        """The changes inside modules that will not come back."""
-        names = [str(place) for place in (*self._modules.patched, *self._modules.not_kept)]
-        names += [name for name, loss in self.lost.items() if loss.kind is Kind.SETTING]
-        by_full_name = dict(zip(names, names, strict=True))
-        for full_name, as_typed in self._code.changes_in_libraries.items():
-            if full_name not in self._modules.changes:
-                by_full_name[full_name] = as_typed
-        return list(by_full_name.values())
+        failed = [name for name, loss in self.lost.items() if loss.kind is Kind.SETTING]
+        return not_kept.names(self._code, self._modules, failed, self._values)
 
     def plan(self, prover: Prover | None) -> None:
         """A trial run. Without a prover, every module is taken to be as a fresh import is."""
         self._try(self._values)
         if prover is not None:
-            self._compare_with_a_fresh_process(prover)
+            self._compare_modules(prover)
         self._note_losses(self._writer.lost)
-
-    def _compare_with_a_fresh_process(self, prover: Prover) -> None:
-        if runtime.loaded():
-            self._settings = torch_settings.changed_from(prover.fresh_settings())
-        places = [*self._modules.users_places, *self._writer.places]
-        while places := self._modules.not_yet_compared(places):
-            self._compare_modules(places, prover)
-            places = list(self._writer.places)
 
     def forecast(self) -> None:
         self._rescue()
@@ -117,12 +113,13 @@ class Keeper:
     def write(self, file: IO[bytes], path: Path, prover: Prover, advance: Advance) -> None:
         """`path` is where the open file is."""
         self._note_losses(self._write_and_prove(self._writer, file, path, prover, advance))
+        self._settings = torch_settings.changed_from(prover.fresh_settings(), self._cells)
         rescued = self._rescue()
         if rescued.values:
-            failures = self._write_and_prove(rescued, file, path, prover, advance)
-            self.stand_ins = {
-                name: new for name, new in self.stand_ins.items() if new not in failures
-            }
+            for stand_in in self._write_and_prove(rescued, file, path, prover, advance):
+                del self._stand_ins[stand_in]
+        harms = prover.harmful_imports()
+        self.harmful_imports = {name: harms[name] for name in harms if is_users_module(name)}
 
     def finish(self, file: IO[bytes], notebook: str | None) -> None:
         """Only what the index lists can be restored."""
@@ -137,8 +134,9 @@ class Keeper:
         sentences = [loss.reason]
         if loss.kind is Kind.UNCHECKED:
             sentences.append("It is written all the same, but may not come back as it is")
-        if name in self.stand_ins:
-            sentences.append(f"What can be saved of it is kept as `{self.stand_ins[name]}`")
+        for stand_in, (lost_name, rescue) in self._stand_ins.items():
+            if lost_name == name:
+                sentences.append(rescue.sentence(name, stand_in))
         return ". ".join(sentences)
 
     def _survey(self) -> Surroundings:
@@ -160,34 +158,50 @@ class Keeper:
             if name not in self._writer.values and name not in self._writer.lost:
                 self._writer.try_variable(name, value)
 
-    def _compare_modules(self, places: list[Place], prover: Prover) -> None:
-        summarise = self._fingerprinter([], self._checksum).summary
-        self._modules.compare(places, prover.fresh_values(places), summarise)
-        still_owned = set(self._modules.owned.values())
-        if not still_owned.issuperset(self._writer.places):  # Those must now be pickled.
-            self._writer = Writer(self._surroundings, self._advance)
-            self._try(self._values)
-        self._try({name: change.value for name, change in self._modules.changes.items()})
+    def _compare_modules(self, prover: Prover) -> None:
+        """What is kept of a module may lead to more of the modules' objects, so this repeats."""
+        modules = self._modules
+        while True:
+            places = modules.not_yet_compared([*modules.users_places, *self._writer.places])
+            fingerprinter = self._fingerprinter(self._checksum, places=())
+            modules.compare(places, prover.fresh_values(places), fingerprinter)
+            shares_more = modules.keep_what_is_shared(self._writer.has_reached)
+            if not places and not shares_more:
+                return
+            if not self._writer.places <= set(modules.owned.values()):  # Those are pickled now.
+                self._writer = Writer(self._surroundings, self._advance)
+                self._try(self._values)
+            self._try({name: change.value for name, change in modules.changes.items()})
 
     def _write_and_prove(
         self, writer: Writer, file: IO[bytes], path: Path, prover: Prover, advance: Advance
     ) -> dict[str, Loss]:
+        def checksum(source: Any) -> int:
+            is_on_a_gpu = getattr(source, "is_cuda", False)
+            if is_on_a_gpu and not writer.has_reached(data.key_of(source)):
+                return _NO_CHECKSUM  # At most a copy of it is written, which may be on the CPU.
+            return self._checksum(source)
+
+        fingerprinter = self._fingerprinter(checksum, writer.places)
+        before = {name: fingerprinter.fingerprint(value) for name, value in writer.values.items()}
         with zipfile.ZipFile(file, "a") as members:
             written = writer.write(members, self._part_numbers, self._members, advance)
         file.flush()
-        originals = {self._entry(variable): writer.values[variable.name] for variable in written}
-        self._written += originals
-        places = list(writer.places)
-        records = self._members.records
-
-        def checksum(source: Any) -> int:
-            prover.show_progress()
-            is_left_out = getattr(source, "is_cuda", False) and source not in self._members
-            return _NO_CHECKSUM if is_left_out else self._checksum(source)
-
-        return prover.check(
-            path, records, originals, places, lambda: self._fingerprinter(places, checksum)
-        )
+        entries = [self._entry(variable) for variable in written]
+        self._written += entries
+        outcomes = prover.load(path, self._members.records, entries, list(writer.places))
+        losses = {}
+        fingerprinter = self._fingerprinter(checksum, writer.places)
+        for name, outcome in outcomes.items():
+            if isinstance(outcome, Loss):
+                losses[name] = outcome
+            elif outcome == before[name]:
+                continue
+            elif fingerprinter.fingerprint(writer.values[name]) != before[name]:
+                losses[name] = Loss("another thread is changing it", Kind.UNCHECKED)
+            else:
+                losses[name] = Loss(f"it would come back {difference(before[name], outcome)}")
+        return losses
 
     def _entry(self, variable: Variable) -> Variable:
         """The variable as the index has it."""
@@ -198,26 +212,24 @@ class Keeper:
                 attribute=change.place.name,
                 refills=change.refills,
                 replaces=change.replaces,
-                is_users=change.is_users,
+                is_users=is_users_module(change.place.module),
             )
         value = self._values.get(variable.name)
         origin = self._code.origins.get(variable.name, ())
         if id(value) in self._modules.owned:
             origin = tuple(self._modules.owned[id(value)])
-        elif id(value) in self._modules.disowned:
+        elif id(value) in self._modules.copied:
             origin = ()
         return msgspec.structs.replace(variable, imported=origin)
 
-    def _fingerprinter(self, places: list[Place], checksum: Callable[[Any], int]) -> Fingerprinter:
-        """The second process knows the same objects by name, and no others."""
-        owned = {id(place.value()): place for place in places}
-        sticky_error = self._surroundings.sticky_error
-        known = Surroundings(ids_of_the_process(self._roots), owned, sticky_error=sticky_error)
-        return Fingerprinter(known, checksum)
+    def _fingerprinter(
+        self, checksum: Callable[[Any], int], places: Iterable[Place]
+    ) -> Fingerprinter:
+        return Fingerprinter(self._roots, checksum, places, self._surroundings.sticky_error)
 
     def _checksum(self, source: Any) -> int:
         try:
-            return data.checksum(source, lambda piece: None)
+            return data.checksum(source, lambda piece: self._advance(len(piece)))
         except RuntimeError:  # It is on a GPU whose context is dead.
             return _NO_CHECKSUM
 
@@ -226,26 +238,28 @@ class Keeper:
             self.lost[name] = self._weighed(name, loss)
 
     def _weighed(self, name: str, loss: Loss) -> Loss:
-        if change := self._modules.changes.get(name):
-            is_in_a_variable = change.is_users and change.place in self._writer.places
-            if not is_in_a_variable:
-                return loss._replace(kind=Kind.SETTING)
-        elif loss.needs_consent and handles.is_handle(self._values[name]):
-            return of_handle(self._values[name], loss)
+        change = self._modules.changes.get(name)
+        if change and not is_users_module(change.place.module):
+            return loss._replace(kind=Kind.SETTING)
+        if loss.needs_consent and handles.is_handle(self._original(name)):
+            return of_handle(self._original(name), loss)
         return loss
+
+    def _original(self, name: str) -> Any:
+        """The value of a variable, or that at a place in a module."""
+        change = self._modules.changes.get(name)
+        return change.place.value() if change else self._values[name]
 
     def _rescue(self) -> Writer:
         writer = Writer(self._surroundings, self._advance)
-        for name in [name for name in self.lost if name in self._values]:
-            found = rescue(self._values[name], self.lost[name], self._can_be_pickled)
-            if found is None:
-                continue
-            stand_in = f"{name}_{found.suffix}"
-            while stand_in in self._values:
-                stand_in += "_"
-            writer.try_variable(stand_in, found.value)
-            if stand_in in writer.values:
-                self.stand_ins[name] = stand_in
+        for name, loss in self.lost.items():
+            for rescue in rescues(self._original(name), loss, self._can_be_pickled):
+                stand_in = f"{name.replace('.', '_')}_{rescue.suffix}"
+                while stand_in in self._values:
+                    stand_in += "_"
+                writer.try_variable(stand_in, rescue.value)
+                if stand_in in writer.values:
+                    self._stand_ins[stand_in] = name, rescue
         return writer
 
     def _can_be_pickled(self, value: Any) -> bool:
@@ -265,7 +279,7 @@ class Keeper:
             torch=str(torch.__version__) if torch else None,
             variables=[entry for entry in entries if not isinstance(entry, ModuleValue)],
             storages=self._members.records,
-            lost={name: self.reason(name) for name in self.lost if name in self._values},
+            lost={name: self.reason(name) for name in self.lost_names},
             submodules=self._code.submodules,
             import_path=import_path.users_folders(),
             folder=environment.working_folder(),

@@ -19,7 +19,7 @@ class Kind(enum.Enum):
     UNCHECKED = enum.auto()  # It is in the file, and nothing has shown that it comes back.
     HANDLE = enum.auto()
     DEAD_CONTEXT = enum.auto()
-    SETTING = enum.auto()  # It is a value inside a module, and no variable has it.
+    SETTING = enum.auto()  # It is a value inside a library.
 
 
 class Loss(NamedTuple):
@@ -50,7 +50,7 @@ def from_error(error: Exception, value: object) -> Loss:
         return Loss(f"pickling it fails ({type(error).__name__}: {message})")
     kind = refused[1].rpartition(".")[2]
     if kind == class_name(type(value)):
-        return Loss(f"it is {_with_article(kind)}")
+        return Loss(f"it is {_with_article(kind)}, which cannot be pickled")
     return Loss(f"it has {_with_article(kind)} in it, which cannot be pickled")
 
 

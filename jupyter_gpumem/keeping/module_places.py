@@ -14,6 +14,7 @@ from ..interpreter.objects import (
     module_name,
     own_attributes,
     package_of,
+    qualified_name,
 )
 from ..pytorch import runtime
 from .reducers import SCALARS, is_importable, name_of_module
@@ -23,7 +24,7 @@ _NOT_THE_MODULES_OWN = {("builtins", "_"), ("sys", "last_value"), ("sys", "last_
 
 
 class Place(NamedTuple):
-    """A module, and `NAME` or `Class.NAME` in it."""
+    """A module, and a dotted name in it."""
 
     module: str
     name: str
@@ -44,6 +45,7 @@ class Survey:
 
     def __init__(self) -> None:
         self.owned: dict[int, Place] = {}  # by id: the objects that a copy could not stand in for
+        self.users_modules: list[str] = []
         self.users: list[Place] = []  # where the user's own modules have data
         self.patched: list[Place] = []  # where a library has been given code from a cell
         for name, module in list(sys.modules.items()):
@@ -52,7 +54,9 @@ class Survey:
 
     def _look_at(self, name: str, module: ModuleType) -> None:
         is_users = is_users_module(name)
-        for attribute, value in _contents(name, module):
+        if is_users:
+            self.users_modules.append(name)
+        for attribute, value in _contents(name, module, is_users):
             if id(type(value)) in SCALARS and not is_users:
                 continue
             place = Place(name, attribute)
@@ -61,7 +65,9 @@ class Survey:
             elif _is_from_a_cell(value):
                 self.patched.append(place)
                 continue
-            if _can_belong(value, is_users) and place not in _NOT_THE_MODULES_OWN:
+            if not can_change(value) or place in _NOT_THE_MODULES_OWN:
+                continue
+            if is_users or not is_users_class(type(value)):
                 self._note_owner(value, place)
 
     def _note_owner(self, value: Any, place: Place) -> None:
@@ -84,24 +90,33 @@ def owner_at(module: str, class_name: str) -> Any:
 
 
 def kept_with_the_process() -> set[int]:
-    """The ids of the libraries' objects whose contents are the process's state, or not ours."""
-    objects = [sys.modules["os"].environ, sys.path, sys.argv, sys.modules, vars(random)["_inst"]]
+    """The ids of the libraries' objects that cannot change, or whose state is the process's."""
+    objects = [sys.modules["os"].environ, sys.path, sys.modules, vars(random)["_inst"]]
     objects.append(Place("numpy.random.mtrand", "_rand").value())
-    objects.append(Place("torch", "default_generator").value())
+    if torch := runtime.loaded():
+        objects += [value for value in list(vars(torch).values()) if type(value) is torch.dtype]
+        objects.append(torch.default_generator)
     return set(map(id, objects))
 
 
-def _contents(name: str, module: ModuleType) -> Iterator[tuple[str, Any]]:
-    """All but modules, and the classes and functions that it defines itself."""
-    for key, value in _items(module):
-        if is_a(value, type) and module_name(value) == name:
-            for attribute, member in _items(value):
-                if not _is_descriptor(member) or _is_from_a_cell(member):
-                    yield f"{key}.{attribute}", member
-        elif type(value) is FunctionType and value.__module__ == name:
-            continue
-        elif not is_a(value, ModuleType):
-            yield key, value
+def _contents(
+    module: str, owner: object, is_users: bool, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """Its data, and that of the classes that it defines. A user's function may have data too."""
+    for key, value in _items(owner):
+        name = prefix + key
+        if is_a(value, type) and module_name(value) == module:
+            if qualified_name(value) == name:  # Any other name for it is an alias.
+                yield from _contents(module, value, is_users, f"{name}.")
+        elif (
+            type(value) is FunctionType
+            and value.__module__ == module
+            and not _is_from_a_cell(value)
+        ):
+            if is_users and not prefix:
+                yield from _contents(module, value, is_users, f"{name}.")
+        elif not is_a(value, ModuleType) and not (prefix and _is_a_method(value)):
+            yield name, value
 
 
 def _items(owner: object) -> Iterator[tuple[str, Any]]:
@@ -110,25 +125,25 @@ def _items(owner: object) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-def _is_descriptor(value: object) -> bool:
-    return type(value) is FunctionType or class_attribute(type(value), "__get__") is not MISSING
+def _is_a_method(value: object) -> bool:
+    """Or any other descriptor. One that a cell has put there does not count."""
+    return class_attribute(type(value), "__get__") is not MISSING and not _is_from_a_cell(value)
 
 
 def _is_from_a_cell(value: Any) -> bool:
     return type(value) is FunctionType and value.__globals__.get("__name__") == "__main__"
 
 
-def _can_belong(value: Any, to_the_user: bool) -> bool:
-    """A copy is as good for what is hashed by its value, since that does not change."""
+def can_change(value: Any) -> bool:
+    """A copy is as good for what is hashed by its value, and code is found by its name."""
     cls = type(value)
-    if is_a(value, type) or (cls is FunctionType and is_importable(value)):
+    if is_a(value, type, ModuleType) or (cls is FunctionType and is_importable(value)):
         return False
-    hash_method = class_attribute(cls, "__hash__")
     torch = runtime.loaded()
-    is_tensor = bool(torch) and is_a(value, torch.Tensor)
-    if hash_method is not None and hash_method is not object.__hash__ and not is_tensor:
-        return False
-    return to_the_user or not is_users_class(cls)
+    if torch and is_a(value, torch.Tensor):
+        return True
+    hash_method = class_attribute(cls, "__hash__")
+    return hash_method is None or hash_method is object.__hash__
 
 
 def _distance(value: Any, place: Place) -> tuple[bool, int]:

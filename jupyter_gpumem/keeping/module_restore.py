@@ -11,7 +11,6 @@ from . import data, module_state
 from .archive import ModuleValue
 from .fingerprint import Fingerprinter
 from .module_places import Place
-from .pickler import Surroundings, ids_of_the_process
 
 
 def changed_here(values: list[ModuleValue], roots: RootProvider) -> list[ModuleValue]:
@@ -19,12 +18,14 @@ def changed_here(values: list[ModuleValue], roots: RootProvider) -> list[ModuleV
     imported = [value for value in values if value.module in sys.modules]
     if not imported:
         return []
-    known = Surroundings(ids_of_the_process(roots))
-    fingerprinter = Fingerprinter(known, lambda source: data.checksum(source, lambda piece: None))
+    fingerprinter = Fingerprinter(roots, lambda source: data.checksum(source, lambda piece: None))
     found = []
     for value in imported:
         present = Place(value.module, value.attribute).value()
-        if present is not MISSING and fingerprinter.summary(present).digest not in value.replaces:
+        if (
+            present is not MISSING
+            and fingerprinter.summary(present)[0].digest not in value.replaces
+        ):
             found.append(value)
     return found
 

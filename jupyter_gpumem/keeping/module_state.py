@@ -1,24 +1,21 @@
 """What has changed inside modules, measured against a fresh import in the second process.
 
 An object that a module has comes back as that module's own. If it has changed, its contents are
-kept beside the variables, and `restore` puts them into it. If the fresh module has no such object,
-that was put there later, and it is kept like any other. It goes back into its place if the module
-is the user's, or if it is a library's own singleton.
+kept beside the variables, and `restore` puts them into it.
 """
 
-from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable
+import enum
+from collections.abc import Callable, Iterable, Set
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from ..interpreter.libraries import is_users_module
 from ..interpreter.objects import MISSING, ancestry, is_a, own_attributes, package_of, slots_of
 from ..pytorch import runtime
-from . import arrays, module_places, subclasses
-from .fingerprint import Summary
+from . import arrays, contents, module_places, module_source, subclasses
+from .cell_code import CellCode
+from .fingerprint import Fingerprinter, Summary
 from .module_places import Place, Survey
-
-_CONTAINERS: tuple[Any, ...] = (OrderedDict, dict, list, deque, set)
 
 
 class Change(NamedTuple):
@@ -28,90 +25,106 @@ class Change(NamedTuple):
     value: Any  # The new object for the place or, if it refills, the contents of the old one.
     refills: bool
     replaces: tuple[str, ...]  # the digests of what it can overwrite with no loss
-    is_users: bool
+
+
+class _Treatment(enum.Enum):
+    REFILL = enum.auto()  # The module's own object gets the kept contents.
+    REPLACE = enum.auto()  # A copy takes its place in the module.
+    COPY = enum.auto()  # It is the user's, and the library does not get it back.
+    RESET = enum.auto()  # It comes back as a fresh import has it, and the report says so.
+
+
+class _Comparison(NamedTuple):
+    now: Summary
+    fresh: Summary | None  # None if a fresh import has no such value, or has failed
+    insides: Set[int]
 
 
 class ModuleState:
-    """`compare` may add to `changes` and `not_kept`, and move ids from `owned` to `disowned`."""
+    """An object stays in `owned` for as long as it is to be pickled as its module's own."""
 
-    def __init__(self, assigned: Collection[str]) -> None:
-        """`assigned` has the full names in libraries that a cell has changed."""
-        self._assigned = assigned
+    def __init__(self, code: CellCode) -> None:
+        self._code = code
         self._compared: set[Place] = set()
+        self._unchanged: dict[Place, _Comparison] = {}  # in the user's modules
         self._exempt = module_places.kept_with_the_process()
         survey = Survey()
-        self.users_places, self.patched, self.owned = survey.users, survey.patched, survey.owned
-        self.disowned: set[int] = set()
+        self.users_modules, self.users_places = survey.users_modules, survey.users
+        self.patched, self.owned = survey.patched, survey.owned
+        self.copied: set[int] = set()  # the ids that have left `owned`
         self.changes: dict[str, Change] = {}
-        self.not_kept: list[Place] = []
+        self.reset: list[Place] = []
 
     def not_yet_compared(self, places: Iterable[Place]) -> list[Place]:
         new = [place for place in dict.fromkeys(places) if place not in self._compared]
         return [place for place in new if id(place.value()) not in self._exempt]
 
     def compare(
-        self,
-        places: list[Place],
-        fresh: dict[Place, Summary | None],
-        summarise: Callable[[Any], Summary],
+        self, places: list[Place], fresh: dict[Place, Summary | None], fingerprinter: Fingerprinter
     ) -> None:
         """`fresh` lacks the places whose modules could not be imported."""
         self._compared.update(places)
         for place in places:
             value = place.value()
-            if value is MISSING or self._is_a_librarys(value, place):
+            if not self._may_have_changed(place, value, is_measured=place in fresh):
                 continue
-            if place not in fresh and not is_users_module(place.module) and not _is_data(value):
-                continue
-            present = summarise(value)
-            if fresh.get(place) != present:
-                self._note_change(place, value, present, fresh.get(place))
+            now, insides = fingerprinter.summary(value)
+            comparison = _Comparison(now, fresh.get(place), insides)
+            if comparison.now != comparison.fresh:
+                self._note_change(place, comparison)
+            elif is_users_module(place.module):
+                self._unchanged[place] = comparison
 
-    def _is_a_librarys(self, value: Any, place: Place) -> bool:
-        """The user's module has only imported it."""
-        home = self.owned.get(id(value), place)
-        return home != place and not is_users_module(home.module)
+    def keep_what_is_shared(self, is_pickled: Callable[[int], bool]) -> bool:
+        """An optimizer may have the weights of a module's model, which a fresh import would make
+        anew. So that model is kept too. Returns whether there was any such value."""
+        shared = [
+            place for place, found in self._unchanged.items() if any(map(is_pickled, found.insides))
+        ]
+        for place in shared:
+            self._note_change(place, self._unchanged.pop(place))
+        return bool(shared)
 
-    def _note_change(self, place: Place, value: Any, now: Summary, fresh: Summary | None) -> None:
-        replaces = (now.digest, fresh.digest) if fresh else (now.digest,)
-        is_users = is_users_module(place.module)
-        is_the_modules = fresh is not None and fresh.kind == now.kind
-        is_its_home = self.owned.get(id(value)) == place
-        if is_the_modules and is_its_home and can_be_refilled(value):
-            self.changes[str(place)] = Change(place, contents_of(value), True, replaces, is_users)
-            return
-        is_made_on_demand = place.module.partition(".")[0] == package_of(type(value))
-        if is_users or (is_made_on_demand and not is_the_modules):
-            self.changes[str(place)] = Change(place, value, False, replaces, is_users)
-        elif is_the_modules and str(place) not in self._assigned and not _is_data(value):
-            self.not_kept.append(place)
-            return
-        if is_its_home:
-            del self.owned[id(value)]
-            self.disowned.add(id(value))
+    def _may_have_changed(self, place: Place, value: Any, is_measured: bool) -> bool:
+        if value is MISSING:
+            return False
+        if not is_users_module(place.module):
+            return is_measured or _is_data(value)
+        if id(value) in self.owned:  # If it is a library's, this module has only imported it.
+            return is_users_module(self.owned[id(value)].module)
+        if place.name.rpartition(".")[2] in self._code.assigned_attributes:
+            return True
+        return module_source.rebinds(place) or (
+            is_measured and not module_source.was_edited(place.module)
+        )
 
+    def _note_change(self, place: Place, comparison: _Comparison) -> None:
+        value = place.value()
+        treatment = self._treatment(place, value, comparison)
+        digests = tuple(summary.digest for summary in (comparison.now, comparison.fresh) if summary)
+        if treatment is _Treatment.RESET:
+            self.reset.append(place)
+        elif treatment is _Treatment.REFILL:
+            self.changes[str(place)] = Change(place, _contents_of(value), True, digests)
+        else:
+            if treatment is _Treatment.REPLACE:
+                self.changes[str(place)] = Change(place, value, False, digests)
+            if self.owned.get(id(value)) == place:
+                del self.owned[id(value)]
+                self.copied.add(id(value))
 
-def can_be_refilled(value: Any) -> bool:
-    """Whether its items and attributes are all that there is to it."""
-    if is_a(value, *_CONTAINERS):
-        return not slots_of(value)
-    cls = type(value)
-    is_pure_python = all("__new__" not in own_attributes(base) for base in ancestry(cls)[:-1])
-    has_only_attributes = bool(cls.__dictoffset__) and not slots_of(value) and is_pure_python
-    return has_only_attributes and not subclasses.classes_that_pickle(cls)
-
-
-def contents_of(value: Any) -> tuple[list[Any], dict[str, Any]]:
-    """Its items and its attributes. This pair is a part of the format."""
-    base = _container_of(value)
-    if base is None:
-        items = []
-    elif is_a(value, dict):
-        items = list(base.items(value))
-    else:
-        items = list(base.__iter__(value))
-    attributes = own_attributes(value)
-    return items, {} if attributes is value else dict(attributes)
+    def _treatment(self, place: Place, value: Any, comparison: _Comparison) -> _Treatment:
+        comes_with_the_import = comparison.fresh and comparison.fresh.kind == comparison.now.kind
+        if comes_with_the_import and self.owned.get(id(value)) == place and _can_be_refilled(value):
+            return _Treatment.REFILL
+        if is_users_module(place.module):
+            return _Treatment.REPLACE
+        if str(place) in self._code.changes_in_modules or _is_data(value):
+            return _Treatment.COPY
+        if comes_with_the_import:
+            return _Treatment.RESET
+        is_a_singleton = place.module.partition(".")[0] == package_of(type(value))
+        return _Treatment.REPLACE if is_a_singleton else _Treatment.COPY
 
 
 def put_back(place: Place, kept: Any, refills: bool) -> None:
@@ -124,21 +137,23 @@ def put_back(place: Place, kept: Any, refills: bool) -> None:
         raise AttributeError(f"{place} no longer exists")
     own_attributes(value).clear()
     own_attributes(value).update(attributes)
-    base = _container_of(value)
-    if base is None:
-        return
-    base.clear(value)
-    if is_a(value, dict):
-        for key, item in items:
-            base.__setitem__(value, key, item)
-    elif base is set:
-        base.update(value, items)
-    else:
-        base.extend(value, items)
+    contents.refill(value, items)
 
 
-def _container_of(value: Any) -> Any:
-    return next((base for base in _CONTAINERS if is_a(value, base)), None)
+def _contents_of(value: Any) -> tuple[list[Any], dict[str, Any]]:
+    """This pair is a part of the format."""
+    return contents.items(value), dict(own_attributes(value))
+
+
+def _can_be_refilled(value: Any) -> bool:
+    """Whether its items and attributes are all that there is to it."""
+    if slots_of(value):
+        return False
+    if contents.is_container(value):
+        return True
+    cls = type(value)
+    is_pure_python = all("__new__" not in own_attributes(base) for base in ancestry(cls)[:-1])
+    return bool(cls.__dictoffset__) and is_pure_python and not subclasses.classes_that_pickle(cls)
 
 
 def _is_data(value: Any) -> bool:

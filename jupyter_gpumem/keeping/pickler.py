@@ -17,11 +17,10 @@ from ..interpreter.objects import is_a, own_attributes
 from ..pytorch import runtime
 from . import archive, arrays, data, handles, rebuild, reducers, subclasses, torch_reducers
 from .module_places import Place
-from .reducers import SCALARS, Reduction
+from .reducers import Reduction, has_identity
 
 PersistentId = tuple[Any, ...]
 
-_LONG = 4096  # A string of this length is worth sharing.
 _DEEPEST = 3000
 
 
@@ -45,16 +44,26 @@ def ids_of_the_process(roots: RootProvider) -> dict[int, PersistentId]:
     for label, value in roots.machinery().items():
         if value is not None:
             ids[id(value)] = "machinery", label
-    for name, function in rebuild.BY_NAME.items():
-        ids[id(function)] = "function", name
+    return ids | _texts_of_the_standard_library() | _our_functions()
+
+
+def _texts_of_the_standard_library() -> dict[int, PersistentId]:
+    """It compares some by identity, as it does `argparse.SUPPRESS`. One that looks like a name is
+    interned, and so may be the user's own text too."""
+    ids: dict[int, PersistentId] = {}
+    for module in sys.stdlib_module_names & sys.modules.keys() - {"site", "sysconfig"}:
+        for name, text in list(own_attributes(sys.modules[module]).items()):
+            is_a_constant = type(text) is str and name.isupper() and not name.startswith("_")
+            if is_a_constant and len(text) > 1 and not f"_{text}".isidentifier():
+                ids[id(text)] = "import", module, name
     return ids
 
 
-def has_identity(value: Any) -> bool:
-    cls = type(value)
-    if cls is str or cls is bytes:
-        return len(value) >= _LONG
-    return id(cls) not in SCALARS
+def _our_functions() -> dict[int, PersistentId]:
+    ids: dict[int, PersistentId] = {}
+    for name, function in rebuild.BY_NAME.items():
+        ids[id(function)] = "function", name
+    return ids
 
 
 @contextlib.contextmanager
@@ -141,9 +150,10 @@ class Pickler(Reducer):
 
     def persistent_id(self, value: Any) -> PersistentId | None:
         cls = type(value)
-        if cls is int or cls is float or not has_identity(value):  # Most calls end here.
+        if cls is int or cls is float:  # Most calls end here.
             return None
-        if known := self._surroundings.ids.get(id(value)):
+        known = self._surroundings.ids.get(id(value))
+        if known or not has_identity(value):
             return known
         if place := self._surroundings.owned.get(id(value)):
             self.places.add(place)

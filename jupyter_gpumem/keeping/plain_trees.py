@@ -5,14 +5,15 @@ from collections.abc import Iterator, Sequence, Set
 from itertools import compress
 from typing import Any
 
-from .reducers import SCALARS
+from .reducers import LONG, SCALARS
 
 _CONTAINERS = frozenset(map(id, (dict, list, tuple)))
+_TEXTS = frozenset(map(id, (str, bytes)))
 _PLAIN = SCALARS | _CONTAINERS
 _SLICE = 1024  # items
 _WORTH_A_TRY = 16  # items
 _DEEPEST = 8
-_WIDEST = 2**22  # items on one level
+_MOST_PER_ITEM = 64  # It bounds the work on a container that many records share.
 
 
 def slices(items: Sequence[Any], fences: Set[int]) -> Iterator[tuple[int, Sequence[Any], bool]]:
@@ -24,14 +25,18 @@ def slices(items: Sequence[Any], fences: Set[int]) -> Iterator[tuple[int, Sequen
 
 
 def _are_plain(level: Sequence[Any], fences: Set[int]) -> bool:
+    widest = _MOST_PER_ITEM * len(level)
     for _ in range(_DEEPEST):
         classes = list(map(id, map(type, level)))
         if not _PLAIN.issuperset(classes):
             return False
+        texts = compress(level, map(_TEXTS.__contains__, classes))
+        if max(map(len, texts), default=0) >= LONG:
+            return False
         containers = list(compress(level, map(_CONTAINERS.__contains__, classes)))
         if not containers:
             return True
-        if not fences.isdisjoint(map(id, containers)) or sum(map(len, containers)) > _WIDEST:
+        if not fences.isdisjoint(map(id, containers)) or sum(map(len, containers)) > widest:
             return False
         level = gc.get_referents(*containers)
     return False

@@ -1,10 +1,11 @@
-"""The state that is in no variable: the random number generators, and what libraries have noted."""
+"""The state that is in no variable: random number generators, loggers, and libraries' records."""
 
 import random
 import sys
 from typing import Any
 
 from ..pytorch import allocator, runtime
+from . import logging_settings
 from .module_places import Place
 
 # A model's `__init__` enters its class here, and its `forward` looks there for hidden states.
@@ -13,7 +14,7 @@ _TRANSFORMERS_REGISTRY = Place("transformers.modeling_utils", "_CAN_RECORD_REGIS
 
 def read(has_dead_context: bool) -> dict[str, Any]:
     """As plain data, which any version can read."""
-    state: dict[str, Any] = {"random": random.getstate()}
+    state: dict[str, Any] = {"random": random.getstate(), "logging": logging_settings.read()}
     if generator := sys.modules.get("numpy.random"):
         found = generator.get_state(legacy=False)
         if found["bit_generator"] == "MT19937":
@@ -38,6 +39,7 @@ def read(has_dead_context: bool) -> dict[str, Any]:
 def apply(state: dict[str, Any], new_numbers: dict[int, int]) -> None:
     """To the libraries that are imported. `new_numbers` renumbers the GPUs."""
     random.setstate(state["random"])
+    logging_settings.apply(state.get("logging", {}))
     if "numpy" in state and "numpy" in sys.modules:
         sys.modules["numpy"].random.set_state(state["numpy"])
     if "torch" not in state or not (torch := runtime.loaded()):

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from ..errors import GpumemError
 from ..pytorch import tensors, transfers
+from . import contents
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -108,15 +109,11 @@ def instance(cls: type, base: Any, arguments: tuple[Any, ...], needs_init: bool)
 
 
 @_in_the_format
-def fill_instance(value: Any, contents: tuple[Any, ...]) -> None:
-    base, state, items, attributes, slots = contents
+def fill_instance(value: Any, kept: tuple[Any, ...]) -> None:
+    base, state, items, attributes, slots = kept
     if state is not None:
         base.__setstate__(value, state)
-    if isinstance(value, dict):
-        for key, item in items:
-            base.__setitem__(value, key, item)
-    elif items:
-        base.extend(value, items)
+    contents.refill(value, items)
     if attributes is not None:
         set_dict(value, attributes)
     for name, slot in slots.items():
@@ -154,6 +151,11 @@ def closed_file(name: object, mode: str) -> Any:
 @_in_the_format
 def weak_reference(referent: object) -> Any:
     return weakref.ref(set() if referent is None else referent)  # that set dies at once
+
+
+@_in_the_format
+def weak_proxy(referent: object) -> Any:
+    return weakref.proxy(set() if referent is None else referent)
 
 
 @_in_the_format
@@ -222,7 +224,10 @@ def default_generator(device: Any) -> Any:
 @_in_the_format
 def set_optimizer_state(optimizer: Any, state: tuple[dict[str, Any], bool]) -> None:
     attributes, has_scheduler = state
+    defaults = dict(attributes.get("defaults", {}))
     optimizer.__setstate__(attributes)
+    if "defaults" in attributes:  # PyTorch adds its own to those of a user's optimizer.
+        contents.refill(optimizer.defaults, list(defaults.items()))
     if has_scheduler:
         # A scheduler wraps `step` as it is made, and warns if the wrapper has gone.
         groups, optimizer.param_groups = optimizer.param_groups, []

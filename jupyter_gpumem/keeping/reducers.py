@@ -1,5 +1,6 @@
 """How to pickle what `pickle` and cloudpickle would refuse, or would change in silence."""
 
+import contextlib
 import copyreg
 import enum
 import functools
@@ -8,6 +9,7 @@ import linecache
 import marshal
 import os
 import pickle
+import re
 import sys
 import types
 import weakref
@@ -18,6 +20,7 @@ from . import archive, handles, rebuild
 
 Reduction = tuple[Any, ...]
 
+LONG = 4096  # A string of this length is worth sharing.
 PICKLED_BY_NAME = (type, types.FunctionType)
 # These are ids, since a class can refuse to be hashed.
 SCALARS = frozenset(map(id, (int, float, complex, bool, str, bytes, type(None))))
@@ -35,6 +38,13 @@ _DEFAULT_PICKLING = {
 NEW: Any = vars(copyreg)["__newobj__"]
 
 
+def has_identity(value: Any) -> bool:
+    cls = type(value)
+    if cls is str or cls is bytes:
+        return len(value) >= LONG
+    return id(cls) not in SCALARS
+
+
 def of_python_object(value: Any, live_globals: dict[int, Any]) -> Reduction | None:
     """`live_globals` has the namespaces that a new process will have too, by their ids."""
     cls = type(value)
@@ -48,8 +58,12 @@ def of_python_object(value: Any, live_globals: dict[int, Any]) -> Reduction | No
         return rebuild.cached, (value.__wrapped__, value.cache_parameters())
     if cls is functools.cached_property:  # it has a lock before Python 3.12
         return cls, (value.func,), {"attrname": value.attrname}
+    if cls is re.Match:
+        return _match(value)
     if cls is weakref.ref:
         return rebuild.weak_reference, (value(),)
+    if cls is weakref.ProxyType or cls is weakref.CallableProxyType:
+        return rebuild.weak_proxy, (_behind(value),)
     if is_a(value, types.ModuleType) and (name := name_of_module(value)):
         return rebuild.imported, (name,)
     if any(cls is each for each in _FILES):
@@ -86,6 +100,24 @@ def of_instance(value: Any, assigned_attributes: set[str]) -> Reduction | None:
 def padded(reduction: Any) -> Reduction:
     """With all six of its places."""
     return (*reduction, None, None, None, None)[:6]
+
+
+def _match(found: Any) -> Reduction | None:
+    """A loop over lines leaves one behind."""
+    arguments = found.string, found.start(), found.endpos
+    for method in (found.re.match, found.re.fullmatch):
+        again = method(*arguments)
+        if again and again.regs == found.regs:
+            return method, arguments
+    return None
+
+
+def _behind(proxy: Any) -> Any:
+    """Pickle would copy the object through its proxy. None if it has gone."""
+    try:
+        return proxy.__sizeof__.__self__
+    except ReferenceError:
+        return None
 
 
 def _source_of_cell(code: types.CodeType) -> list[str] | None:
@@ -159,7 +191,11 @@ def _function(function: types.FunctionType) -> Reduction | None:
     if is_importable(function):
         return None
     made = rebuild.function, (function.__code__, function.__globals__, function.__closure__)
-    fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+    fields = {}
+    for name in _FUNCTION_FIELDS:
+        # From Python 3.14 on, annotations are evaluated as they are read, and may name anything.
+        with contextlib.suppress(NameError):
+            fields[name] = getattr(function, name)
     return with_state(made, fields, rebuild.set_attributes)
 
 

@@ -5,12 +5,11 @@ it has any attributes, and often drop the attributes. Here only the base's code 
 """
 
 import contextlib
-from collections import deque
 from typing import Any
 
 from ..interpreter.libraries import is_users_class
 from ..interpreter.objects import ancestry, is_a, module_name, own_attributes, slots_of
-from . import archive, rebuild
+from . import archive, contents, rebuild
 from .reducers import NEW, Reduction, padded, with_state
 
 _PICKLING_METHODS = (
@@ -52,8 +51,8 @@ def reduction(value: Any) -> Reduction | None:
     if not hasattr(base, "__setstate__"):
         state = None
     attributes = object.__getattribute__(value, "__dict__") if cls.__dictoffset__ else None
-    contents = base, state, _items(value, base), attributes, slots_of(value)
-    return with_state((make, arguments), contents, rebuild.fill_instance)
+    kept = base, state, contents.items(value), attributes, slots_of(value)
+    return with_state((make, arguments), kept, rebuild.fill_instance)
 
 
 def reduction_by_the_user(value: Any) -> Any:
@@ -73,11 +72,3 @@ def reduction_by_the_user(value: Any) -> Any:
 
 def _is_built_in(cls: type) -> bool:
     return module_name(cls) in _MODULES_OF_BASES
-
-
-def _items(value: Any, base: Any) -> list[Any]:
-    if is_a(value, dict):
-        return list(base.items(value))
-    if is_a(value, list, deque):
-        return list(base.__iter__(value))
-    return []

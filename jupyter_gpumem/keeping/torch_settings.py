@@ -3,10 +3,14 @@
 import contextlib
 import operator
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..pytorch import runtime
+
+_THREADS = "number of threads"
+
+_applied: set[str] = set()  # by a restore in this process
 
 
 class _Setting(NamedTuple):
@@ -58,7 +62,7 @@ _SETTINGS = {
     ),
     "anomaly detection": _functions("is_anomaly_enabled", "set_anomaly_enabled"),
     "matmul precision": _functions("get_float32_matmul_precision", "set_float32_matmul_precision"),
-    "number of threads": _functions("get_num_threads", "set_num_threads"),
+    _THREADS: _functions("get_num_threads", "set_num_threads"),
     "print options": _Setting(
         lambda torch: dict(vars(torch._tensor_str.PRINT_OPTS)),
         lambda torch, options: vars(torch._tensor_str.PRINT_OPTS).update(options),
@@ -82,12 +86,17 @@ def read() -> dict[str, Any]:
     return found
 
 
-def changed_from(fresh: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in read().items() if value != fresh.get(name, ...)}
+def changed_from(fresh: dict[str, Any], cells: Sequence[str]) -> dict[str, Any]:
+    changed = {name: value for name, value in read().items() if value != fresh.get(name, ...)}
+    # A DataLoader's pinning thread also sets it, to 1.
+    if _THREADS not in _applied and not any("set_num_threads" in cell for cell in cells):
+        changed.pop(_THREADS, None)
+    return changed
 
 
 def apply(settings: dict[str, Any]) -> list[str]:
     """Returns the names of those that it had to change."""
+    _applied.update(settings)
     changed = []
     for name, value in settings.items():
         if name in _SETTINGS and read().get(name, ...) != value:

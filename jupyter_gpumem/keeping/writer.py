@@ -21,7 +21,8 @@ from .data import DataMembers
 from .losses import Loss
 from .module_places import Place
 from .owners import Owners
-from .pickler import PersistentId, Pickler, Surroundings, bounded_recursion, has_identity
+from .pickler import PersistentId, Pickler, Surroundings, bounded_recursion
+from .reducers import has_identity
 
 _ONLY_OURS = 2  # references: that of our dict, and the argument of `getrefcount`
 
@@ -61,7 +62,7 @@ class Writer:
         self.values: dict[str, Any] = {}  # of the variables that have passed
         self.lost: dict[str, Loss] = {}
         self.with_graphs: list[str] = []
-        self.places: dict[Place, list[str]] = {}  # of modules' objects, and who refers to each
+        self.places: set[Place] = set()  # of the modules' objects that the variables refer to
 
     @property
     def bytes(self) -> int:
@@ -71,6 +72,10 @@ class Writer:
     @property
     def least_bytes(self) -> int:
         return self._largest_pickle + sum(self._data_sizes.values())
+
+    def has_reached(self, key: int) -> bool:
+        """`key` is an object's id, or a storage's key."""
+        return key in self._owners or key in self._data_sizes
 
     def try_variable(self, name: str, value: object) -> None:
         reached: dict[int, Any] = {}
@@ -94,8 +99,7 @@ class Writer:
         self._note_owner(name, reached, sink.bytes)
         self.values[name] = value
         self._data_sizes |= data_sizes
-        for place in places:
-            self.places.setdefault(place, []).append(name)
+        self.places |= places
         if drops_a_graph:
             self.with_graphs.append(name)
 
@@ -117,7 +121,7 @@ class Writer:
     ) -> list[archive.Variable]:
         """`numbers` gives the numbers of the parts."""
         parts = _Parts(self._surroundings, self._owners, numbers, members)
-        places = {name: parts.place_variable(name, value) for name, value in self.values.items()}
+        slots = {name: parts.slot_of_variable(name, value) for name, value in self.values.items()}
         parts.write(file, advance)
         members.write_new(file, advance)
         needed: dict[str, list[_Part]] = {name: [] for name in self.values}
@@ -128,12 +132,12 @@ class Writer:
         for name, its_parts in needed.items():
             part_numbers = tuple(part.number for part in its_parts)
             storages = set().union(*(part.storages for part in its_parts))
-            variables.append(archive.Variable(name, *places[name], part_numbers, tuple(storages)))
+            variables.append(archive.Variable(name, *slots[name], part_numbers, tuple(storages)))
         return variables
 
 
 class _Parts:
-    """Gives each object that is referred to from outside its part a place in that part."""
+    """Gives each object that is referred to from outside its part a slot in that part."""
 
     def __init__(
         self,
@@ -144,13 +148,13 @@ class _Parts:
     ) -> None:
         self._surroundings, self._owners = surroundings, owners
         self._numbers, self._members = numbers, members
-        self._places: dict[int, tuple[int, int]] = {}
+        self._slots: dict[int, tuple[int, int]] = {}
         self._unwritten: dict[int, list[Owners]] = {}  # by how many owners they have
         self.by_owners: dict[Owners, _Part] = {}
 
-    def place_variable(self, name: str, value: object) -> tuple[int, int]:
+    def slot_of_variable(self, name: str, value: object) -> tuple[int, int]:
         if has_identity(value) and id(value) in self._owners:
-            return self._place(value)
+            return self._slot(value)
         return self._add_item(value, Owners(None, name))
 
     def write(self, file: zipfile.ZipFile, advance: Advance) -> None:
@@ -158,10 +162,10 @@ class _Parts:
             for owners in self._unwritten.pop(min(self._unwritten)):
                 self._write_part(file, owners, advance)
 
-    def _place(self, value: object) -> tuple[int, int]:
-        if id(value) not in self._places:
-            self._places[id(value)] = self._add_item(value, self._owners[id(value)])
-        return self._places[id(value)]
+    def _slot(self, value: object) -> tuple[int, int]:
+        if id(value) not in self._slots:
+            self._slots[id(value)] = self._add_item(value, self._owners[id(value)])
+        return self._slots[id(value)]
 
     def _add_item(self, value: object, owners: Owners) -> tuple[int, int]:
         if owners not in self.by_owners:
@@ -178,7 +182,7 @@ class _Parts:
         def on_object(value: Any) -> PersistentId | None:
             theirs = self._owners.get(id(value), owners)
             if theirs is not owners and is_wider(theirs):
-                return "item", *self._place(value)
+                return "item", *self._slot(value)
             return None
 
         def on_data(source: Any) -> int:

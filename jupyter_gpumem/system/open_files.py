@@ -28,10 +28,11 @@ def flush(objects: list[Any], writers: Iterable[Any]) -> None:
     _within_patience(work)
 
 
-def finish_archives(objects: list[Any]) -> None:
-    """Only for a process that is about to end, since they cannot be written afterwards."""
+def finish(objects: list[Any], writers: Iterable[Any]) -> None:
+    """Close archives and these writers. It is only for a process that is about to end."""
 
     def work() -> None:
+        _call("close", writers)
         for kinds in (_ARCHIVES, _COMPRESSED):
             _call("close", _instances(objects, _imported_classes(kinds)))
         _call("flush", _files_on_disk(objects))

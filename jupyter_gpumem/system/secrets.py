@@ -6,7 +6,10 @@ _MASK = "***"
 _LONGEST_ARGUMENT = 1000
 _MOST_ARGUMENTS = 100
 
-_NAME = r"[\w.-]*(?:token|secret|passw(?:or)?d|pwd|key|auth|credential)s?(?![a-z])[\w.-]*"
+_WORDS = (
+    r"token|secret|(?<![a-z])pass|passw(?:or)?d|passphrase|pwd|key|auth(?:orization)?|credential"
+)
+_NAME = rf"[\w.-]*(?:{_WORDS})s?(?![a-z])[\w.-]*"
 _FLAG = re.compile(rf"--?{_NAME}", re.IGNORECASE)
 _WHAT_LEADS_TO_A_VALUE = rf"""
     (?<![\w.-]){_NAME}
@@ -18,8 +21,9 @@ _WHAT_LEADS_TO_A_VALUE = rf"""
 """
 _SECRET = re.compile(
     rf"""(?P<lead>{_WHAT_LEADS_TO_A_VALUE})
-        (?: [rbfu]?(?P<quote>\"{{3}}|'{{3}}|["']).*?(?:(?P=quote)|$) | (?:Bearer\ )?[^\s&"']+ )
-    | (?P<user>://[^/\s:@]+:)[^@\s]+(?=@)
+        (?: [rbfu]?(?P<quote>\"{{3}}|'{{3}}|["']).*?(?:(?P=quote)|$) | (?:Bearer\ )?[^\s&"']+(?:["'].*)? )
+    | (?P<user>://[^/\s:@]+:(?=[^@\s]+@) | \bBearer\  | (?<!\S)(?:-u|--user)\ [^\s:]+:)
+        [^@\s"']+
     | \b(?:hf_|sk-|gh[opsu]_|github_pat_|xox[abp]-|AKIA|AIza|gsk_)[\w-]{{8,}}
     | \b[0-9a-f]{{32,}}\b""",
     re.IGNORECASE | re.VERBOSE,

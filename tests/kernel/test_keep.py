@@ -250,7 +250,7 @@ def test_no_variable_is_overwritten(kernel, folder):
     kernel.run("model, n = 'new', 2; del optimizer, mib, rows, scaled")
     output = kernel.run("%gpumem restore")
     assert "Skipped `model` and `n`: a variable of that name exists" in output.text
-    assert "In `optimizer`, the tensors are those of the kept `model`" in output.text
+    assert "not those of the one that exists: `optimizer`" in output.text
     assert kernel.value("[model, n, type(optimizer).__name__]") == ["new", 2, "SGD"]
 
 
@@ -268,6 +268,7 @@ def test_a_variable_that_fails_to_load_costs_only_itself(kernel, folder):
     result = kernel.json("restore")
     kernel.run("os.remove('broken')")
     assert "no number" in reasons(result["skipped"])["bad"]
+    assert len(kernel.json("restore --list")["files"]) == 1
     assert kernel.value("good[0] is shared and 'bad' not in dir()")
 
 

@@ -37,7 +37,8 @@ reopens = Reopens()
 class NeedsTheGpu:
     def __setstate__(self, state): self.values = state["values"].cuda()
 needs = NeedsTheGpu(); needs.values = torch.ones(9).cuda()
-class HasADescriptor: pass
+class HasADescriptor:
+    def close(self): os.close(self.fd)
 descriptor = HasADescriptor(); descriptor.fd = os.open("log.txt", os.O_RDONLY)
 pipe, scratch = multiprocessing.Pipe()[0], tempfile.TemporaryDirectory()
 
@@ -51,7 +52,7 @@ class Tidies:
 tidies = Tidies()
 """
 REASONS = {
-    "forgets": "without `Forgets.history`. What can be saved of it is kept as `forgets_state_dict`",
+    "forgets": "without `Forgets.history`. Its `state_dict()` is kept as `forgets_state_dict`",
     "resets": "it would come back with",
     "in_a_librarys": "it would come back with",
     "doubles": "it would come back with",
@@ -111,6 +112,7 @@ DATA = [
     "type('Run', (), {'close': print, 'lock': threading.Lock()})()",
     "(lambda q: (q.put(1), q)[1])(queue.Queue())",
     "sqlite3.connect(':memory:').executescript('CREATE TABLE t (n)').connection",
+    "(lambda future: (future.set_result([1]), future)[1])(concurrent.futures.Future())",
     "torch.jit.script(nn.Linear(2, 2))",
 ]
 
@@ -144,6 +146,30 @@ def test_threads_that_write_do_not_damage_the_file(kernel, folder):
     assert lost.keys() == {"array", "tensor", "small"} and "another thread" in lost["tensor"]
     kernel.run("del array, tensor, small, still")
     assert {"array", "tensor", "small", "still"} <= set(kernel.json("restore")["restored"])
+
+
+def test_one_change_during_the_write_is_not_taken_for_a_faulty_class(kernel, folder):
+    kernel.run("""
+        import glob
+        class Changes:
+            def __reduce__(self):
+                if glob.glob("kept/*.unfinished"): history.append(1)
+                return Changes, ()
+        changes, history = Changes(), [0]
+    """)
+    assert "another thread" in reasons(keep(kernel)["lost"])["history"]
+
+
+def test_code_in_c_cannot_overwrite_a_file_either(kernel, folder):
+    if kernel.value("__import__('ctypes').CDLL(None).syscall(444, None, 0, 1)") < 3:
+        pytest.skip("needs Landlock, of Linux 6.2 or later")
+    kernel.run("""
+        class Saves:
+            def __reduce__(self): return torch.serialization.save, (0, "best.pt")
+        saves = Saves(); torch.save(99, "best.pt")
+    """)
+    assert "saves" in reasons(keep(kernel)["lost"])
+    assert kernel.value("[torch.load('best.pt'), os.remove('best.pt')]") == [99, None]
 
 
 def test_no_view_is_expanded(kernel, folder):

@@ -19,7 +19,7 @@ import psutil
 from ...system import host_memory
 from ...units import MIB
 from .. import import_path
-from .server import ANSWER
+from .server import ANSWER, HARM, LOADING, NEW_PATH
 
 _BOOT = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.server import main; main()"
 _LOOK_EVERY = 0.1  # seconds
@@ -46,7 +46,9 @@ class SecondProcess:
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._wanted: deque[bool] = deque()  # whether each answer that is due will be asked for
         self._last_look = 0.0
+        self._new_paths: list[str] = []
         self.loading: str | None = None  # the variable that it has reached
+        self.harms: dict[str, str] = {}  # what importing each module would have destroyed
         self.bytes_to_read = 0
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
         self._process = subprocess.Popen(
@@ -61,7 +63,7 @@ class SecondProcess:
             (self._speak, self._process.stdin),
         ):
             threading.Thread(target=work, args=[pipe], name="gpumem-proof", daemon=True).start()
-        self.tell("prepare", self._scratch, sys.argv, machinery)
+        self._requests.put(pickle.dumps((self._scratch, sys.argv, machinery)))
 
     def tell(self, method: str, *arguments: Any) -> None:
         """Send a request whose answer is of no interest."""
@@ -75,9 +77,11 @@ class SecondProcess:
     def receive(self) -> Any:
         while True:
             kind, content = self._next_message()
-            if kind != ANSWER:
+            if kind == LOADING:
                 self.loading = content
-            elif self._wanted.popleft():
+            elif kind == HARM:
+                self.harms.setdefault(*content)
+            elif kind == ANSWER and self._wanted.popleft():
                 return content
 
     def ask(self, method: str, *arguments: Any) -> Any:
@@ -85,6 +89,7 @@ class SecondProcess:
         return self.receive()
 
     def end(self) -> None:
+        """It also removes what the process has made."""
         if self._process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 for child in psutil.Process(self._process.pid).children(recursive=True):
@@ -93,6 +98,11 @@ class SecondProcess:
         self._process.wait()
         self._requests.put(None)
         shutil.rmtree(self._scratch, ignore_errors=True)
+        while self._new_paths:  # A folder comes after its files, and goes only if it is empty.
+            path = self._new_paths.pop()
+            with contextlib.suppress(OSError):
+                remove = os.rmdir if os.path.isdir(path) else os.remove
+                remove(path)
 
     def _next_message(self) -> tuple[str, Any]:
         deadline = time.monotonic() + _PATIENCE + self.bytes_to_read / _SLOWEST_READING
@@ -119,7 +129,11 @@ class SecondProcess:
     def _listen(self, answers: IO[bytes]) -> None:
         with answers, contextlib.suppress(Exception):
             while True:
-                self._messages.put(pickle.load(answers))
+                kind, content = pickle.load(answers)
+                if kind == NEW_PATH:
+                    self._new_paths.append(content)
+                else:
+                    self._messages.put((kind, content))
         self._messages.put(None)
 
     def _speak(self, requests: IO[bytes]) -> None:

@@ -1,14 +1,13 @@
-"""The kernel's side of the proof: it has the file loaded, and compares what comes back."""
+"""The kernel's side of the proof: it has the file loaded, and outlasts a crash in that."""
 
-import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .. import archive, fingerprint
+from .. import archive
 from ..archive import Variable
-from ..fingerprint import Fingerprint, Fingerprinter, Summary
+from ..fingerprint import Fingerprint, Summary
 from ..losses import Kind, Loss
 from ..module_places import Place
 from .process import Crashed, GaveUp, SecondProcess
@@ -18,7 +17,6 @@ _LACKS_HARDWARE = re.compile(
     r"cuda|gpu|nvidia|accelerator|MemoryError|allocate memory", re.IGNORECASE
 )
 _CRASHES = Loss("loading it crashes the process")
-_CHANGING = Loss("another thread is changing it", Kind.UNCHECKED)
 _MOST_CRASHES = 5
 
 
@@ -29,14 +27,19 @@ class Prover:
         self, modules: list[str], machinery: list[str], show: Callable[[str], None]
     ) -> None:
         self._machinery, self._show = machinery, show
-        self._doing = "importing your libraries"
+        self._harms: dict[str, str] = {}  # from the processes that have crashed
         self._crashes = 0
         self._gave_up: str | None = None
-        self._process = SecondProcess(machinery, self.show_progress)
+        self._process = SecondProcess(machinery, self._show_progress)
         self._process.tell("import_modules", modules)
+        self._modules = modules
 
     def close(self) -> None:
         self._process.end()
+
+    def harmful_imports(self) -> dict[str, str]:
+        """For each module, what importing it again would do, as in "remove /a/folder"."""
+        return self._harms | self._process.harms
 
     def fresh_settings(self) -> dict[str, Any]:
         """PyTorch's, after no more than the imports."""
@@ -46,50 +49,34 @@ class Prover:
         """Those that it could not look at are left out."""
         return self._ask_or_nothing("summaries", places) if places else {}
 
-    def check(
+    def load(
         self,
         path: Path,
         records: list[archive.Storage],
-        originals: dict[Variable, Any],
+        variables: list[Variable],
         places: list[Place],
-        new_fingerprinter: Callable[[], Fingerprinter],
-    ) -> dict[str, Loss]:
-        """Returns the variables that do not come back the same. An import is no data, and may
-        need the GPU or the notebook, so it is not held against its variable."""
-        values = {
-            variable.name: value for variable, value in originals.items() if not variable.imported
-        }
-        self._doing = "comparing your variables"
-        fingerprinter = new_fingerprinter()
-        ours = functools.cache(lambda name: fingerprinter.fingerprint(values[name]))
-        losses: dict[str, Loss] = {}
-        copies: dict[str, Fingerprint] = {}
+    ) -> dict[str, Fingerprint | Loss]:
+        """What becomes of each variable. An import is no data, and may need the GPU or the
+        notebook, so it is left out."""
+        names = [variable.name for variable in variables if not variable.imported]
+        outcomes: dict[str, Fingerprint | Loss] = {}
         while not self._gave_up:
-            remaining = [variable for variable in originals if variable.name not in losses]
-            names = [name for name in values if name not in losses]
+            remaining = [variable for variable in variables if variable.name not in outcomes]
             self._process.bytes_to_read = path.stat().st_size
-            self._process.send("load", path, records, remaining, places)
-            self._process.send("fingerprints", names)
-            for name in names:  # Both processes work at once.
-                self.show_progress()
-                ours(name)
             try:
-                failures, copies = self._process.receive(), self._process.receive()
+                failures = self._process.ask("load", path, records, remaining, places)
+                outcomes |= self._process.ask("fingerprints", names)
             except (Crashed, GaveUp) as end:
                 if isinstance(end, Crashed) and self._process.loading:
-                    losses[self._process.loading] = _CRASHES
+                    outcomes[self._process.loading] = _CRASHES
                 self._recover(end)
             else:
-                losses |= {name: _failure_to_load(reason) for name, reason in failures.items()}
+                outcomes |= {
+                    name: self._failure_to_load(reason) for name, reason in failures.items()
+                }
                 break
-        again = new_fingerprinter()
-        for name in values.keys() - losses.keys():
-            copy = copies.get(name)
-            if copy is None:
-                losses[name] = Loss(str(self._gave_up), Kind.UNCHECKED)
-            elif copy != ours(name):
-                losses[name] = _difference(ours(name), copy, again.fingerprint(values[name]))
-        return {name: losses[name] for name in values if name in losses}
+        unchecked = Loss(str(self._gave_up), Kind.UNCHECKED)
+        return {name: outcomes.get(name, unchecked) for name in names}
 
     def _ask_or_nothing(self, method: str, *arguments: Any) -> dict[Any, Any]:
         answer: dict[Any, Any] = {}
@@ -102,27 +89,32 @@ class Prover:
 
     def _recover(self, end: Crashed | GaveUp) -> None:
         self._process.end()
+        self._harms = self.harmful_imports()
         self._crashes += 1
         if isinstance(end, GaveUp):
             self._gave_up = str(end)
         elif self._crashes >= _MOST_CRASHES:
             self._gave_up = "the second process, which checks the file, keeps crashing"
         else:
-            self._process = SecondProcess(self._machinery, self.show_progress)
+            has_imported = self._process.loading is not None  # Otherwise an import has crashed.
+            self._process = SecondProcess(self._machinery, self._show_progress)
+            self._process.tell("import_modules", self._modules if has_imported else [])
 
-    def show_progress(self) -> None:
+    def _show_progress(self) -> None:
         name = self._process.loading
-        doing = f"`{name}`" if name else self._doing
+        doing = f"`{name}`" if name else "importing your libraries"
         self._show(f"Checking in a second process: {doing}…")
 
-
-def _difference(original: Fingerprint, copy: Fingerprint, original_again: Fingerprint) -> Loss:
-    if original_again != original:
-        return _CHANGING
-    return Loss(f"it would come back {fingerprint.difference(original, copy)}")
-
-
-def _failure_to_load(reason: str) -> Loss:
-    if _LACKS_HARDWARE.search(reason):
-        return Loss(f"it cannot be checked without a GPU or more RAM ({reason})", Kind.UNCHECKED)
-    return Loss(f"it cannot be loaded again ({reason})")
+    def _failure_to_load(self, reason: str) -> Loss:
+        if _LACKS_HARDWARE.search(reason):
+            return Loss(
+                f"it cannot be checked without a GPU or more RAM ({reason})", Kind.UNCHECKED
+            )
+        needs_a_harmful_import = any(
+            harm[:100] in reason for harm in self.harmful_imports().values()
+        )
+        if needs_a_harmful_import or "Permission denied" in reason:
+            return Loss(
+                f"it cannot be checked, as loading it changes files ({reason})", Kind.UNCHECKED
+            )
+        return Loss(f"it cannot be loaded again ({reason})")

@@ -18,11 +18,10 @@ from .. import archive, data, torch_settings
 from ..archive import ModuleValue, Variable
 from ..fingerprint import Fingerprint, Fingerprinter, Summary
 from ..module_places import Place
-from ..pickler import Surroundings, ids_of_the_process
-from . import write_guard
 from .mapped_reader import MappedReader
+from .write_guard import WriteGuard
 
-ANSWER, LOADING = "answer", "loading"
+ANSWER, LOADING, NEW_PATH, HARM = "answer", "loading", "new path", "harm"
 
 
 class _StandIn:
@@ -40,39 +39,41 @@ class _Roots(RootProvider):
 class Server:
     """Each public method is a request."""
 
-    def __init__(self, send: Callable[[str, Any], None]) -> None:
-        self._send = send
-        self._roots = _Roots([])
-        self._values: dict[str, Any] = {}
-        self._readers: list[MappedReader] = []  # Nothing is ever freed, so no `__del__` runs.
-        self._owned: dict[int, Place] = {}
-
-    def prepare(self, scratch: str, arguments: list[str], machinery: list[str]) -> None:
+    def __init__(
+        self,
+        send: Callable[[str, Any], None],
+        scratch: str,
+        arguments: list[str],
+        machinery: list[str],
+    ) -> None:
         sys.argv = arguments
         sys.modules["__main__"] = types.ModuleType("__main__")
+        self._send = send
         self._roots = _Roots(machinery)
         self._roots.namespace["__builtins__"] = builtins
-        write_guard.install(scratch)
+        self._guard = WriteGuard(scratch, lambda path: send(NEW_PATH, path))
+        self._values: dict[str, Any] = {}
+        self._readers: list[MappedReader] = []  # Nothing is ever freed, so no `__del__` runs.
+        self._places: list[Place] = []
 
     def import_modules(self, names: list[str]) -> None:
         for name in names:
-            _import(name)
+            self._import(name)
 
     def torch_settings(self) -> dict[str, Any]:
-        _import("torch")
         return torch_settings.read()
 
     def summaries(self, places: list[Place]) -> dict[Place, Summary | None]:
         """None where the module has no such value. A module that cannot be imported is left out."""
         imported = {
-            name for name in dict.fromkeys(place.module for place in places) if _import(name)
+            name for name in dict.fromkeys(place.module for place in places) if self._import(name)
         }
-        fingerprinter = self._new_fingerprinter({})
+        fingerprinter = self._new_fingerprinter([])
         found: dict[Place, Summary | None] = {}
         for place in places:
             value = place.value()
             if place.module in imported:
-                found[place] = None if value is MISSING else fingerprinter.summary(value)
+                found[place] = None if value is MISSING else fingerprinter.summary(value)[0]
         return found
 
     def load(
@@ -88,12 +89,12 @@ class Server:
         failures = reader.read_all(
             variables, self._bind, lambda variable: self._send(LOADING, variable.name)
         )
-        self._owned = {id(place.value()): place for place in places}
+        self._places = places
         return failures
 
     def fingerprints(self, names: list[str]) -> dict[str, Fingerprint]:
         """Those that did not load are left out."""
-        fingerprinter = self._new_fingerprinter(self._owned)
+        fingerprinter = self._new_fingerprinter(self._places)
         found = {}
         for name in names:
             if name in self._values:
@@ -106,21 +107,20 @@ class Server:
         if not isinstance(variable, ModuleValue):
             self._roots.namespace[variable.name] = value
 
-    def _new_fingerprinter(self, owned: dict[int, Place]) -> Fingerprinter:
-        surroundings = Surroundings(ids_of_the_process(self._roots), owned)
-        return Fingerprinter(surroundings, lambda source: data.checksum(source, self._drop))
+    def _new_fingerprinter(self, places: list[Place]) -> Fingerprinter:
+        return Fingerprinter(self._roots, lambda source: data.checksum(source, self._drop), places)
 
     def _drop(self, piece: memoryview) -> None:
         for reader in self._readers:
             reader.drop_from_ram(piece)
 
-
-def _import(name: str) -> bool:
-    try:
-        importlib.import_module(name)
-    except (Exception, SystemExit):  # A variable that needs it will say what is wrong.
-        return False
-    return True
+    def _import(self, name: str) -> bool:
+        # If it fails, a variable that needs it will say what is wrong.
+        with self._guard.importing() as harms, contextlib.suppress(Exception, SystemExit):
+            importlib.import_module(name)
+        if harms:
+            self._send(HARM, (name, harms[0]))
+        return name in sys.modules
 
 
 def main() -> None:
@@ -134,11 +134,11 @@ def main() -> None:
     gc.disable()
 
     def send(kind: str, content: Any) -> None:
-        pickle.dump((kind, content), answers)
+        answers.write(pickle.dumps((kind, content)))  # One write cannot mix with another thread's.
         answers.flush()
 
-    server = Server(send)
     try:
+        server = Server(send, *pickle.load(requests))
         while True:
             method, arguments = pickle.load(requests)
             send(ANSWER, getattr(server, method)(*arguments))
