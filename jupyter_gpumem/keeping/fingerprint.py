@@ -28,6 +28,7 @@ from ..interpreter.objects import (
     is_a,
     module_name,
     own_attributes,
+    qualified_name,
     sequence_items,
     slots_of,
 )
@@ -126,7 +127,7 @@ class Fingerprinter:
                 own = _hash(value)
             if mode:
                 references[_THE_REST].add(hash((source, own)))
-                references[label or class_name(type(value))].add(own)
+                references[label or _name(type(value))].add(own)
         return {label: _hash(sorted(found)) for label, found in references.items()}
 
     def _mode_of(self, value: Any, above: _Mode) -> _Mode:
@@ -324,8 +325,15 @@ def _hash(plain: Any) -> int:
     return zlib.crc32(marshal.dumps(plain, _NO_IDENTITY))
 
 
+def _name(cls: type) -> str:
+    """A library may rename a class, as `torch.fx` does, and a cell's class loses its long name."""
+    if is_users_class(cls):
+        return class_name(cls)
+    return qualified_name(cls).rpartition(".")[2]
+
+
 def _full_name(code: Any) -> str:
     """Of a class or a function."""
     if is_a(code, type):
-        return f"{module_name(code)}.{class_name(code)}"
+        return f"{module_name(code)}.{_name(code)}"
     return f"{code.__module__}.{code.__name__}"

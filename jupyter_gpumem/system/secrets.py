@@ -21,7 +21,8 @@ _WHAT_LEADS_TO_A_VALUE = rf"""
 """
 _SECRET = re.compile(
     rf"""(?P<lead>{_WHAT_LEADS_TO_A_VALUE})
-        (?: [rbfu]?(?P<quote>\"{{3}}|'{{3}}|["']).*?(?:(?P=quote)|$) | (?:Bearer\ )?[^\s&"']+(?:["'].*)? )
+        (?: [rbfu]?(?P<quote>\"{{3}}|'{{3}}|["']).*?(?:(?P=quote)|$)
+          | (?:Bearer\ )?[^\s&"']+(?:["'].*)? )
     | (?P<user>://[^/\s:@]+:(?=[^@\s]+@) | \bBearer\  | (?<!\S)(?:-u|--user)\ [^\s:]+:)
         [^@\s"']+
     | \b(?:hf_|sk-|gh[opsu]_|github_pat_|xox[abp]-|AKIA|AIza|gsk_)[\w-]{{8,}}

@@ -7,7 +7,8 @@ the host, so that they hold on the simulator as well, whose kernels compute noth
 import json
 
 import pytest
-from support.keeping import reasons, release
+from support.card import REAL
+from support.keeping import reasons, release, restart
 from support.machine import MIB, eventually, is_alive
 
 pytestmark = pytest.mark.cuda
@@ -149,3 +150,28 @@ def test_a_keep_after_a_device_side_assert(machine):
     assert new.json("restore")["skipped"] == []
     assert new.value("history_rest") == {"losses": [3, 2], "last": None}
     assert new.value("on_cpu.cuda().cpu().tolist()") == list(range(9))
+
+
+TRAINING = """
+torch.use_deterministic_algorithms(True); torch.manual_seed(0); torch.set_float32_matmul_precision("high")
+net = nn.Sequential(nn.Linear(256, 256), nn.Dropout(0.3), nn.BatchNorm1d(256), nn.Linear(256, 1)).cuda()
+optimizer, scaler = torch.optim.AdamW(net.parameters(), fused=True), torch.amp.GradScaler()
+recurrent, generator, compiled = nn.LSTM(8, 8).cuda(), torch.Generator("cuda").manual_seed(4), torch.compile(net)
+def step():
+    with torch.autocast("cuda"):
+        loss = compiled(torch.randn(32, 256, device="cuda", generator=generator)).square().mean()
+    scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
+    return [loss.item(), recurrent(torch.randn(3, 2, 8, device="cuda"))[0].sum().item()]
+for _ in range(3): step()
+"""
+
+
+@pytest.mark.skipif(not REAL, reason="the simulator computes nothing")
+def test_training_goes_on_bit_for_bit_after_a_restart(machine):
+    machine.env |= {"JPY_SESSION_NAME": "a.ipynb", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+    undisturbed, old = machine.kernel(), machine.kernel()
+    undisturbed.run(TRAINING), old.run(TRAINING)
+    new, text = restart(machine, old)
+    assert new is not old and new.json("restore --list") == {"files": []}, text
+    steps = "[step() for _ in range(3)]"
+    assert new.value(steps) == undisturbed.value(steps)

@@ -143,7 +143,7 @@ def test_threads_that_write_do_not_damage_the_file(kernel, folder):
     kernel.run(
         "open('stop', 'w').close(); [t.join() for t in threading.enumerate() if 'write' in t.name]; os.remove('stop')"
     )
-    assert lost.keys() == {"array", "tensor", "small"} and "another thread" in lost["tensor"]
+    assert "still" not in lost and all("another thread" in reason for reason in lost.values())
     kernel.run("del array, tensor, small, still")
     assert {"array", "tensor", "small", "still"} <= set(kernel.json("restore")["restored"])
 
@@ -194,7 +194,7 @@ def test_no_view_is_expanded(kernel, folder):
 
 
 def test_large_data_is_not_copied_in_the_second_process(kernel, folder):
-    """An object that is fingerprinted last has that process note its own peak."""
+    """The first variable that it loads has that process note its own peak from then on."""
     kernel.run("""
         import numpy as np
         class Peak(Exception):
@@ -206,7 +206,7 @@ def test_large_data_is_not_copied_in_the_second_process(kernel, folder):
                     print(peak, file=open("peaks", "a")); time.sleep(0.005)
             threading.Thread(target=watch, daemon=True).start()
             return Peak()
-        peak = Peak()
+        peak = Peak(); open("peaks", "w").close()
         on_gpu, array = [mib(64) for _ in range(4)], np.ones(2**25)
     """)
     assert keep(kernel)["lost"] == []

@@ -110,6 +110,20 @@ def test_open_files_are_written_out(machine):
     assert zipfile.Path(folder / "all.zip", "member").read_text() == "d"
 
 
+@pytest.mark.libraries
+def test_a_librarys_writer_is_finished(machine):
+    parquet = pytest.importorskip("pyarrow.parquet")
+    kernel = machine.kernel(torch=False)
+    kernel.run("""
+        import pyarrow, pyarrow.parquet
+        table = pyarrow.table({"n": [1, 2]})
+        writer = pyarrow.parquet.ParquetWriter("rows.parquet", table.schema); writer.write(table)
+    """)
+    kernel.run("%gpumem release", check=False)
+    eventually(lambda: not is_alive(kernel.pid))
+    assert parquet.read_table(machine.folder / "rows.parquet").num_rows == 2
+
+
 def test_a_kernel_with_the_same_command_line_is_no_descendant(machine):
     kernel = machine.kernel(torch=False)
     words = Path(f"/proc/{kernel.pid}/cmdline").read_text().split("\0")[:-1]
