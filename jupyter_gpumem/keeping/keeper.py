@@ -25,6 +25,7 @@ from . import (
     environment,
     handles,
     import_path,
+    logging_settings,
     not_kept,
     process_state,
     torch_settings,
@@ -63,6 +64,8 @@ class Keeper:
         self._part_numbers = itertools.count()
         self._written: list[Variable] = []
         self._settings: dict[str, Any] = {}
+        self._rescued_size = 0
+        self._is_finished = False
         self.lost: dict[str, Loss] = {}
         self.harmful_imports: dict[str, str] = {}  # of the user's modules
         self._stand_ins: dict[str, tuple[str, Rescue]] = {}  # each with its lost variable
@@ -76,7 +79,7 @@ class Keeper:
 
     @property
     def size(self) -> int:
-        return self._writer.bytes
+        return self._writer.bytes + self._rescued_size
 
     @property
     def least_size(self) -> int:
@@ -108,12 +111,16 @@ class Keeper:
         self._note_losses(self._writer.lost)
 
     def forecast(self) -> None:
-        self._rescue()
+        self._rescued_size = self._rescue().bytes
 
     def write(self, file: IO[bytes], path: Path, prover: Prover, advance: Advance) -> None:
         """`path` is where the open file is."""
         self._note_losses(self._write_and_prove(self._writer, file, path, prover, advance))
-        self._settings = torch_settings.changed_from(prover.fresh_settings(), self._cells)
+        fresh = prover.fresh_settings()
+        self._settings = {
+            "torch_settings": torch_settings.changed_from(fresh.get("torch", {}), self._cells),
+            "logging": logging_settings.changed_from(fresh.get("logging", {})),
+        }
         rescued = self._rescue()
         if rescued.values:
             for stand_in in self._write_and_prove(rescued, file, path, prover, advance):
@@ -123,20 +130,22 @@ class Keeper:
 
     def finish(self, file: IO[bytes], notebook: str | None) -> None:
         """Only what the index lists can be restored."""
+        self._is_finished = True
         state = process_state.read(bool(self._surroundings.sticky_error))
-        state |= {"environment": environment.to_keep(self._cells), "torch_settings": self._settings}
+        state |= {"environment": environment.to_keep(self._cells), **self._settings}
         with zipfile.ZipFile(file, "a") as members:
             members.writestr(archive.PROCESS_STATE, pickle.dumps(state, archive.PROTOCOL))
             archive.write_index(members, self._index(notebook))
 
     def reason(self, name: str) -> str:
         loss = self.lost[name]
+        verb = "is" if self._is_finished else "would be"
         sentences = [loss.reason]
         if loss.kind is Kind.UNCHECKED:
-            sentences.append("It is written all the same, but may not come back as it is")
+            sentences.append(f"It {verb} written all the same, but may not come back as it is")
         for stand_in, (lost_name, rescue) in self._stand_ins.items():
             if lost_name == name:
-                sentences.append(rescue.sentence(name, stand_in))
+                sentences.append(rescue.sentence(name, stand_in, verb))
         return ". ".join(sentences)
 
     def _survey(self) -> Surroundings:

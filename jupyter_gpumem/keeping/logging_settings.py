@@ -8,24 +8,38 @@ from typing import Any
 
 from ..interpreter.libraries import is_users_module
 
+_UNTOUCHED = {"level": logging.NOTSET, "propagate": True, "handlers": []}
 _STYLES = {logging.PercentStyle: "%", logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
 
 
 def read() -> dict[str, dict[str, Any]]:
     found = {}
     for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
-        if not isinstance(logger, logging.Logger) or not (logger.level or logger.handlers):
+        if not isinstance(logger, logging.Logger):
             continue
-        package = logger.name.partition(".")[0]
-        is_a_librarys = package in sys.modules and not is_users_module(package)
         # A library adds its own handlers as it is imported.
-        handlers = [] if is_a_librarys else [*filter(None, map(described, logger.handlers))]
+        handlers = (
+            [] if _is_a_librarys(logger.name) else [*filter(None, map(described, logger.handlers))]
+        )
         found[logger.name] = {
             "level": logger.level,
             "propagate": logger.propagate,
             "handlers": handlers,
         }
     return found
+
+
+def changed_from(fresh: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A library's logger that `fresh` lacks belongs to a module that it imports on demand."""
+    changed = {}
+    for name, settings in read().items():
+        if name in fresh:
+            has_changed = settings != fresh[name]
+        else:
+            has_changed = settings != _UNTOUCHED and not _is_a_librarys(name)
+        if has_changed:
+            changed[name] = settings
+    return changed
 
 
 def described(handler: Any) -> dict[str, Any] | None:
@@ -69,6 +83,11 @@ def appending_to_logs() -> Iterator[None]:
         yield
     finally:
         logging.FileHandler._open = plain_open  # type: ignore[method-assign]
+
+
+def _is_a_librarys(logger_name: str) -> bool:
+    package = logger_name.partition(".")[0]
+    return package in sys.modules and not is_users_module(package)
 
 
 def _handler(description: dict[str, Any]) -> logging.Handler:

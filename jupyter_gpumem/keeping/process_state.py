@@ -14,7 +14,7 @@ _TRANSFORMERS_REGISTRY = Place("transformers.modeling_utils", "_CAN_RECORD_REGIS
 
 def read(has_dead_context: bool) -> dict[str, Any]:
     """As plain data, which any version can read."""
-    state: dict[str, Any] = {"random": random.getstate(), "logging": logging_settings.read()}
+    state: dict[str, Any] = {"random": random.getstate()}
     if generator := sys.modules.get("numpy.random"):
         found = generator.get_state(legacy=False)
         if found["bit_generator"] == "MT19937":

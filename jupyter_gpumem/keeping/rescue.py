@@ -20,13 +20,14 @@ class Rescue(NamedTuple):
     value: Any
     left_out: tuple[str, ...] = ()  # the paths in the variable that have None in their place
 
-    def sentence(self, name: str, stand_in: str) -> str:
+    def sentence(self, name: str, stand_in: str, verb: str) -> str:
+        """`verb` is "is" or "would be"."""
         if self.suffix == "state_dict":
-            return f"Its `state_dict()` is kept as `{stand_in}`"
+            return f"Its `state_dict()` {verb} kept as `{stand_in}`"
         if not self.left_out:
-            return f"Its contents are kept as `{stand_in}`"
+            return f"What it has {verb} kept as `{stand_in}`"
         paths = listed([f"`{name}{path}`" for path in self.left_out])
-        return f"All of it but {paths} is kept as `{stand_in}`"
+        return f"All of it but {paths} {verb} kept as `{stand_in}`"
 
 
 def rescues(value: Any, loss: Loss, can_be_kept: Callable[[Any], bool]) -> Iterator[Rescue]:

@@ -43,7 +43,7 @@ def check_storage(storage: Any, sticky_error: str | None) -> None:
 
 
 def _unreadable(sticky_error: str) -> Unreadable:
-    return Unreadable(f"its data on the GPU can no longer be read ({sticky_error})")
+    return Unreadable(f"the data on the GPU can no longer be read ({sticky_error})")
 
 
 def _generator(generator: Any, sticky_error: str | None) -> Reduction:

@@ -85,7 +85,7 @@ def _kept(result: Release, wording: Wording) -> Iterator[Text]:
 def _not_kept(names: Sequence[str]) -> Iterator[Text]:
     if names:
         shown = listed([f"`{name}`" for name in names], _MOST_NAMES)
-        yield Text(f"These settings are not kept. Make them again in the new kernel: {shown}.")
+        yield Text(f"These settings are not kept. They must be made again: {shown}.")
 
 
 def restored(result: Restored, wording: Wording) -> Document:

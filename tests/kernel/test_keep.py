@@ -363,14 +363,27 @@ def test_in_a_script(machine):
     assert machine.run(sys.executable, "job.py", "again").stdout == "[1.0, 1.0, 1.0] 4\n"
 
 
+SINCE_VERSION_2 = [
+    "counts.title == 'letters' and large.sum() == 2**16 and wide[-1].tolist() == [0, 1, 2]",
+    "proxy.weight is model.weight and match.span() == (1, 3) and device == x.device",
+    "generator.initial_seed() == 5 and default is torch.cuda.default_generators[0]",
+    "suffixes is mimetypes.suffix_map and suffixes['.x'] == '.y' and environ['STAGE'] == 'kept'",
+    "torch.backends.cudnn.benchmark and logging.getLogger('sample').level == 5",
+]
+
+
 @pytest.mark.parametrize("sample", sorted(TESTS.glob("released/*.kept")), ids=lambda p: p.stem)
-def test_a_file_of_every_released_format_opens(kernel, tmp_path, sample):
+@pytest.mark.cuda
+def test_a_file_of_every_released_format_opens(machine, tmp_path, sample):
     """`released/README.md` has the cell that made each."""
+    kernel = machine.kernel()
     path = Path(shutil.copy(sample, tmp_path))
     path.chmod(0o600)
     kernel.run("del mib, rows, scaled")
     skipped = reasons(kernel.json(f"restore '{path}'")["skipped"])
     with_code = {"Point", "point", "scaled_by", "halve"}
+    if sample.stem != "version-1":
+        with_code |= {"Replay", "replay"}
     assert skipped.keys() == (set() if sys.version_info[:2] == (3, 11) else with_code)
     checks = [
         "x.is_cuda and x.cpu().tolist() == [[0, 1, 2], [3, 4, 5]] and row.data_ptr() == x[1].data_ptr()",
@@ -385,4 +398,10 @@ def test_a_file_of_every_released_format_opens(kernel, tmp_path, sample):
     if not skipped:
         checks.append("scaled_by(2)(point) == 60 and type(point) is Point and halve(4) == 2")
         checks.append("fields is vars(point) and Planet.EARTH.moons == 1")
+    if sample.stem != "version-1":
+        checks += SINCE_VERSION_2
+    if "replay" not in skipped and sample.stem != "version-1":
+        checks.append(
+            "(list(replay), replay.maxlen, replay.slot, replay.note) == ([1, 2], 9, 3, 4)"
+        )
     assert [check for check in checks if not kernel.value(f"bool({check})")] == []

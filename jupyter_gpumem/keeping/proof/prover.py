@@ -42,8 +42,8 @@ class Prover:
         return self._harms | self._process.harms
 
     def fresh_settings(self) -> dict[str, Any]:
-        """PyTorch's, after no more than the imports."""
-        return self._ask_or_nothing("torch_settings")
+        """Those of `torch` and of `logging`, as the imports leave them."""
+        return self._ask_or_nothing("settings")
 
     def fresh_values(self, places: list[Place]) -> dict[Place, Summary | None]:
         """Those that it could not look at are left out."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from ...heap.roots import RootProvider
 from ...interpreter.objects import MISSING
-from .. import archive, data, torch_settings
+from .. import archive, data, logging_settings, torch_settings
 from ..archive import ModuleValue, Variable
 from ..fingerprint import Fingerprint, Fingerprinter, Summary
 from ..module_places import Place
@@ -60,8 +60,8 @@ class Server:
         for name in names:
             self._import(name)
 
-    def torch_settings(self) -> dict[str, Any]:
-        return torch_settings.read()
+    def settings(self) -> dict[str, Any]:
+        return {"torch": torch_settings.read(), "logging": logging_settings.read()}
 
     def summaries(self, places: list[Place]) -> dict[Place, Summary | None]:
         """None where the module has no such value. A module that cannot be imported is left out."""
