@@ -111,7 +111,8 @@ class Kernel:
         return self.client.get_control_msg(timeout=60)["content"]["subshell_id"]
 
     def run(self, code, check=True, **options):
-        output = self.collect(self.send(code, **options))
+        # After an error, ipykernel 6 would also abort a request that follows at once.
+        output = self.collect(self.send(code, stop_on_error=False, **options))
         assert not check or output.status == "ok", output.error or output.stderr
         assert "Error in callback" not in output.stdout + output.stderr, output.error
         return output
