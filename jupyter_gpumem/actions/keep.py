@@ -94,7 +94,8 @@ class Keeping:
             )
 
     def _refuse_to_lose_what_is_parked(self, keeper: Keeper) -> None:
-        names = [f"`{name}`" for name, loss in keeper.lost.items() if guards.PARKED in loss.reason]
+        losses = keeper.lost.losses
+        names = [f"`{name}`" for name, loss in losses.items() if guards.PARKED in loss.reason]
         if names and not allocator.sticky_error():
             resume = self._wording.mention("resume")
             raise Refused(
@@ -123,18 +124,19 @@ class Keeping:
             raise WouldLoseData(losses, self._wording)
 
     def _result(self, release: Release, keeper: Keeper) -> Release:
-        kinds = {loss.kind for loss in keeper.lost.values()}
-        if not release.dry_run and kinds <= {Kind.HANDLE, Kind.SETTING}:
+        lacks_data = keeper.lost.of_kind(Kind.DATA, Kind.UNCHECKED, Kind.DEAD_CONTEXT)
+        if not release.dry_run and not lacks_data:
             files.remove_restored(self._identity)
         return replace(
             release,
             kept=str(self._path),
-            lost=tuple(_losses(keeper)),
+            lost=tuple(_losses(keeper, is_written=not release.dry_run)),
             needs_force=bool(_losses_of_data(keeper)),
             _kept_names=tuple(keeper.kept_names),
             _kept_bytes=keeper.size if release.dry_run else self._path.stat().st_size,
             _with_graphs=tuple(keeper.with_graphs),
             _not_kept=tuple(keeper.not_kept),
+            _is_out_of_sight=folders.was_chosen_here(),
         )
 
 
@@ -144,14 +146,14 @@ def discard(release: Release) -> None:
         Path(release.kept).unlink(missing_ok=True)
 
 
-def _losses(keeper: Keeper) -> list[Skipped]:
-    variables = [Skipped(name, keeper.reason(name)) for name in keeper.lost_names]
+def _losses(keeper: Keeper, is_written: bool) -> list[Skipped]:
+    variables = [Skipped(name, reason) for name, reason in keeper.lost.reasons(is_written).items()]
     return variables + _losses_of_files(keeper)
 
 
 def _losses_of_data(keeper: Keeper) -> list[Skipped]:
-    names = [name for name, loss in keeper.lost.items() if loss.needs_consent]
-    return [Skipped(name, keeper.reason(name)) for name in names] + _losses_of_files(keeper)
+    harmless = keeper.lost.of_kind(Kind.HANDLE, Kind.DEAD_CONTEXT)
+    return [loss for loss in _losses(keeper, is_written=False) if loss.name not in harmless]
 
 
 def _losses_of_files(keeper: Keeper) -> list[Skipped]:

@@ -33,12 +33,12 @@ from . import (
 from .archive import ModuleValue, Variable
 from .fingerprint import Fingerprinter, difference
 from .losses import Kind, Loss, of_handle
+from .lost_variables import LostVariables
 from .module_places import Place
 from .module_state import ModuleState
 from .pickler import Surroundings, ids_of_the_process
 from .proof.prover import Prover
 from .reducers import has_identity
-from .rescue import Rescue, rescues
 from .writer import Writer
 
 _NO_CHECKSUM = -1  # No data has it.
@@ -59,16 +59,14 @@ class Keeper:
         self._code = cell_code.CellCode(cells, self._values)
         self._modules = ModuleState(self._code)
         self._surroundings = self._survey()
-        self._writer = Writer(self._surroundings, advance)
+        self._writer = self._new_writer()
         self._members = data.DataMembers()
         self._part_numbers = itertools.count()
         self._written: list[Variable] = []
         self._settings: dict[str, Any] = {}
         self._rescued_size = 0
-        self._is_finished = False
-        self.lost: dict[str, Loss] = {}
+        self.lost = LostVariables()
         self.harmful_imports: dict[str, str] = {}  # of the user's modules
-        self._stand_ins: dict[str, tuple[str, Rescue]] = {}  # each with its lost variable
 
     @property
     def modules_to_import(self) -> list[str]:
@@ -88,11 +86,7 @@ class Keeper:
     @property
     def kept_names(self) -> list[str]:
         names = [name for name in self._values if name not in self.lost]
-        return [*names, *self._stand_ins]
-
-    @property
-    def lost_names(self) -> list[str]:
-        return [name for name, loss in self.lost.items() if loss.kind is not Kind.SETTING]
+        return [*names, *self.lost.stand_ins]
 
     @property
     def with_graphs(self) -> list[str]:
@@ -100,7 +94,7 @@ class Keeper:
 
     @property
     def not_kept(self) -> list[str]:
-        failed = [name for name, loss in self.lost.items() if loss.kind is Kind.SETTING]
+        failed = self.lost.of_kind(Kind.SETTING)
         return not_kept.names(self._code, self._modules, failed, self._values)
 
     def plan(self, prover: Prover | None) -> None:
@@ -108,45 +102,35 @@ class Keeper:
         self._try(self._values)
         if prover is not None:
             self._compare_modules(prover)
-        self._note_losses(self._writer.lost)
+        for name, loss in self._writer.lost.items():
+            self._lose(name, loss, may_be_a_handle=True)
 
     def forecast(self) -> None:
-        self._rescued_size = self._rescue().bytes
+        self._rescued_size = self.lost.rescue(self._new_writer, self._values).bytes
 
     def write(self, file: IO[bytes], path: Path, prover: Prover, advance: Advance) -> None:
         """`path` is where the open file is."""
-        self._note_losses(self._write_and_prove(self._writer, file, path, prover, advance))
+        for name, loss in self._write_and_prove(self._writer, file, path, prover, advance).items():
+            self._lose(name, loss, may_be_a_handle=False)  # What can be pickled has data.
         fresh = prover.fresh_settings()
         self._settings = {
             "torch_settings": torch_settings.changed_from(fresh.get("torch", {}), self._cells),
             "logging": logging_settings.changed_from(fresh.get("logging", {})),
         }
-        rescued = self._rescue()
+        rescued = self.lost.rescue(self._new_writer, self._values)
         if rescued.values:
             for stand_in in self._write_and_prove(rescued, file, path, prover, advance):
-                del self._stand_ins[stand_in]
+                del self.lost.stand_ins[stand_in]
         harms = prover.harmful_imports()
         self.harmful_imports = {name: harms[name] for name in harms if is_users_module(name)}
 
     def finish(self, file: IO[bytes], notebook: str | None) -> None:
         """Only what the index lists can be restored."""
-        self._is_finished = True
         state = process_state.read(bool(self._surroundings.sticky_error))
         state |= {"environment": environment.to_keep(self._cells), **self._settings}
         with zipfile.ZipFile(file, "a") as members:
             members.writestr(archive.PROCESS_STATE, pickle.dumps(state, archive.PROTOCOL))
             archive.write_index(members, self._index(notebook))
-
-    def reason(self, name: str) -> str:
-        loss = self.lost[name]
-        verb = "is" if self._is_finished else "would be"
-        sentences = [loss.reason]
-        if loss.kind is Kind.UNCHECKED:
-            sentences.append(f"It {verb} written all the same, but may not come back as it is")
-        for stand_in, (lost_name, rescue) in self._stand_ins.items():
-            if lost_name == name:
-                sentences.append(rescue.sentence(name, stand_in, verb))
-        return ". ".join(sentences)
 
     def _survey(self) -> Surroundings:
         ids = ids_of_the_process(self._roots)
@@ -178,7 +162,7 @@ class Keeper:
             if not places and not shares_more:
                 return
             if not self._writer.places <= set(modules.owned.values()):  # Those are pickled now.
-                self._writer = Writer(self._surroundings, self._advance)
+                self._writer = self._new_writer()
                 self._try(self._values)
             self._try({name: change.value for name, change in modules.changes.items()})
 
@@ -242,43 +226,21 @@ class Keeper:
         except RuntimeError:  # It is on a GPU whose context is dead.
             return _NO_CHECKSUM
 
-    def _note_losses(self, losses: dict[str, Loss]) -> None:
-        for name, loss in losses.items():
-            self.lost[name] = self._weighed(name, loss)
-
-    def _weighed(self, name: str, loss: Loss) -> Loss:
+    def _lose(self, name: str, loss: Loss, may_be_a_handle: bool) -> None:
         change = self._modules.changes.get(name)
+        value = change.place.value() if change else self._values[name]
         if change and not is_users_module(change.place.module):
-            return loss._replace(kind=Kind.SETTING)
-        if loss.needs_consent and handles.is_handle(self._original(name)):
-            return of_handle(self._original(name), loss)
-        return loss
+            loss = loss._replace(kind=Kind.SETTING)
+        elif may_be_a_handle and loss.needs_consent and handles.is_handle(value):
+            loss = of_handle(value, loss)
+        self.lost.add(name, value, loss)
 
-    def _original(self, name: str) -> Any:
-        """The value of a variable, or that at a place in a module."""
-        change = self._modules.changes.get(name)
-        return change.place.value() if change else self._values[name]
-
-    def _rescue(self) -> Writer:
-        writer = Writer(self._surroundings, self._advance)
-        for name, loss in self.lost.items():
-            for rescue in rescues(self._original(name), loss, self._can_be_pickled):
-                stand_in = f"{name.replace('.', '_')}_{rescue.suffix}"
-                while stand_in in self._values:
-                    stand_in += "_"
-                writer.try_variable(stand_in, rescue.value)
-                if stand_in in writer.values:
-                    self._stand_ins[stand_in] = name, rescue
-        return writer
-
-    def _can_be_pickled(self, value: Any) -> bool:
-        writer = Writer(self._surroundings, self._advance)
-        writer.try_variable("", value)
-        return not writer.lost
+    def _new_writer(self) -> Writer:
+        return Writer(self._surroundings, self._advance)
 
     def _index(self, notebook: str | None) -> archive.Index:
-        kept = {*self.kept_names, *(self._modules.changes.keys() - self.lost.keys())}
-        kept.update(name for name, loss in self.lost.items() if loss.kind is Kind.UNCHECKED)
+        kept = {*self.kept_names, *(self._modules.changes.keys() - self.lost.losses.keys())}
+        kept.update(self.lost.of_kind(Kind.UNCHECKED))
         entries = [entry for entry in self._written if entry.name in kept]
         torch = runtime.loaded()
         return archive.Index(
@@ -288,7 +250,7 @@ class Keeper:
             torch=str(torch.__version__) if torch else None,
             variables=[entry for entry in entries if not isinstance(entry, ModuleValue)],
             storages=self._members.records,
-            lost={name: self.reason(name) for name in self.lost_names},
+            lost=self.lost.reasons(is_written=True),
             submodules=self._code.submodules,
             import_path=import_path.users_folders(),
             folder=environment.working_folder(),

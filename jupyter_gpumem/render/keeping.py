@@ -24,11 +24,13 @@ def release(result: Release, wording: Wording) -> Document:
         blocks.append(Text(f"Descendants: {listed([*map(str, result.descendants)], _MOST_NAMES)}."))
     headline = Text(f"{verb} process {result.pid}{children}, to release {amount}.", "strong")
     blocks += _detached(result)
+    restore = None
     if result.kept:
         blocks += _kept(result, wording)
+        restore = Command("restore", (Path(result.kept),) if result._is_out_of_sight else ())
     else:
         blocks += _all_lost(result, wording)
-    blocks.append(Text(wording.after_a_release(bool(result.kept))))
+    blocks.append(Text(wording.after_a_release(restore)))
     blocks += _also_waiting(result.waiting, wording)
     return Document([headline, *blocks])
 

@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from ..results.fixes import Argument, Fix
+from ..results.fixes import Argument, Command, Fix
 from ..units import listed
 
 _IN_THE_TERMINAL = ("", "processes", "kill", "explain", "doctor", "pick")
@@ -22,8 +22,10 @@ class _Magics:
     def code(self, fix: Fix) -> str:
         return "\n".join([*fix.statements, *(self._command(*each) for each in fix.commands)])
 
-    def after_a_release(self, has_kept: bool) -> str:
-        step = self.mention("restore") if has_kept else "the cells that you need"
+    def after_a_release(self, restore: Command | None) -> str:
+        step = (
+            self.mention(restore.verb, *restore.targets) if restore else "the cells that you need"
+        )
         return (
             "Your front end will say that the kernel has died or crashed. If it starts no new one, "
             f"as in VS Code, press Restart. Then run `%load_ext jupyter_gpumem`, and {step}."
@@ -48,9 +50,10 @@ class _Python(_Magics):
         separator = "; " if fix.is_one_line else "\n"
         return f"import jupyter_gpumem{separator}{super().code(fix)}"
 
-    def after_a_release(self, has_kept: bool) -> str:
-        if has_kept:
-            return f"In the next run, {self.mention('restore')} brings the variables back."
+    def after_a_release(self, restore: Command | None) -> str:
+        if restore:
+            step = self.mention(restore.verb, *restore.targets)
+            return f"In the next run, {step} brings the variables back."
         return "No more of the script will run."
 
     def _command(self, verb: str, targets: tuple[Argument, ...]) -> str:

@@ -124,6 +124,7 @@ class Release:
     _kept_bytes: int = field(default=0, repr=False)
     _with_graphs: tuple[str, ...] = field(default=(), repr=False)
     _not_kept: tuple[str, ...] = field(default=(), repr=False)  # changes inside modules
+    _is_out_of_sight: bool = field(default=False, repr=False)  # A bare `restore` will not find it.
 
 
 @dataclass(frozen=True)

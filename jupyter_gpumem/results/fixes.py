@@ -41,5 +41,5 @@ class Wording(Protocol):
     def code(self, fix: Fix) -> str:
         """Code to run as it stands."""
 
-    def after_a_release(self, has_kept: bool) -> str:
-        """What the user will see, and what to run next."""
+    def after_a_release(self, restore: Command | None) -> str:
+        """What the user will see, and what to run next. `restore` is None if nothing was kept."""

@@ -8,6 +8,8 @@ from pathlib import Path
 import platformdirs
 import psutil
 
+from . import own_process
+
 FOLDER = "JUPYTER_GPUMEM_DIR"
 _IN_RAM = ("tmpfs", "ramfs")
 
@@ -16,6 +18,11 @@ def own() -> Path:
     """It may not exist yet."""
     chosen = os.environ.get(FOLDER) or platformdirs.user_cache_dir("jupyter-gpumem")
     return Path(chosen).expanduser().absolute()
+
+
+def was_chosen_here() -> bool:
+    """Whether this process has named the folder itself, so that the next will look elsewhere."""
+    return os.environ.get(FOLDER) != own_process.environment_at_start().get(FOLDER)
 
 
 def make(folder: Path) -> None:

@@ -44,6 +44,17 @@ def test_run_all_hides_no_file(machine):
     )
 
 
+def test_a_folder_that_a_cell_chose_is_in_the_next_step(machine):
+    old = machine.kernel(torch=False)
+    old.run("import os; os.environ['JUPYTER_GPUMEM_DIR'] = 'big disk'; x = 1")
+    step = re.search(
+        "`(%gpumem restore[^`]*)`", old.run("%gpumem release --keep", check=False).text
+    )[1]
+    new = machine.kernel(torch=False)
+    new.run(step)
+    assert new.value("x") == 1
+
+
 SET_UP = """
 open("options.py", "w").write("CFG = {'lr': 1}")
 import os, options
