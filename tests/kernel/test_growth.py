@@ -38,7 +38,7 @@ def test_it_warns_while_the_cell_runs_and_names_the_holder_at_its_end(machine):
     "loop",
     [
         "kept = []\nfor _ in range(400): kept.append(mib(scaled(8))); time.sleep(0.01)",
-        "kv = mib(1)\nfor i in range(1, 200): del kv; kv = mib(scaled(i * 10)); time.sleep(0.02)",
+        "kv = mib(1)\nfor i in range(1, 200): kv = mib(scaled(i * 10)); time.sleep(0.02)",
         "class Slow(nn.Module):\n    def forward(self): time.sleep(0.02); return mib(scaled(99)).numel(), mib(scaled(12))\n"
         "model = Slow(); kept = [model() for _ in range(200)]",
     ],
