@@ -1,8 +1,10 @@
 """Drive a real ipykernel, and collect what each cell shows."""
 
 import json
+import os
 import re
 import sys
+import tempfile
 import textwrap
 import uuid
 from dataclasses import dataclass, field
@@ -60,7 +62,9 @@ class Output:
 class Kernel:
     def __init__(self, prefix, env, folder, launcher="ipykernel_launcher"):
         connection_file = str(folder / f"kernel-{uuid.uuid4()}.json")
-        self.manager = KernelManager(connection_file=connection_file)
+        # A free port can be taken before the kernel binds it. A socket's path must be short.
+        sockets = os.path.join(tempfile.gettempdir(), f"gpumem-{uuid.uuid4().hex[:12]}")
+        self.manager = KernelManager(connection_file=connection_file, transport="ipc", ip=sockets)
         command = [
             *prefix,
             sys.executable,
