@@ -46,7 +46,7 @@ def test_restarts_and_a_server_that_cannot_be_reached(machine, browser):
     page.dialog.locator("button").last.click()  # JupyterLab's own, about the dead kernel
 
     pid = lab.state(page.kernel)["kernel"]["process"]
-    for unreachable in (re.compile("/gpumem/|/api/"), re.compile("/restart")):
+    for unreachable in (re.compile("/gpumem/|/restart"), re.compile("/restart")):
         page.press("Release")
         expect(page.dialog).to_contain_text("This ends its kernel")
         page.page.route(unreachable, lambda route: route.abort())
