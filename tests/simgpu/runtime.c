@@ -15,6 +15,9 @@
 #include "launches.h"
 #include "ledger.h"
 
+/* PyTorch's builds have no kernels for older cards. */
+#define OLDEST_CAPABILITY (CUDART_VERSION >= 13000 ? 75 : 50)
+
 typedef struct { void *address; size_t bytes; int device; } Allocation;
 typedef struct { uint64_t used, peak, reserved, reserved_peak; } Pool;
 
@@ -93,7 +96,7 @@ cudaError_t cudaDeviceCanAccessPeer(int *out, int a, int b) { *out = 0; return 0
 cudaError_t cudaDeviceGetStreamPriorityRange(int *low, int *high) { *low = 0; *high = -3; return 0; }
 
 cudaError_t cudaGetDeviceCount(int *out) {
-  if (setting("SIMGPU_DRIVER", 13000) < 13000) return fail(cudaErrorInsufficientDriver);
+  if (setting("SIMGPU_DRIVER", 13000) / 1000 < CUDART_VERSION / 1000) return fail(cudaErrorInsufficientDriver);
   return (*out = device_count()) ? cudaSuccess : fail(cudaErrorNoDevice);
 }
 
@@ -221,7 +224,11 @@ cudaError_t cudaMallocManaged(void **out, size_t bytes, unsigned flags) {
   return 0;
 }
 
+#if CUDART_VERSION >= 13000
 cudaError_t cudaMemPrefetchAsync(const void *address, size_t bytes, struct cudaMemLocation to, unsigned flags, cudaStream_t s) {
+#else
+cudaError_t cudaMemPrefetchAsync(const void *address, size_t bytes, int device, cudaStream_t s) {
+#endif
   return is_device_address(address) ? dead_context() : fail(cudaErrorInvalidValue);
 }
 
@@ -343,6 +350,7 @@ cudaError_t cudaStreamQuery(cudaStream_t s) { return dead_context(); }
 cudaError_t cudaStreamSynchronize(cudaStream_t s) { return dead_context(); }
 cudaError_t cudaGraphGetNodes(cudaGraph_t g, cudaGraphNode_t *nodes, size_t *count) { *count = 1; return 0; }
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t g, unsigned long long f) { *out = (cudaGraphExec_t)g; return 0; }
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t *out, cudaGraph_t g, unsigned long long f) { return cudaGraphInstantiateWithFlags(out, g, f); }
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *out, const void *f, int n, size_t s, unsigned flags) { *out = 4; return 0; }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t s, cudaGraph_t *out) {
@@ -356,7 +364,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t s) {
 }
 
 cudaError_t cudaLaunchKernel(const void *f, dim3 grid, dim3 block, void **arguments, size_t shared, cudaStream_t s) {
-  if (capability() < 75) return fail(cudaErrorNoKernelImageForDevice); /* CUDA 13 builds none */
+  if (capability() < OLDEST_CAPABILITY) return fail(cudaErrorNoKernelImageForDevice);
   if (dead_context()) return last_error;
   if (is_captured(s)) graph_uses_arguments(arguments);
   return launch_is_illegal(f, arguments) ? last_error : 0;
@@ -374,7 +382,10 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatus *status, unsigned long long *id,
                                      cudaGraph_t *graph, const cudaGraphNode_t **nodes,
-                                     const cudaGraphEdgeData **edges, size_t *count) {
+#if CUDART_VERSION >= 13000
+                                     const cudaGraphEdgeData **edges,
+#endif
+                                     size_t *count) {
   if (id) *id = capture_id;
   if (count) *count = 0;
   return cudaStreamIsCapturing(s, status);
@@ -448,3 +459,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **out, unsig
   if (status) *status = cudaDriverEntryPointSuccess;
   return 0;
 }
+
+#if CUDART_VERSION < 13000
+cudaError_t cudaGetDriverEntryPoint(const char *name, void **out, unsigned long long flags,
+                                    enum cudaDriverEntryPointQueryResult *status) {
+  return cudaGetDriverEntryPointByVersion(name, out, CUDART_VERSION, flags, status);
+}
+#endif
