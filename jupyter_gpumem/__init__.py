@@ -104,6 +104,11 @@ def unload_ipython_extension(shell: Any) -> None:
     _extension().unload(shell)
 
 
+def _before_statement(source: str) -> None:
+    """A cell that parks or resumes calls this before each of its later statements."""
+    _extension().before_statement(source)
+
+
 def _panel(request: str, *arguments: str) -> Any:
     """The sidebar's way into a kernel. Sidebars of other versions call it too."""
     return _extension().loaded().frontend.panel.answer(request, *arguments)

@@ -14,12 +14,13 @@ from .actions import release as releasing
 from .actions import restore as restoring
 from .actions import waiting
 from .actions.keep import Keeping, discard
-from .actions.park import Parker
-from .actions.reclaim import reclaim
 from .actions.restore import Request
 from .diagnosis.doctor import check_up
 from .diagnosis.errors.explain import explain_text
 from .errors import GpumemError
+from .move import park as parking
+from .move import resume as resuming
+from .move.reclaim import reclaim
 from .pytorch import allocator, moved
 from .render.wording import MAGICS, PYTHON
 from .results.accounts import Account, Residents
@@ -122,8 +123,7 @@ def _reclaim(verb: Verb, names: Sequence[str], dry_run: bool) -> Reclaimed:
     _check_names(names)
     if not dry_run:
         _refuse_on_a_dead_context()
-    frontend = current_session().frontend
-    return reclaim(frontend.roots, verb, names, dry_run, frontend.show_progress)
+    return reclaim(current_session().mover, verb, names, dry_run)
 
 
 @_leaving_no_trace
@@ -161,10 +161,7 @@ def park(*, dry_run: bool = False) -> Parked:
     """Move all of this process's tensors off the cards, until `resume`."""
     if not dry_run:
         _refuse_on_a_dead_context()
-    session = current_session()
-    frontend = session.frontend
-    parker = Parker(frontend.roots, session.origins, frontend.wording, frontend.show_progress)
-    return parker.park(dry_run)
+    return parking.park(current_session().mover, dry_run)
 
 
 @_leaving_no_trace
@@ -173,7 +170,7 @@ def resume(*names: str, dry_run: bool = False) -> Resumed:
     _check_names(names)
     if moved.entries() and not dry_run:
         _refuse_on_a_dead_context()
-    return current_session().resumer.resume(names, dry_run)
+    return resuming.resume(current_session().mover, names, dry_run)
 
 
 @_leaving_no_trace

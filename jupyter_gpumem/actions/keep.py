@@ -14,12 +14,12 @@ from ..keeping.files import Identity
 from ..keeping.keeper import Keeper
 from ..keeping.losses import Kind
 from ..keeping.proof.prover import Prover
+from ..move.progress import Meter
 from ..pytorch import allocator, guards
 from ..results.actions import Release, Skipped
 from ..results.fixes import Wording
 from ..system import folders
 from ..units import MIB, listed, size
-from .progress import Meter
 
 _UNCHANGED = "The kernel goes on, unchanged."
 _SLOW_TO_SYNC = 128 * MIB

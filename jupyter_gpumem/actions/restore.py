@@ -8,10 +8,9 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import GpumemError, InterruptedTooLate
+from ..errors import GpumemError
 from ..heap.clock import Progress
 from ..heap.roots import RootProvider
-from ..interpreter import interrupts
 from ..interpreter.objects import MISSING
 from ..keeping import (
     archive,
@@ -30,13 +29,15 @@ from ..keeping.environment import Environment
 from ..keeping.files import Identity
 from ..keeping.reader import Earlier, Reader
 from ..keeping.selection import select
+from ..move import placing
+from ..move.progress import Meter
+from ..move.transaction import Transaction
 from ..pytorch import runtime
 from ..results.actions import Restored, Skipped
 from ..results.fixes import Wording
 from ..system import folders
 from ..units import listed
-from . import placing, restore_remarks, room, waiting
-from .progress import Meter
+from . import restore_remarks, waiting
 from .restore_room import CardRoom
 
 _EXISTS = "a variable of that name exists"
@@ -103,25 +104,12 @@ class _Restoration:
     def run(self, progress: Progress | None) -> Restored:
         meter = Meter("Restoring", self._path.stat().st_size, progress)
         reader = Reader(self._file, self._index.storages, self._request.roots, meter.advance)
-        with contextlib.ExitStack() as undo, contextlib.ExitStack() as uninterrupted:
-            try:
-                with logging_settings.appending_to_logs():
-                    state = self._read(reader, undo)
-                interrupted = uninterrupted.enter_context(interrupts.deferred())
-            except BaseException as error:
-                with interrupts.deferred():
-                    undo.close()
-                    self._undo(reader, error)
-                if isinstance(error, KeyboardInterrupt):
-                    raise KeyboardInterrupt(
-                        "restore has stopped, and has set no variable."
-                    ) from None
-                raise
-            undo.pop_all()
-            result = self._finish(reader, state)
-        if interrupted.is_set():
-            raise InterruptedTooLate("restore had gone too far to stop, and is done.", result)
-        return result
+        with Transaction("restore", progress) as transaction:
+            transaction.undo.callback(self._undo, reader)
+            with logging_settings.appending_to_logs():
+                state = self._read(reader, transaction.undo)
+            transaction.commit()
+            return transaction.finish(self._finish(reader, state))
 
     def _read(self, reader: Reader, undo: contextlib.ExitStack) -> dict[str, Any]:
         """Returns the state of the process, if that is to be set."""
@@ -162,7 +150,7 @@ class _Restoration:
         self._new_numbers = gpu_numbers.new_numbers(self._index)
         records = gpu_numbers.renumbered(self._index.storages, self._new_numbers)
         cards = CardRoom(records, self._selection.wanted, existing)
-        room.check_host(
+        placing.check_ram(
             sum(record.bytes for record in cards.needed().values() if record.card is None)
         )
         cards.take(self._request.dry_run)
@@ -179,14 +167,14 @@ class _Restoration:
             self._previous[variable.name] = self._namespace.get(variable.name, MISSING)
             self._namespace[variable.name] = value
 
-    def _undo(self, reader: Reader, error: BaseException) -> None:
+    def _undo(self, reader: Reader) -> None:
         for name, previous in self._previous.items():
             self._namespace.pop(name, None)
             if previous is not MISSING:
                 self._namespace[name] = previous
         self._module_values.clear()
         reader.let_go()
-        placing.give_back(error)
+        placing.give_back()
 
     def _finish(self, reader: Reader, state: dict[str, Any]) -> Restored:
         self._put_back_module_values()

@@ -6,11 +6,11 @@ from typing import Any
 
 from ..errors import GpumemError, first_line
 from ..keeping.archive import Storage, Variable
+from ..move import placing
+from ..move.placing import NoRoom
 from ..pytorch import runtime
 from ..pytorch.card_names import card_name
 from ..units import counted
-from . import placing
-from .placing import NoRoom
 
 
 class CardRoom:
@@ -61,8 +61,7 @@ class CardRoom:
         requests = [(card, each.bytes) for each in records.values()]
         placing.check(requests)
         if not dry_run:
-            with placing.new_storages(requests) as storages:
-                self.storages.update(zip(records, storages, strict=True))
+            self.storages.update(zip(records, placing.allocate(requests), strict=True))
 
     def _leave_out(self, card: int, reason: str) -> None:
         there = {number for number, each in self.needed().items() if each.card == card}

@@ -3,10 +3,7 @@
 import traceback
 from dataclasses import replace
 
-from ..heap import frame_reach, targets
-from ..heap import snapshot as snapshots
-from ..heap.clock import Clock
-from ..heap.holders import AUTOMATIC_SECONDS
+from ..heap import reach, targets
 from ..heap.roots import RootProvider
 from ..pytorch import moved
 from ..results.diagnoses import Explanation, Remedy
@@ -18,23 +15,20 @@ def explanation(
     found: Explanation, error: BaseException, roots: RootProvider, wording: Wording
 ) -> Explanation | None:
     """None unless the failed code could get at tensors that were moved."""
-    on_cpu = {handle: entry for handle, entry in moved.entries().items() if entry.copy is None}
+    on_cpu = {handle: entry for handle, entry in moved.entries().items() if not entry.is_parked}
     if not on_cpu or "numpy" in str(error):
         return None
-    clock, passing = Clock(AUTOMATIC_SECONDS), [id(error)]
-    with snapshots.take_moved(roots, on_cpu, clock, passing) as snapshot:
-        stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        reached = [on_cpu[handle] for handle in frame_reach.blocks_in_reach(snapshot, stack)]
+    with reach.exploring(roots, on_cpu, on_cpu) as walk:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            walk.add_frame(frame)
+    reached = [on_cpu[handle] for handle in walk.reached.blocks]
     if not reached:
         return None
     names = sorted({name for entry in reached for name in entry.names})
-    is_parked = any(entry.is_parked for entry in reached)
-    if is_parked or not set(map(targets.start_of, names)) <= set(roots.variable_names()):
+    mover = wording.mention("offload" if names else "restore")
+    if not set(map(targets.start_of, names)) <= set(roots.variable_names()):
         names = []
     what = listed([f"`{name}`" for name in names]) or "some of them"
-    mover = wording.mention("park" if is_parked else "offload")
-    if not any(entry.is_parked or entry.names for entry in reached):
-        mover = wording.mention("restore")
     fix = Fix((Command("resume", tuple(names)),))
     return replace(
         found,

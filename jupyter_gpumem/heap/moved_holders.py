@@ -1,6 +1,6 @@
-"""What holds the storages that are off the cards."""
+"""What holds the storages that are parked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ..errors import GpumemError
 from ..pytorch import moved
@@ -9,7 +9,7 @@ from . import snapshot as snapshots
 from . import targets
 from .attribution import Attribution
 from .clock import Clock
-from .roots import HiddenReference, RootProvider
+from .roots import RootProvider
 from .snapshot import HeapSnapshot
 from .summary import HolderSummary
 
@@ -44,23 +44,3 @@ def _resolve(snapshot: HeapSnapshot, roots: RootProvider, name: str) -> targets.
         return targets.resolve(snapshot, roots.variable_names(), name)
     except GpumemError:  # it may still name something on a card
         return None
-
-
-def hidden_references(roots: RootProvider, names: Sequence[str]) -> list[HiddenReference]:
-    """Those that lead to parked storages; with `names`, to ones that these lead to."""
-    if not (parked := moved.parked()):
-        return []
-    with snapshots.take_moved(roots, parked, Clock()) as snapshot:
-        graph = snapshot.graph
-        blocks = set(graph.users)
-        if names:
-            named = [target for name in names if (target := _resolve(snapshot, roots, name))]
-            blocks = graph.blocks_under(targets.nodes_of(named))
-        return [root.hidden for root in graph.roots_holding(blocks) if root.hidden]
-
-
-def blocks_to_resume(snapshot: HeapSnapshot, roots: RootProvider, names: Sequence[str]) -> set[int]:
-    """Those under these names. A loose weight brings the rest of its model."""
-    named = [targets.resolve(snapshot, roots.variable_names(), name) for name in names]
-    below = snapshot.graph.below(targets.nodes_of(named))
-    return snapshot.graph.blocks_under([*below, *snapshot.models_of_loose_weights(below)])

@@ -43,6 +43,8 @@ class Planner:
     def plan(self, verb: str, targets: list[Target]) -> Plan:
         if verb == "clean":
             return self._clean
+        if verb == "park":
+            return self._park()
         planners = {
             "free": self._free,
             "detach": self._detach,
@@ -69,7 +71,7 @@ class Planner:
 
     def net_bytes(self, plan: Plan) -> int:
         added = sum(sum(sizes) for sizes in plan.added.values())
-        return self._snapshot.blocks.bytes_of(plan.freed) - added
+        return self._snapshot.blocks.bytes_of(plan.freed - self._snapshot.parked) - added
 
     def freed_if_nothing_unseen(self, plan: Plan) -> set[int]:
         """The blocks that the plan would free, were there no references from outside Python."""
@@ -100,8 +102,32 @@ class Planner:
             reasons = obstacles.with_their_models(snapshot, plan.moved, plan.left)
             return reasons | obstacles.to_another_device(snapshot, plan.moved, plan.dying)
 
-        left = obstacles.to_any_move(snapshot, on_gpu)
+        left = obstacles.hooked_weights(snapshot, on_gpu) | self._unable_to_move(on_gpu)
         return self._around_obstacles(tensors, on_gpu, left, further)
+
+    def _park(self) -> Plan:
+        """Whole blocks move, and nothing is cut. Garbage is collected instead of being moved."""
+        snapshot, graph = self._snapshot, self._graph
+        garbage = graph.freed_blocks(graph.dying_nodes({}))
+        moving = {node for node, at in self._index.block_of.items() if at not in garbage}
+        more = obstacles.to_parking(snapshot, moving) | self._at_fixed_addresses
+        left: obstacles.Reasons = {}
+        while more:
+            for node in more.keys() & moving:
+                users = graph.users[graph.block_of[node]]
+                left |= {user: more.get(user, more[node]) for user in users}
+                moving.difference_update(users)
+            more = obstacles.with_their_models(snapshot, moving, left)
+        return Plan(moved=moving, left=left, freed=garbage | graph.blocks_of(moving))
+
+    @cached_property
+    def _at_fixed_addresses(self) -> obstacles.Reasons:
+        return obstacles.to_any_move(self._snapshot)
+
+    def _unable_to_move(self, tensors: set[int]) -> obstacles.Reasons:
+        fixed = self._at_fixed_addresses
+        reasons = obstacles.to_a_new_layout(self._snapshot, tensors)
+        return reasons | {node: fixed[node] for node in tensors & fixed.keys()}
 
     def _with_whole_models(self, targets: list[Target]) -> set[int]:
         """The tensors under these targets. A loose weight brings the rest of its model."""
@@ -116,16 +142,15 @@ class Planner:
         chosen = {node for node in tensors if block_of.get(node) in copies}
 
         def further(plan: Plan) -> obstacles.Reasons:
-            return obstacles.to_a_round_trip(snapshot, plan.moved, plan.dying, plan.freed)
+            return obstacles.to_a_round_trip(snapshot, plan.moved, plan.freed)
 
-        left = obstacles.to_any_move(snapshot, chosen)
-        plan = self._around_obstacles(tensors, chosen, left, further)
+        plan = self._around_obstacles(tensors, chosen, self._unable_to_move(chosen), further)
         return replace(plan, added={at: copies[at] for at in self._graph.blocks_of(plan.moved)})
 
     def _worth_copying(self, tensors: set[int]) -> dict[int, list[int]]:
         """The blocks that are mostly unused or are stragglers, with the sizes of their copies."""
         blocks, found = self._snapshot.blocks, {}
-        for address in self._graph.blocks_of(tensors):
+        for address in self._graph.blocks_of(tensors) - self._snapshot.parked:
             size, is_straggler = blocks.sizes[address], address in blocks.stragglers
             if not is_straggler and size < VIEWED_BLOCK:
                 continue

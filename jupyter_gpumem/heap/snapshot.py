@@ -42,6 +42,7 @@ class HeapSnapshot:
     unseen: Unseen
     namespace: dict[str, Any]
     complete: bool  # false if time ran out
+    parked: frozenset[int]  # These blocks stand for storages that are off the cards.
 
     @cached_property
     def workspaces(self) -> set[int]:
@@ -148,22 +149,29 @@ class HeapSnapshot:
 
 @contextlib.contextmanager
 def take(
-    provider: RootProvider, clock: Clock, passing: Iterable[int] = ()
+    provider: RootProvider,
+    clock: Clock,
+    passing: Iterable[int] = (),
+    parked: dict[int, Moved] | None = None,
 ) -> Iterator[HeapSnapshot]:
+    """The `parked` storages count as blocks too."""
     with collector.paused():
-        blocks = memory_map.read()
-        with _Search(provider, blocks, clock) as search:
+        blocks, moved = memory_map.read(), None
+        if parked:
+            moved = MovedBlocks(parked)
+            blocks = blocks.including(moved.segments())
+        with _Search(provider, blocks, clock, moved) as search:
             yield search.snapshot(passing)
 
 
 @contextlib.contextmanager
 def take_moved(
-    provider: RootProvider, entries: dict[int, Moved], clock: Clock, passing: Iterable[int] = ()
+    provider: RootProvider, entries: dict[int, Moved], clock: Clock
 ) -> Iterator[HeapSnapshot]:
     """Its blocks are these storages, which are off the cards."""
     moved = MovedBlocks(entries)
-    with collector.paused(), _Search(provider, moved.map, clock, moved) as search:
-        yield search.snapshot(passing)
+    with collector.paused(), _Search(provider, MemoryMap(moved.segments()), clock, moved) as search:
+        yield search.snapshot(())
 
 
 def hidden_references_without_a_map(
@@ -190,6 +198,7 @@ class _Search(contextlib.ExitStack):
         super().__init__()
         self._provider, self._roots = provider, Roots(provider)
         self._blocks = blocks or MemoryMap([])
+        self._parked = frozenset(moved.entries if moved else ())
         self._index = HeapIndex(self._roots.fences)
         self._kinds = Kinds(self._index)
         native = NativeEdges(self._index, blocks.sizes if blocks else None, moved)
@@ -226,7 +235,7 @@ class _Search(contextlib.ExitStack):
             graph.root_the_unreachable()
         namespace = self._provider.namespace
         return HeapSnapshot(
-            self._blocks, self._index, self._kinds, graph, unseen, namespace, complete
+            self._blocks, self._index, self._kinds, graph, unseen, namespace, complete, self._parked
         )
 
     def _stages(self) -> list[Callable[[], None]]:

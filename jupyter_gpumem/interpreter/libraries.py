@@ -19,6 +19,11 @@ def is_library_file(path: str) -> bool:
     return os.path.isabs(path) and _was_installed(path)
 
 
+def is_standard_file(path: str) -> bool:
+    """Packages can be installed inside the standard library's folder too."""
+    return path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+
+
 def is_users_module(name: str | None) -> bool:
     """True for the cells and for the user's own files. A built-in module has no file."""
     if name == "__main__":

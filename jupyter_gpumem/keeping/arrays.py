@@ -11,7 +11,7 @@ from typing import Any
 
 from ..interpreter.libraries import is_users_class
 from ..interpreter.objects import is_a, items_of, own_attributes
-from ..pytorch import moved, runtime, tensors
+from ..pytorch import runtime, tensors
 from ..pytorch.transfers import PIECE
 from . import plain_trees, rebuild
 from .reducers import SCALARS, Reduction
@@ -115,10 +115,7 @@ def _cpu_storages(tensor: Any) -> list[Any]:
         if not reader.is_ordinary(tensor) or not tensor.is_cpu:
             return []
         storage = reader.dense_storage(tensor)
-    if storage is None:
-        return []
-    entry = moved.entry_of(storage)
-    return [] if entry and entry.is_parked else [storage]
+    return [] if storage is None else [storage]
 
 
 def _view(array: Any, owner: Any, start: int) -> Reduction:

@@ -81,7 +81,7 @@ def pieces(source: Any) -> Iterator[memoryview]:
     if type(source) is pickle.PickleBuffer:
         return slices(source.raw())
     entry = moved.entry_of(source)
-    if entry is None or entry.copy is None:
+    if entry is None or not entry.is_parked:
         return _storage_pieces(source)
     if isinstance(entry.copy, Extent):
         return _pieces_on_disk(entry.copy, source.nbytes())

@@ -186,7 +186,7 @@ class Reader:
             self._from_member(name, lambda member: transfers.read(member, storage, self._advance))
         home = record.offloaded_from if record.card is None else record.card
         if home is not None and not storage.is_cuda:
-            moved.add(storage, moved.Moved(home, record.bytes, "offload"))
+            moved.add(storage, moved.Moved(home, record.bytes))
         return storage
 
     def _read_buffer(self, number: int) -> Any:

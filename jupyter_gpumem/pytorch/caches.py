@@ -1,22 +1,22 @@
 """The caches that PyTorch keeps beside its allocator's, and that `empty_cache()` leaves."""
 
 import os
+from types import FrameType
 
-from ..interpreter import frames
+from ..interpreter import frames, libraries
 from . import allocator, runtime
 from .cuda_graphs import captures
 from .memory_map import MemoryMap, PoolId
 from .pools import Owners
+
+# The code in these folders of PyTorch moves data and multiplies no matrices.
+_HELPERS = (("utils", "data"), ("_inductor", "compile_worker"), ("multiprocessing",))
 
 
 def autocast_is_open() -> bool:
     """Autocast keeps its half-precision copies of weights until its outermost context ends."""
     torch = runtime.started()
     return bool(torch and torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled())
-
-
-def clear_autocast() -> None:
-    runtime.loaded().clear_autocast_cache()
 
 
 def why_workspaces_stay(blocks: MemoryMap, owners: dict[PoolId, Owners]) -> str | None:
@@ -32,20 +32,31 @@ def why_workspaces_stay(blocks: MemoryMap, owners: dict[PoolId, Owners]) -> str 
 
 
 def another_thread_may_compute() -> bool:
+    return any(map(_may_compute, frames.of_other_threads().values()))
+
+
+def _may_compute(innermost: FrameType) -> bool:
+    """PyTorch's own helper threads wait inside its folder for as long as the process lives."""
     package = os.path.dirname(runtime.loaded().__file__) + os.sep
-    for innermost in frames.of_other_threads().values():
-        for frame in frames.outwards(innermost):
-            if frames.is_users(frame) or frame.f_code.co_filename.startswith(package):
-                return True
-    return False
+    stack = list(frames.outwards(innermost))
+    if any(map(frames.is_users, stack)):
+        return True
+    if libraries.is_standard_file(innermost.f_code.co_filename):
+        return False  # It waits in a queue, a lock or a pipe.
+    helpers = tuple(os.path.join(package, *folder) for folder in _HELPERS)
+    files = [frame.f_code.co_filename for frame in stack]
+    return any(file.startswith(package) and not file.startswith(helpers) for file in files)
 
 
-def clear_workspaces() -> None:
-    """cuBLAS's workspaces and cuFFT's plans. Each is made again at its next use."""
+def clear(autocast: bool, workspaces: bool) -> None:
+    """The workspaces are cuBLAS's, and cuFFT's plans. Each is made again at its next use."""
     torch = runtime.loaded()
-    torch._C._cuda_clearCublasWorkspaces()
-    for index in allocator.cards_in_use():
-        torch.backends.cuda.cufft_plan_cache[index].clear()
+    if autocast:
+        torch.clear_autocast_cache()
+    if workspaces and not another_thread_may_compute():
+        torch._C._cuda_clearCublasWorkspaces()
+        for index in allocator.cards_in_use():
+            torch.backends.cuda.cufft_plan_cache[index].clear()
 
 
 def empty_host_cache() -> int:

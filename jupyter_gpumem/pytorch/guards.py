@@ -1,7 +1,6 @@
-"""Take the data out of a storage and put it back, with no change to any tensor that uses it.
+"""A guarded storage has no data, and asking for its address raises an error.
 
-PyTorch would launch kernels on an empty storage's null pointer, which ends the CUDA context. So a
-storage is guarded before it is emptied: asking for its address then raises an error.
+Without the guard, PyTorch would launch kernels on the null pointer, which ends the CUDA context.
 """
 
 import sys
@@ -12,17 +11,14 @@ from . import moved, runtime, tensors
 PARKED = "This tensor is parked"
 
 _step_hooks: list[Any] = []  # the handle of ours, while it is registered
-_NEEDED = (
-    "_set_storage_data_ptr_access_error_msg",
-    "_clear_storage_data_ptr_access_error_msg",
-    "_construct_storage_from_data_pointer",
-)
 
 
-def are_available() -> bool:
+def can_be_lifted() -> bool:
+    """From PyTorch 2.12.1 on, a storage can be guarded and get its data back. Before that a guard
+    stays for good, so the tensors need another storage for each way."""
     native = runtime.loaded()._C
-    has_all = all(hasattr(native, name) for name in _NEEDED)
-    return has_all and hasattr(native.StorageBase, "_swap_data_ptr_")
+    can_clear = hasattr(native, "_clear_storage_data_ptr_access_error_msg")
+    return can_clear and hasattr(native.StorageBase, "_swap_data_ptr_")
 
 
 def owns_its_block(storage: Any) -> bool:
@@ -31,24 +27,31 @@ def owns_its_block(storage: Any) -> bool:
     return bool(storage.resizable() and (is_standard is None or is_standard(storage._cdata)))
 
 
+def without_data(device: Any, size: int) -> Any:
+    """A storage that must be guarded before any use. Its size keeps views in bounds."""
+    return runtime.loaded()._C._construct_storage_from_data_pointer(0, device, size)
+
+
+def put_on(storage: Any, message: str) -> None:
+    runtime.loaded()._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
 def take_data(storage: Any, message: str) -> Any:
-    """Returns a new storage with the data. The old one keeps its size, so views stay in bounds."""
-    native = runtime.loaded()._C
-    taken = native._construct_storage_from_data_pointer(0, storage.device, storage.nbytes())
+    """Guard the storage, and return a new one with its data."""
+    taken = without_data(storage.device, storage.nbytes())
     # The guard goes with the pointer, so both need one for neither ever to be null and unguarded.
-    for each in (taken, storage):
-        native._set_storage_data_ptr_access_error_msg(each._cdata, message)
+    put_on(taken, message)
+    put_on(storage, message)
     storage._swap_data_ptr_(taken)
-    native._clear_storage_data_ptr_access_error_msg(taken._cdata)
+    runtime.loaded()._C._clear_storage_data_ptr_access_error_msg(taken._cdata)
     return taken
 
 
 def put_data(storage: Any, data: Any) -> None:
     """`data` is empty afterwards."""
-    native = runtime.loaded()._C
-    native._set_storage_data_ptr_access_error_msg(data._cdata, "This tensor is being resumed.")
+    put_on(data, "This tensor is being resumed.")
     storage._swap_data_ptr_(data)
-    native._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    runtime.loaded()._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
 
 
 def stop_optimizers(message: str) -> None:

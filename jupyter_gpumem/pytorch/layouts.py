@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Layout(NamedTuple):
-    """Where a dense tensor's elements are. Everything is in bytes."""
+    """Where a dense tensor's elements are in its storage. Everything is in bytes."""
 
     start: int
     shape: tuple[int, ...]
@@ -17,6 +17,10 @@ class Layout(NamedTuple):
         return math.prod(self.shape) * self.item_size
 
     @property
+    def is_dense(self) -> bool:
+        return self.strides == _dense_strides(self)
+
+    @property
     def end(self) -> int:
         if 0 in self.shape:
             return self.start
@@ -26,7 +30,7 @@ class Layout(NamedTuple):
 
 def layout_of(tensor: Any) -> Layout:
     size = tensor.element_size()
-    start = tensor.untyped_storage().data_ptr() + tensor.storage_offset() * size
+    start = tensor.storage_offset() * size
     return Layout(start, tuple(tensor.shape), tuple(n * size for n in tensor.stride()), size)
 
 
@@ -67,33 +71,41 @@ def _by_interval(intervals: dict[int, tuple[int, int]]) -> list[list[int]]:
     return groups
 
 
-class Extent(NamedTuple):
-    """What must be copied so that a group of overlapping tensors still share their elements."""
-
-    start: int
-    bytes: int
-    is_gathered: bool  # they all have one strided layout, and only its elements are copied
-
-
 def copy_groups(layouts: dict[int, Layout], block_size: int) -> list[tuple[list[int], int]]:
     """The groups in which to copy one block's tensors, each with the bytes that it takes.
 
     They keep sharing one storage, as cuDNN's flat weights must, unless most of it is unused.
     """
-    apart = [(keys, extent_of([layouts[k] for k in keys]).bytes) for keys in overlapping(layouts)]
+    apart = [(keys, _window([layouts[k] for k in keys]).visible) for keys in overlapping(layouts)]
     if sum(size for _, size in apart) < block_size / 2:
         return apart
-    return [(list(layouts), extent_of(list(layouts.values())).bytes)]
+    return [(list(layouts), _window(list(layouts.values())).visible)]
 
 
-def extent_of(group: list[Layout]) -> Extent:
-    start = min(each.start for each in group)
-    start -= start % max(each.item_size for each in group)  # every dtype keeps its alignment
-    span = max(each.end for each in group) - start
+def cut_out(group: list[Layout]) -> tuple[Layout, list[Layout]]:
+    """The window to copy so that these tensors still share their elements, and their layouts in
+    a dense copy of it."""
+    window = _window(group)
+    if window == group[0] and not window.is_dense:
+        gathered = window._replace(start=0, strides=_dense_strides(window))
+        return window, [gathered] * len(group)
+    return window, [layout._replace(start=layout.start - window.start) for layout in group]
+
+
+def _window(group: list[Layout]) -> Layout:
+    """One stretch of bytes. If all have the same layout, with gaps in it, the window is that."""
+    start = min(layout.start for layout in group)
+    start -= start % max(layout.item_size for layout in group)  # Every dtype keeps its alignment.
+    span = max(layout.end for layout in group) - start
     first = group[0]
     is_expanded = any(
         n > 1 and not step for n, step in zip(first.shape, first.strides, strict=True)
     )
     if first.visible < span and len(set(group)) == 1 and not is_expanded:
-        return Extent(first.start, first.visible, is_gathered=True)
-    return Extent(start, span, is_gathered=False)
+        return first
+    return Layout(start, (span,), (1,), 1)
+
+
+def _dense_strides(layout: Layout) -> tuple[int, ...]:
+    shape = layout.shape
+    return tuple(math.prod(shape[axis + 1 :]) * layout.item_size for axis in range(len(shape)))

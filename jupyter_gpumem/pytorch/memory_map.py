@@ -104,6 +104,23 @@ class MemoryMap:
                 unreleasable += segment.size - used - released
         return Cache(releasable, unreleasable)
 
+    def new_segments(self, copies: dict[int, list[int]], dying: Collection[int]) -> dict[int, int]:
+        """About how much each card must give the allocator, for blocks to be replaced by copies
+        of these sizes."""
+        homeless: dict[int, list[int]] = {}
+        for segment in self.segments:
+            stays = segment.page is None and not segment.releasable(dying)
+            for address in segment.blocks.keys() & copies.keys():
+                was_small = segment.blocks[address] <= SMALL_BLOCK
+                for copy in copies[address]:
+                    # It fits where it was, unless it now belongs among the small blocks.
+                    if not stays or was_small != (copy <= SMALL_BLOCK):
+                        homeless.setdefault(segment.device, []).append(copy)
+        return {device: reserved_for(sizes) for device, sizes in homeless.items()}
+
+    def including(self, segments: list[Segment]) -> "MemoryMap":
+        return MemoryMap(self.segments + segments, self._workspace_sized)
+
     @cached_property
     def stragglers(self) -> dict[int, int]:
         """The live blocks of mostly empty segments, each with its share of what is unreleasable."""

@@ -6,36 +6,43 @@ It belongs to the process, and outlasts an unload. An entry goes when its storag
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from . import tensors
-from .memory_map import MemoryMap, Segment
-
-Mover = Literal["park", "idle", "offload"]
+from .memory_map import Segment
 
 
 @dataclass(eq=False)
 class Moved:
-    """A guarded storage with a copy of its data; or a host storage that tensors were pointed at."""
+    """A parked storage is guarded, and has a copy. An offloaded one is itself in RAM."""
 
     card: int
     bytes: int
-    by: Mover
-    copy: Any = None  # of a guarded storage: a host storage, or an extent of a spill file
-    tensors: frozenset[int] | None = None  # of a host storage: those that moved, if not all
-    names: tuple[str, ...] = ()  # as they were given to `offload`
-    origin: int | None = None  # the cell of its block
+    copy: Any = None  # It is a storage in RAM, or an extent of a spill file.
+    keeps_its_storage: bool = False  # The data returns into the same storage.
+    tensors: frozenset[int] | None = None  # Only these return, of an offloaded storage's tensors.
+    names: tuple[str, ...] = ()  # These were given to `offload`.
+    origin: int | None = None  # This cell made its block.
+    libraries: frozenset[str] = frozenset()  # These packages held some of what was parked with it.
     storage: "weakref.ref[Any]" = field(init=False)
 
     @property
     def is_parked(self) -> bool:
-        return self.by != "offload"
+        return self.copy is not None
 
 
 _entries: dict[int, Moved] = {}  # by the handle of the storage
+_additions = 0
+
+
+def additions() -> int:
+    """A number that changes whenever something more is moved."""
+    return _additions
 
 
 def add(storage: Any, entry: Moved) -> None:
+    global _additions
+    _additions += 1
     handle = storage._cdata
     entry.storage = weakref.ref(storage, lambda _: remove(handle))
     _entries[handle] = entry
@@ -51,7 +58,11 @@ def entries() -> dict[int, Moved]:
 
 
 def parked() -> dict[int, Moved]:
-    return {handle: entry for handle, entry in entries().items() if entry.is_parked}
+    return {handle: entry for handle, entry in entries().items() if entry.copy is not None}
+
+
+def has_parked() -> bool:
+    return any(entry.is_parked for entry in list(_entries.values()))
 
 
 def parked_bytes() -> int:
@@ -73,13 +84,14 @@ class MovedBlocks:
     """Lets a search take these storages for blocks, each with its handle for an address."""
 
     def __init__(self, some: dict[int, Moved]) -> None:
-        self._reader = tensors.reader()
-        self.map = MemoryMap(
-            [Segment(each.card, at, each.bytes, {at: each.bytes}) for at, each in some.items()]
-        )
+        self._reader, self.entries = tensors.reader(), some
+
+    def segments(self) -> list[Segment]:
+        return [Segment(e.card, at, e.bytes, {at: e.bytes}) for at, e in self.entries.items()]
 
     def gpu_storage(self, tensor: Any) -> Any:
         return self._reader.dense_storage(tensor)
 
     def address(self, storage: Any) -> int:
-        return int(self._reader.handle(storage))
+        handle = int(self._reader.handle(storage))
+        return handle if handle in self.entries else self._reader.address(storage)

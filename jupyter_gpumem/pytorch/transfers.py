@@ -1,4 +1,4 @@
-"""Copy whole storages in pieces, so that a copy needs little RAM and can stop at any point.
+"""Copy storages in pieces, so that a copy needs little RAM and can stop at any point.
 
 Use it inside `undisturbed()`.
 """
@@ -9,6 +9,7 @@ from typing import IO, Any
 
 from ..units import MIB
 from . import runtime
+from .layouts import Layout
 
 PIECE = 16 * MIB
 
@@ -20,10 +21,32 @@ def new_storage(size: int, card: int | None) -> Any:
     return runtime.loaded().UntypedStorage(size, device="cpu" if card is None else f"cuda:{card}")
 
 
-def copy(source: Any, target: Any, advance: Advance) -> None:
-    for theirs, ours in zip(_pieces(source), _pieces(target), strict=True):
-        ours.copy_(theirs)
-        advance(ours.numel())
+def copy(source: Any, target: Any, advance: Advance, window: Layout | None = None) -> None:
+    """Fill the target with all of the source, or with the elements in this window of it."""
+    theirs, ours = as_bytes(source), as_bytes(target)
+    if window is not None:
+        shape = [*window.shape, window.item_size]
+        theirs, ours = (
+            theirs.as_strided(shape, [*window.strides, 1], window.start),
+            ours.view(shape),
+        )
+    _copy_in_pieces(theirs, ours, advance)
+
+
+def _copy_in_pieces(source: Any, target: Any, advance: Advance) -> None:
+    reaches = [(n - 1) * stride for n, stride in zip(source.shape, source.stride(), strict=True)]
+    span = sum(reaches) + 1
+    if span > PIECE:
+        widest = reaches.index(max(reaches))
+        for halves in zip(source.chunk(2, widest), target.chunk(2, widest), strict=True):
+            _copy_in_pieces(halves[0], halves[1], advance)
+        return
+    if not source.is_contiguous():
+        # PyTorch would first make a dense copy on the GPU, which a full one has no room for.
+        with_gaps = source.as_strided([span], [1]).cpu()
+        source = with_gaps.as_strided(source.shape, source.stride())
+    target.copy_(source)
+    advance(target.numel())
 
 
 def write(storage: Any, file: IO[bytes], advance: Advance) -> None:

@@ -10,6 +10,7 @@ from .document import Document, Text
 from .reclaimed import given_back
 
 _MOST_LEFT = 8
+_ALSO_A_CELL = ", and so does a cell that needs it"
 
 
 def parked(result: Parked, wording: Wording) -> Document:
@@ -17,19 +18,19 @@ def parked(result: Parked, wording: Wording) -> Document:
     if result._threads:
         names = listed(result._threads)
         blocks.append(Text(f"A thread that uses a parked tensor gets an error, as {names} may."))
-    if result.bytes and not result._is_guarded:
-        blocks.append(Text("With this PyTorch, parked tensors are CPU tensors meanwhile.", "muted"))
     if result.bytes or result._earlier:
         keep = wording.mention("release", "--keep")
-        rest = f"The CUDA context stays on the card: {keep} gives that back too."
-        blocks.append(Text(f"{wording.mention('resume')} brings it all back. {rest}", "muted"))
+        resume = wording.mention("resume")
+        back = f"{resume} brings it all back{_ALSO_A_CELL if wording.unit == 'cell' else ''}."
+        rest = f"The CUDA context stays on the GPU: {keep} gives that back too."
+        blocks.append(Text(f"{back} {rest}", "muted"))
     return Document(blocks)
 
 
 def _parked(result: Parked) -> str:
     card = given_back(result.freed, result.dry_run)
     if result.bytes:
-        place = f"a private file in {result.on_disk}" if result.on_disk else "host RAM"
+        place = f"a private file in {result.on_disk}" if result.on_disk else "CPU RAM"
         verb = "Would park" if result.dry_run else "Parked"
         return f"{verb} {size(result.bytes)} of tensors in {place}; {card}"
     state = "There is nothing to park"

@@ -57,7 +57,7 @@ def _rest(result: Reclaimed, wording: Wording) -> Iterator[Text]:
         yield Text(f"Still held by {names}: {wording.mention('why')} has the fix.")
     if result._pinned_freed >= MIB:
         yield Text(f"The host got back {size(result._pinned_freed)} of pinned RAM.")
-    if result._parked_freed:
+    if result._parked_freed and result.command != "offload":
         yield Text(f"{size(result._parked_freed)} that was parked is gone from the host.")
     if result.command == "offload" and result._variables:
         yield Text(f"{wording.mention('resume', *result._variables)} brings it back.", "muted")

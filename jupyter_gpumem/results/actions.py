@@ -54,7 +54,6 @@ class Parked:
     on_disk: str | None = None  # the folder, if the RAM had no room
     _earlier: int = field(default=0, repr=False)  # bytes that were parked already
     _threads: tuple[str, ...] = field(default=(), repr=False)  # that may use what was parked
-    _is_guarded: bool = field(default=True, repr=False)
 
 
 @dataclass(frozen=True)

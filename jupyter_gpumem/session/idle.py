@@ -1,16 +1,18 @@
-"""Park a kernel that its user has left, and resume it when they come back."""
+"""Park a kernel that its user has left."""
 
+import asyncio
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
 
-from ..actions.park import Parker
-from ..errors import GpumemError, InterruptedTooLate, logging_our_faults
-from ..pytorch import allocator, moved, runtime
-from ..results.diagnoses import Notice
-from ..units import duration, size
+from ..errors import GpumemError, logging_our_faults
+from ..interpreter import event_loops
+from ..move.park import park
+from ..pytorch import allocator, runtime
 from .session import Session
+from .waking import Waker
 
 _LONGEST_WAIT = 3600.0  # seconds; a lock's timeout has a limit
 
@@ -18,14 +20,14 @@ _LONGEST_WAIT = 3600.0  # seconds; a lock's timeout has a limit
 class IdleParking:
     """The front end reports each execution. None runs while the kernel is being parked."""
 
-    def __init__(self, session: Session, minutes: Callable[[], float]) -> None:
-        self._session, self._minutes = session, minutes
+    def __init__(self, session: Session, waker: Waker, minutes: Callable[[], float]) -> None:
+        self._session, self._waker, self._minutes = session, waker, minutes
         self._lock = threading.RLock()
         self._executions: Counter[int] = Counter()  # those that are running, by thread
         self._quiet_since = time.monotonic()
         self._allocations: int | None = None  # the allocator's count then, once it has been read
         self._is_done = False  # parked, with no use of the GPU since
-        self._parked_after = 0.0  # seconds: the setting then
+        self._loops: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()  # of cells
         self._is_users = False  # one of the running executions is
         self._woken, self._changed = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
@@ -42,7 +44,6 @@ class IdleParking:
     def stop(self) -> None:
         self._thread = None
         self._changed.set()
-        self.resume()
 
     def begin(self, by_the_user: bool) -> None:
         """Waits for a parking that is under way. The user's return cuts that short."""
@@ -51,6 +52,8 @@ class IdleParking:
         with self._lock:
             if self._thread and not self._executions:
                 self._note_other_work()
+            if loop := asyncio._get_running_loop():
+                self._loops.add(loop)
             self._executions[threading.get_ident()] += 1
             self._is_users |= by_the_user
 
@@ -69,22 +72,6 @@ class IdleParking:
             if self._executions.pop(threading.get_ident(), 0):
                 self.end()
 
-    def resume(self) -> None:
-        """Bring back what was parked unasked, and say so."""
-        with self._lock:
-            entries = {at: entry for at, entry in moved.entries().items() if entry.by == "idle"}
-            if not entries:
-                return
-            parked = f"This kernel was parked after {duration(self._parked_after)} idle"
-            try:
-                resumed = self._session.resumer.resume_among(entries)
-                text = f"{parked}. Its {size(resumed.bytes)} is back on the GPU."
-            except InterruptedTooLate:
-                text = f"{parked}, and is back on the GPU."
-            except (GpumemError, KeyboardInterrupt) as error:
-                text = f"{parked}, and still is. {error} Each cell tries again."
-            self._session.frontend.show(Notice(text))
-
     def _run(self) -> None:
         while self._thread is threading.current_thread():
             period = self._minutes() * 60
@@ -100,6 +87,9 @@ class IdleParking:
         if self._executions or self._session.spans or not runtime.started():
             return False
         self._note_other_work()
+        if any(map(event_loops.has_users_work, self._loops)):
+            self._quiet_since = time.monotonic()
+            return False
         return not self._is_done and time.monotonic() - self._quiet_since >= self._minutes() * 60
 
     def _note_other_work(self) -> None:
@@ -109,15 +99,14 @@ class IdleParking:
             self._quiet_since, self._is_done = time.monotonic(), False
 
     def _park(self) -> None:
-        session, frontend = self._session, self._session.frontend
         self._woken.clear()
-        self._parked_after = self._minutes() * 60
         try:
-            Parker(frontend.roots, session.origins, frontend.wording, woken=self._woken).park(False)
+            if park(self._session.mover._replace(progress=None), False, self._woken).bytes:
+                self._waker.idle_seconds = self._minutes() * 60
             self._is_done = True
         except (GpumemError, KeyboardInterrupt):  # it is tried again after another period
             self._quiet_since = time.monotonic()
-        session.refresh()
+        self._session.refresh()
 
 
 def _allocations() -> int:

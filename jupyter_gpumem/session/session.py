@@ -8,13 +8,13 @@ from collections import deque
 from typing import Any, ClassVar
 
 from ..actions import waiting
-from ..actions.resume import Resumer
 from ..diagnosis.diagnoser import Diagnoser
 from ..diagnosis.notices import Notices
 from ..diagnosis.warnings.warner import Warner
 from ..errors import logging_our_faults
 from ..heap.holders import HolderFinder
 from ..keeping import files
+from ..move.mover import Mover
 from ..pytorch import allocator, cuda_driver, cuda_graphs, oom, peaks, runtime
 from ..pytorch.allocator import Counters
 from ..pytorch.cache_calls import CacheListener
@@ -57,9 +57,7 @@ class Session:
         self.changes = 0  # how often those have moved
         self.origins = Origins(lambda: frontend.roots.namespace, self._running_count)
         self.finder = HolderFinder(frontend.roots, self.origins, frontend.wording)
-        self.resumer = Resumer(
-            frontend.roots, self.origins, frontend.wording, frontend.show_progress
-        )
+        self.mover = Mover(frontend.roots, self.origins, frontend.wording, frontend.show_progress)
         self.diagnoser = Diagnoser(frontend.roots, frontend.cells, self.finder, frontend.wording)
         self.warner = Warner(frontend.roots, self.finder, frontend.wording)
         self.notices = Notices()

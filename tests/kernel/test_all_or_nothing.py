@@ -2,44 +2,55 @@
 
 import pytest
 from support.machine import MIB
+from support.parking import parked
 
 VIEWS = """
 parts = [torch.full([2**16], float(n)).cuda()[:64] for n in range(40)]
 def whole(): return [each.cpu().tolist() == [n] * 64 for n, each in enumerate(parts)] == [True] * 40
 def state(): return sorted({(each.device.type, each.untyped_storage().nbytes()) for each in parts})
 """
-# A real signal, at the n-th call of one of our methods.
+# A real signal, at the n-th call of one of our functions.
 INTERRUPT_AT = """
 import signal
-from jupyter_gpumem.pytorch.host_copies import HostCopy
-def interrupt_at(name, n):
-    method, calls = getattr(HostCopy, name), []
-    def counted(*args):
+from jupyter_gpumem.pytorch import rebinding, transfers
+def interrupt_at(module, name, n):
+    function, calls = getattr(module, name), []
+    def counted(*args, **options):
         calls.append(1)
-        if len(calls) == n: setattr(HostCopy, name, method); signal.raise_signal(signal.SIGINT)
-        return method(*args)
-    setattr(HostCopy, name, counted)
+        if len(calls) == n: setattr(module, name, function); signal.raise_signal(signal.SIGINT)
+        return function(*args, **options)
+    setattr(module, name, counted)
 """
 
 
 @pytest.mark.parametrize(
     ("verb", "step", "after"),
     [
-        ("compact", "__init__", ["cuda", 2**18]),
-        ("offload", "__init__", ["cuda", 2**18]),
-        ("compact", "move_to_host", ["cuda", 256]),
-        ("compact", "move_to_card", ["cuda", 256]),
-        ("offload", "move_to_host", ["cpu", 256]),
+        ("compact", "transfers, 'copy', 20", ["cuda", 2**18]),
+        ("offload", "transfers, 'copy', 20", ["cuda", 2**18]),
+        ("compact", "rebinding, 'rebind', 20", ["cuda", 256]),
+        ("compact", "transfers, 'copy', 60", ["cuda", 256]),
+        ("offload", "rebinding, 'rebind', 20", ["cpu", 256]),
     ],
 )
 def test_an_interrupt(kernel, verb, step, after):
-    kernel.run(VIEWS + INTERRUPT_AT + f"interrupt_at({step!r}, 20)")
+    kernel.run(VIEWS + INTERRUPT_AT + f"interrupt_at({step})")
     output = kernel.run(f"%gpumem {verb} parts", check=False)
-    assert "KeyboardInterrupt" in output.error or "too far to stop" in output.error
     assert kernel.value("[state(), whole()]") == [[after], True]
-    assert (
-        ("parts." in output.text) == ("changed nothing" not in output.error) == (step != "__init__")
-    )
+    if after[1] == 2**18:
+        assert "changed nothing" in output.error and "parts." not in output.text
+    else:
+        assert "too far to stop" in output.error and "parts." in output.text
+
+
+@pytest.mark.parametrize("verb", ["park", "resume"])
+def test_an_interrupt_of_a_park_or_a_resume(kernel, verb):
+    kernel.run(VIEWS + INTERRUPT_AT + "%gpumem park" * (verb == "resume"))
+    kernel.run("interrupt_at(transfers, 'copy', 20)", silent=True)
+    before = kernel.allocated(), parked(kernel)
+    assert "changed nothing" in kernel.run(f"%gpumem {verb}", check=False).error
+    assert (kernel.allocated(), parked(kernel)) == before
+    assert kernel.run("print(whole())").stdout == "True\n"
 
 
 @pytest.mark.simulated
@@ -56,7 +67,7 @@ def test_a_limit_on_the_address_space_is_respected(machine):
         "RLIMIT_AS. Nothing was changed" in kernel.run("%gpumem offload model", check=False).stderr
     )
     # Something else may take the RAM after the check.
-    kernel.run("from jupyter_gpumem.actions import room; room.check_host = lambda needed: None")
+    kernel.run("from jupyter_gpumem.move import placing; placing.check_ram = bool")
     assert "nothing changed" in kernel.run("%gpumem offload model", check=False).stderr
     assert kernel.value("all(p.is_cuda for p in model.parameters())")
 
@@ -65,11 +76,11 @@ def test_compact_refuses_where_the_copies_could_not_return(kernel):
     kernel.run("part = mib(500)[: 100 * 2**20]; torch.cuda.set_per_process_memory_fraction(0.0001)")
     output = kernel.run("%gpumem compact part", check=False)
     kernel.run("torch.cuda.set_per_process_memory_fraction(1.0)")
-    assert "The copies need 100 MiB on GPU 0" in output.stderr
+    assert "of the 100 MiB that is needed" in output.stderr
     assert kernel.value("[part.is_cuda, part.untyped_storage().nbytes()]") == [True, 500 * MIB]
 
 
-def test_compact_says_so_if_the_room_is_taken_meanwhile(kernel):
+def test_what_compact_cannot_bring_back_is_parked(kernel):
     kernel.run("""
         part = mib(500)[: 100 * 2**20]; part[:16] = torch.arange(16, dtype=torch.uint8)
         from jupyter_gpumem.pytorch import allocator
@@ -81,8 +92,10 @@ def test_compact_says_so_if_the_room_is_taken_meanwhile(kernel):
     """)
     output = kernel.run("%gpumem compact part", check=False)
     kernel.run("torch.cuda.set_per_process_memory_fraction(1.0)")
-    assert "1 tensor of part could not return" in output.stderr
+    assert "part could not return" in output.stderr and parked(kernel) == 100 * MIB
+    assert kernel.json("resume")["bytes"] == 100 * MIB and kernel.value("part.is_cuda")
     assert kernel.value("part[:16].tolist()") == list(range(16))
+    assert kernel.json("park")["bytes"] == 100 * MIB
 
 
 @pytest.mark.parametrize("view", ["[2**20 : 2**20 + 16]", ".view(4, -1)[:, 5:21]"])
@@ -140,13 +153,15 @@ def test_a_gradient_does_not_leave_its_tensor(kernel):
     assert "gradient of a tensor that stays" in kernel.json("offload g")["left"][0]["reason"]
 
 
-def test_hooks_on_a_gradient_accumulator_survive_compact(kernel):
+def test_hooks_on_a_gradient_accumulator_survive_every_move(kernel):
     kernel.run("""
         mib(500); weight, calls = nn.Parameter(rows(2)), []
         accumulator = torch.autograd.graph.get_gradient_edge(weight).node
         accumulator.register_hook(lambda *_: calls.append(1));
     """)
-    assert "would lose track" in kernel.json("compact weight")["left"][0]["reason"]
+    assert kernel.json("compact weight")["freed"] == 480 * MIB
+    assert "would lose the hooks" in kernel.json("offload weight")["left"][0]["reason"]
+    kernel.run("%gpumem park")
     kernel.run("weight.sum().backward()")
     assert kernel.value("calls") == [1]
 
@@ -207,17 +222,19 @@ def test_an_offload_is_offered_with_the_optimizer_and_what_is_tied(kernel):
     )
 
 
-def test_weights_are_not_moved_while_another_thread_is_at_work(kernel):
-    kernel.run("""
-        from jupyter_gpumem.pytorch.host_copies import HostCopy
-        model, copy = nn.Linear(1024, 1024).cuda(), HostCopy.__init__
+@pytest.mark.parametrize("verb", ["offload", "compact"])
+@pytest.mark.parametrize("work", ["model(rows(1))", "torch.no_grad()(model.weight.add_)(1)"])
+def test_weights_are_not_moved_while_another_thread_is_at_work(kernel, verb, work):
+    kernel.run(f"""
+        from jupyter_gpumem.pytorch import transfers
+        mib(500); model, copy = nn.Linear(1024, 1024).cuda(), transfers.copy
         def during_a_step(*args):
-            HostCopy.__init__ = copy; copy(*args)
-            step = threading.Thread(target=lambda: model(rows(1))); step.start(); step.join()
-        HostCopy.__init__ = during_a_step
+            transfers.copy = copy; copy(*args)
+            step = threading.Thread(target=lambda: {work}); step.start(); step.join()
+        transfers.copy = during_a_step; address = model.weight.data_ptr()
     """)
-    assert "Another thread is at work" in kernel.run("%gpumem offload model", check=False).stderr
-    assert kernel.value("model.weight.is_cuda")
+    assert "Another thread is at work" in kernel.run(f"%gpumem {verb} model", check=False).stderr
+    assert kernel.value("model.weight.data_ptr() == address")
 
 
 def test_a_long_chain_of_views_is_detached_in_one_pass(kernel):

@@ -74,6 +74,31 @@ def test_not_while_a_threads_method_could_get_to_work(kernel):
     assert not was_parked
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        "asyncio.ensure_future(work())",
+        "asyncio.ensure_future(asyncio.wait_for(work(), 900))",
+        "asyncio.get_running_loop().call_later(900, lambda: x.sum())",
+        "types.SimpleNamespace(cancel=(timer := PeriodicCallback(lambda: x.sum(), 9e5)).stop); timer.start()",
+    ],
+)
+def test_not_while_a_task_waits_in_the_event_loop(kernel, start):
+    kernel.run(f"""
+        import asyncio, types
+        from tornado.ioloop import PeriodicCallback
+        x = mib(12)
+        async def work(): await asyncio.sleep(900); x.sum()
+        waiting = {start}
+    """)
+    kernel.run(COUNTING + SOON)
+    after_some_looks(kernel)
+    was_parked = parked(kernel)
+    kernel.run("waiting.cancel()")
+    assert not was_parked
+    eventually(lambda: parked(kernel))
+
+
 def test_an_execution_that_never_reported_its_end(kernel):
     kernel.run(f"x = mib(12); get_ipython().events.trigger('pre_execute')\n{SOON}")
     eventually(lambda: parked(kernel))
@@ -117,8 +142,8 @@ def test_an_administrators_setting_and_a_card_that_has_filled(machine):
     kernel.run("x = mib(200)")
     eventually(lambda: parked(kernel))
     neighbour = machine.neighbour(100, SIMGPU_MIB=1024)
-    output = kernel.run("print('ran')")
-    assert output.stdout == "ran\n" and "still is" in output.text
-    assert f"process {neighbour.pid}" in output.text
+    assert kernel.run("print('ran')").stdout == "ran\n"
+    output = kernel.run("print('ran', x.sum())", check=False)
+    assert output.stdout == "" and f"process {neighbour.pid}" in output.error
     neighbour.kill()
-    eventually(lambda: "is back" in kernel.run("pass").text)
+    eventually(lambda: "is back" in kernel.run("x.sum();", check=False).text)

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 from support.keeping import KEEP, reasons, release
 from support.machine import MIB, TESTS, eventually
-from support.parking import needs_the_guard
 
 NOTEBOOK = """
 import collections, dataclasses, enum, random, sqlite3, xml.dom.minidom
@@ -238,7 +237,6 @@ def test_what_plain_pickle_would_change(kernel, folder, case):
     ],
 )
 def test_a_loss_that_can_be_avoided_stops_the_release(kernel, folder, state, message):
-    needs_the_guard(kernel)
     kernel.run(f"class Odd:\n  def __getstate__(self): {state}\nodd, x = Odd(), mib(2)")
     output = kernel.run("once = iter([1])\n%gpumem park\n%gpumem release --keep", check=False)
     assert message in output.stderr and "goes on, unchanged" in output.stderr

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from support.machine import MIB, eventually
-from support.parking import GUARDS, needs_the_guard, parked
+from support.parking import LITTLE_RAM, parked
 
 TRAINING = """
 model = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 1024)).cuda()
@@ -16,26 +16,14 @@ x = torch.randn(512, 1024).cuda(); row, expected = x[3], x.cpu()
 model(x).sum().backward(); optimizer.step()
 loss = model(x).sum()
 """
-# The package reads the limit for itself. This stands in for a cgroup, which a test cannot make.
-LITTLE_RAM = """
-from jupyter_gpumem.system import host_memory
-real_room = host_memory.available
-host_memory.available = lambda: host_memory.Room({} * 2**20, "under a limit")
-"""
 SPILL_FILES = "[f for f in __import__('glob').glob('/proc/self/fd/*') if os.environ['JUPYTER_GPUMEM_DIR'] in os.path.realpath(f)]"
 
 
 @pytest.fixture
-def guarded(kernel):
-    needs_the_guard(kernel)
-    return kernel
-
-
-@pytest.fixture
-def little_ram(guarded):
-    guarded.run(LITTLE_RAM.format(20))
-    yield guarded
-    guarded.run("host_memory.available = real_room")
+def little_ram(kernel):
+    kernel.run(LITTLE_RAM.format(20))
+    yield kernel
+    kernel.run("host_memory.available = real_room")
 
 
 def test_only_the_context_stays_and_training_goes_on(kernel):
@@ -66,7 +54,6 @@ def test_what_is_parked_is_shown(kernel):
     ]
     assert answer["holders"] == [] and "%gpumem resume" in text
     assert [each["path"] for each in kernel.json("why b")["parked"]] == ["b"]
-    assert "is parked" in kernel.run("%gpumem offload b", check=False).stderr
     assert kernel.run("total = sum(range(9))").shown == []
     assert "64.0 MiB parked" in kernel.run("new = mib(2)").text
 
@@ -74,17 +61,17 @@ def test_what_is_parked_is_shown(kernel):
 @pytest.mark.parametrize(
     "use", ["x + 1", "x.cpu()", "print(row)", "model(x)", "loss.backward()", "optimizer.step()"]
 )
-def test_a_use_raises_a_plain_error(guarded, use):
-    guarded.run(TRAINING + "%gpumem park")
-    output = guarded.run(use, check=False)
-    assert "is parked" in output.error and "`%gpumem resume`" in output.text
-    assert guarded.json("explain")["family"] == "parked_tensor"
-    guarded.run("%gpumem resume")
-    assert guarded.value("torch.equal(x.cpu(), expected)")
+def test_a_hidden_requests_use_raises_a_plain_error(kernel, use):
+    kernel.run(TRAINING + "%gpumem park")
+    output = kernel.run(use, check=False, store_history=False)
+    assert "is parked" in output.error and "`%gpumem resume`" in output.error
+    assert kernel.json("explain")["family"] == "parked_tensor"
+    kernel.run("%gpumem resume")
+    assert kernel.value("torch.equal(x.cpu(), expected)")
 
 
-def test_threads_and_completion_never_reach_a_launch(guarded):
-    guarded.run("""
+def test_threads_and_completion_never_reach_a_launch(kernel):
+    kernel.run("""
         x, errors, running = torch.ones(999).cuda(), [], True
         def hammer():
             while running:
@@ -94,15 +81,15 @@ def test_threads_and_completion_never_reach_a_launch(guarded):
         thread = threading.Thread(target=hammer, name="hammer"); thread.start()
     """)
     for _ in range(3):
-        guarded.run("errors.clear()")
-        assert "hammer" in guarded.run("%gpumem park").text
-        eventually(lambda: guarded.value("len(errors)"))
-        assert guarded.reply(guarded.client.complete("x.T.su"))["status"] == "ok"
-        assert guarded.reply(guarded.client.inspect("x", 1))["status"] in ("ok", "error")
-        guarded.run("%gpumem resume")
-        assert guarded.value("all('This tensor is' in each for each in errors)")
-    guarded.run("running = False; thread.join()")
-    assert guarded.value("x.cpu().tolist()") == [1] * 999
+        kernel.run("errors.clear()", silent=True)
+        assert "hammer" in kernel.run("%gpumem park").text
+        eventually(lambda: kernel.value("len(errors)"))
+        assert kernel.reply(kernel.client.complete("x.T.su"))["status"] == "ok"
+        assert kernel.reply(kernel.client.inspect("x", 1))["status"] in ("ok", "error")
+        kernel.run("%gpumem resume")
+        assert kernel.value("all('This tensor is' in each for each in errors)")
+    kernel.run("running = False; thread.join()")
+    assert kernel.value("x.cpu().tolist()") == [1] * 999
 
 
 @pytest.mark.simulated
@@ -148,7 +135,9 @@ def test_weights_stay_while_a_thread_trains(kernel):
     ],
 )
 def test_what_cannot_move_stays(kernel, cell, reason):
-    kernel.run(f"x = mib(24); address = x.data_ptr()\n{cell}\nlater = mib(12)")
+    kernel.run(f"mib(100); x = mib(24); address = x.data_ptr()\n{cell}\nlater = mib(12)")
+    for verb in ("offload", "compact"):
+        assert kernel.json(f"{verb} x")["dropped"] == []
     result = kernel.json("park")
     assert result["bytes"] == 12 * MIB and kernel.value("x.data_ptr() == address")
     assert result["left"][0]["bytes"] == 24 * MIB and reason in result["left"][0]["reason"]
@@ -200,7 +189,7 @@ def test_with_room_nowhere_nothing_moves(little_ram):
     output = kernel.run("%gpumem park", check=False)
     kernel.run("os.environ['JUPYTER_GPUMEM_DIR'] = folder")
     assert "20.0 MiB of RAM is free under a limit and 0 B in /proc/full" in output.stderr
-    assert kernel.allocated() == 30 * MIB
+    assert "`%gpumem release --keep`" in output.stderr and kernel.allocated() == 30 * MIB
 
 
 @pytest.mark.needs(pids=True)
@@ -210,7 +199,7 @@ def test_a_card_that_has_filled(machine):
     kernel.run("large = [mib(100) for _ in range(3)]\n%gpumem park")
     fill = "rest = torch.empty(torch.cuda.mem_get_info()[0] - 200 * 2**20, dtype=torch.uint8, device='cuda')"
     neighbour = machine.neighbour(0, then=fill)
-    for check in ("", "from jupyter_gpumem.actions import placing; placing.check = len"):
+    for check in ("", "from jupyter_gpumem.move import placing; placing.check = len"):
         kernel.run(check)  # the second time, the room goes after the check
         problem = kernel.run("%gpumem resume", check=False).stderr
         missing = float(re.search(r"([\d.]+) MiB is missing", problem)[1])
@@ -233,22 +222,6 @@ def test_what_filled_the_card_fits_again(kernel):
     output = kernel.run("%gpumem resume", check=False)
     kernel.run("torch.cuda.set_per_process_memory_fraction(1.0)")
     assert "Brought 140 MiB back" in output.text
-
-
-def test_without_the_guard_tensors_go_to_the_cpu(kernel):
-    kernel.run(TRAINING + "sparse = torch.eye(9).to_sparse().cuda()")
-    kernel.run(f"guards = {GUARDS}; real, guards.are_available = guards.are_available, bool")
-    result = kernel.json("park")
-    kernel.run("guards.are_available = real")
-    assert [each["path"] for each in result["left"]] == ["sparse"] and kernel.allocated() < MIB
-    assert kernel.value("torch.equal(x, expected) and row.data_ptr() == x[3].data_ptr()")
-    assert "`%gpumem park` moved" in kernel.run("x + torch.ones(1024).cuda()", check=False).text
-    kernel.run("%gpumem resume\nloss.backward(); optimizer.step()")
-    assert kernel.value("[len(calls), x.is_cuda, torch.equal(x.cpu(), expected)]") == [
-        2,
-        True,
-        True,
-    ]
 
 
 def test_resume_undoes_an_offload(kernel):
@@ -286,7 +259,6 @@ def test_each_tensor_returns_to_its_own_card(machine):
 
 
 def test_a_step_on_parked_weights_is_not_counted(kernel):
-    needs_the_guard(kernel)
     kernel.run("""
         model = nn.Linear(4, 4).cuda(); optimizer = torch.optim.Adam(model.parameters())
         model(torch.ones(4).cuda()).sum().backward(); optimizer.step()
@@ -294,7 +266,7 @@ def test_a_step_on_parked_weights_is_not_counted(kernel):
         other = nn.Linear(4, 4); other(torch.ones(4)).sum().backward()
         torch.optim.Adam(other.parameters()).step()
     """)
-    assert "%gpumem resume" in kernel.run("optimizer.step()", check=False).text
+    assert "%gpumem resume" in kernel.run("optimizer.step()", check=False, silent=True).error
     kernel.run("%gpumem resume\noptimizer.step()")
     assert kernel.value("optimizer.state[model.bias]['step'].item()") == 2
     assert not kernel.value("sys.modules['torch.optim.optimizer']._global_optimizer_pre_hooks")

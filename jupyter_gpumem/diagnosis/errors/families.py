@@ -50,8 +50,8 @@ FAMILIES = (
         "this tensor is parked: its data is off the gpu",
         "That tensor is parked. Its values are safe, off the card.",
         "Run $resume, and then the cell again.",
-        "The cell has run up to this error. If it was in a validation pass, call `train()` on the "
-        "model before you train on.",
+        "The code has run up to this error, so check any file that it was writing and any gradient "
+        "that it was adding to.",
     ),
     family(
         "sticky_error",

@@ -29,6 +29,11 @@ def loaded() -> Extension:
     return _loaded
 
 
+def before_statement(source: str) -> None:
+    if _loaded is not None:
+        _loaded.hooks.waking.before_statement(source)
+
+
 def load(shell: Any) -> None:
     global _loaded
     if _loaded is not None:
@@ -56,6 +61,7 @@ def unload(shell: Any) -> None:
     _loaded = Session.current = None
     hooks.remove()
     frontend.idle.stop()
+    frontend.waker.wake_if_possible()  # No later cell would wake them.
     frontend.panel.retire_the_widget()
     frontend.panel.state.stop()
     frontend.session.stop()

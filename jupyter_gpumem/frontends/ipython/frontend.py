@@ -15,6 +15,7 @@ from ...render.document import Document, Text
 from ...render.wording import MAGICS
 from ...results import to_json
 from ...session import IdleParking, Session
+from ...session.waking import Waker
 from . import notebook_name
 from .output import Output
 from .panel import Panel
@@ -40,7 +41,8 @@ class ShellFrontend:
         self.roots, self.wording, self.settings = ShellRoots(shell), MAGICS, GpuMem(parent=shell)
         self.output = Output(shell)
         self.session = Session(self)
-        self.idle = IdleParking(self.session, lambda: self.settings.park_after_minutes)
+        self.waker = Waker(self.session)
+        self.idle = IdleParking(self.session, self.waker, lambda: self.settings.park_after_minutes)
         self.panel = Panel(self.session, shell)
         self._last_error: BaseException | None = None
 

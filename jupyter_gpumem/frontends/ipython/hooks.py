@@ -1,7 +1,6 @@
 """Make each cell a span. A subshell's cells run on a thread of their own."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +12,7 @@ from ...tracking.span import Span
 from ...tracking.watch import Detail
 from . import watch
 from .frontend import ShellFrontend
-
-# A cell that only does this has no need of an idle kernel's tensors on the card first.
-_MOVES_MEMORY = re.compile(r"\s*%gpumem +(?:park|resume|release)\b[^\n]*\s*$")
+from .wake_hook import WakeHook
 
 
 class Hooks:
@@ -24,6 +21,7 @@ class Hooks:
     def __init__(self, frontend: ShellFrontend) -> None:
         self._frontend, self._session, self._shell = frontend, frontend.session, frontend.shell
         self._last_error = _last_error_id()  # as the latest cell began
+        self.waking = WakeHook(frontend, self.own_span, self._begin_again)
         self._events: dict[str, Callable[..., None]] = {
             "pre_execute": self._before_any_execution,
             "post_execute": frontend.idle.end,
@@ -35,6 +33,7 @@ class Hooks:
         for event, hook in self._events.items():
             self._shell.events.register(event, hook)
         self._shell.input_transformers_cleanup.append(self._strip_gpuwatch)
+        self._shell.ast_transformers.append(self.waking)
         with logging_our_faults():
             if _is_inside_cell() and (result := _running_result()):  # the rest of it counts too
                 self._frontend.idle.begin(by_the_user=True)
@@ -46,6 +45,8 @@ class Hooks:
             self._shell.events.unregister(event, hook)
         with contextlib.suppress(ValueError):
             self._shell.input_transformers_cleanup.remove(self._strip_gpuwatch)
+        with contextlib.suppress(ValueError):
+            self._shell.ast_transformers.remove(self.waking)
 
     def own_span(self) -> Span | None:
         """This thread's cell."""
@@ -60,14 +61,14 @@ class Hooks:
         """A cell, a front end's hidden request, or a message to a widget."""
         with logging_our_faults():
             result = _running_result()
-            by_the_user = _count_of(result) is not None if result else _is_widget_event()
+            comm = None if result else _comm_of_a_widget_event()
+            by_the_user = comm is not None or _count_of(result) is not None
             self._frontend.idle.begin(by_the_user)
             if by_the_user or (result and not result.info.silent):
                 self._frontend.panel.has_run_since_the_keep = True
             self._session.origins.catch_up()  # what a silent one allocates is not the last cell's
-            if by_the_user and not (result and _MOVES_MEMORY.match(result.info.raw_cell)):
-                with self._frontend.output.showing_progress():
-                    self._frontend.idle.resume()
+            if comm is not None and comm.comm_id not in self._frontend.panel.own_buttons:
+                self.waking.before_widget_event(comm)
 
     def _before_cell(self, info: Any) -> None:
         with logging_our_faults():
@@ -75,6 +76,11 @@ class Hooks:
                 self._begin(info)
             if options := watch.options_of(info.raw_cell):
                 self.watch(options)
+
+    def _begin_again(self) -> None:
+        """What has come back for a cell is no part of that cell's figures."""
+        if not _is_inside_cell() and (result := _running_result()):
+            self._before_cell(result.info)
 
     def _is_a_cell(self, info: Any) -> bool:
         """VS Code's hidden executions are not silent, and differ only in leaving no history."""
@@ -142,14 +148,15 @@ def _running_result() -> Any:
     return None
 
 
-def _is_widget_event() -> bool:
-    """A click or a new value, as against a reloaded page's request for the widgets' state."""
+def _comm_of_a_widget_event() -> Any:
+    """A click or a new value is an event. A reloaded page's request for the state is none."""
     for frame in frames.outwards(sys._getframe(1)):
         if frame.f_code.co_name == "handle_msg":
-            message: Any = local_variables(frame).get("msg", {})
-            data = message.get("content", {}).get("data")
-            return isinstance(data, dict) and data.get("method") in ("update", "custom")
-    return False
+            arguments: dict[str, Any] = local_variables(frame)
+            data = arguments.get("msg", {}).get("content", {}).get("data")
+            is_event = isinstance(data, dict) and data.get("method") in ("update", "custom")
+            return arguments.get("self") if is_event else None
+    return None
 
 
 def _count_of(result: Any) -> int | None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from ... import api
 from ...actions import keep
 from ...errors import GpumemError
+from ...move.resume import resume_among
 from ...pytorch import moved
 from ...render.document import Document
 from ...results import as_json
@@ -43,6 +44,7 @@ class Panel:
     def __init__(self, session: Session, shell: Any) -> None:
         self._frontend, self._session = session.frontend, session
         self.widget: Widget | None = None  # the one that follows the cells
+        self.own_buttons: set[str] = set()  # A click on one of these widgets wakes nothing.
         self.has_run_since_the_keep = True  # any code that may have changed a variable
         self._kept: Release | None = None  # the keep that the sidebar has yet to confirm
         self._requests: dict[str, Callable[..., object]] = {
@@ -72,7 +74,7 @@ class Panel:
 
     def resume(self) -> object:
         """A button undoes only Park. What was offloaded was so on purpose."""
-        return self._session.resumer.resume_among(moved.parked())
+        return resume_among(self._session.mover, moved.parked())
 
     def note_action(self) -> None:
         """Both panels follow a click in either."""

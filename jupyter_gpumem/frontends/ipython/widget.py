@@ -127,6 +127,7 @@ class MemoryWidget:
 
         button = ipywidgets.Button(description=label, button_style=style, layout={"width": "auto"})
         button.on_click(on_click)
+        self._frontend.panel.own_buttons.add(button.model_id)
         return button
 
     def _answer(self, label: str, action: Action) -> Any:

@@ -1,26 +1,61 @@
-"""Get room on the cards for many storages at once, or say what is missing and who has it."""
+"""Is there room for a move? Take it, or say what is missing and who has it."""
 
 import contextlib
 import gc
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..errors import GpumemError
+from ..heap.plans import Plan
 from ..pytorch import allocator, memory_map, runtime, transfers
 from ..pytorch.card_names import card_name
+from ..pytorch.memory_map import MemoryMap
 from ..results.accounts import Resident
-from ..system import nvml_thread
+from ..results.fixes import Wording
+from ..system import folders, host_memory, nvml_thread
 from ..tracking import own_account
 from ..units import MIB, listed, size
 
 Request = tuple[int, int]  # a card, and a storage's size
 
 _LEAST_MISSING = 2 * MIB
+_MARGIN = 1.1  # The kernel's own work needs some RAM too.
 
 
 class NoRoom(GpumemError):
     """A card is too full."""
+
+
+def check_ram(needed: int) -> None:
+    if not needed:
+        return
+    room = host_memory.available()
+    if needed * _MARGIN > room.bytes:
+        raise GpumemError(
+            f"That needs {size(needed)} of CPU RAM and a tenth to spare, and {size(room.bytes)} "
+            f"is free {room.limit}. Nothing was changed."
+        )
+
+
+def place_to_park(needed: int, wording: Wording) -> Path | None:
+    """A folder, or None for RAM. Parked data stays long, so it leaves half of the RAM if it can."""
+    room = host_memory.available()
+    if needed <= room.bytes / 2:
+        return None
+    disks = {folder: folders.free_space(folder) for folder in folders.for_spilling()}
+    for folder, free in disks.items():
+        if needed * _MARGIN <= free:
+            return folder
+    if needed * _MARGIN <= room.bytes:
+        return None
+    rooms = [f"{size(room.bytes)} of RAM is free {room.limit}"]
+    rooms += [f"{size(free)} in {folder}" for folder, free in disks.items()]
+    raise GpumemError(
+        f"Parking needs {size(needed)} and a tenth to spare, but {listed(rooms)}. Nothing was "
+        f"moved. {wording.mention('release', '--keep')} gives the GPU back with little RAM, and "
+        f"keeps your variables on disk. For both, {folders.FOLDER} can name another folder."
+    )
 
 
 def check(requests: Sequence[Request]) -> None:
@@ -28,30 +63,24 @@ def check(requests: Sequence[Request]) -> None:
     for card, sizes in _by_card(requests).items():
         allocated = runtime.loaded().cuda.memory_allocated(card) if allocator.counters() else 0
         if sum(map(memory_map.block_size, sizes)) > allocator.capacity(card) - allocated:
-            raise NoRoom(_shortage(card, sizes))
+            raise _no_room_for(card, sizes)
 
 
-@contextlib.contextmanager
-def new_storages(requests: Sequence[Request]) -> Iterator[list[Any]]:
-    """One for each request. After a failure, here or in the block, the cards get them back."""
-    storages: list[Any] = [None] * len(requests)
-    try:
-        for card, sizes in _by_card(requests).items():
-            places = [place for place, request in enumerate(requests) if request[0] == card]
-            for place, storage in zip(places, _allocate(card, sizes), strict=True):
-                storages[place] = storage
-            del storage
-        yield storages
-    except BaseException as error:
-        storages.clear()
-        give_back(error)
-        raise
+def check_copies(blocks: MemoryMap, plan: Plan) -> None:
+    """Refuse a plan whose new blocks would not fit once its old ones have gone."""
+    for card, needed in blocks.new_segments(plan.added, plan.freed).items():
+        held = allocator.counters()[card].reserved - blocks.cache(plan.freed, card).releasable
+        if needed > allocator.capacity(card) - held:
+            raise NoRoom(f"{_shortage(card, needed, held)} Nothing was changed.")
 
 
-def give_back(error: BaseException | None = None) -> None:
-    """The frames of the work that an error has stopped still have the new storages."""
-    if error is not None:
-        traceback.clear_frames(error.__traceback__)
+def allocate(requests: Sequence[Request]) -> list[Any]:
+    """A storage for each request."""
+    by_card = {card: iter(_allocate(card, sizes)) for card, sizes in _by_card(requests).items()}
+    return [next(by_card[card]) for card, _ in requests]
+
+
+def give_back() -> None:
     gc.collect()
     allocator.empty_cache()
 
@@ -67,7 +96,7 @@ def _allocate(card: int, sizes: list[int]) -> list[Any]:
             made = {place: transfers.new_storage(sizes[place], card) for place in order}
             return [made[place] for place in range(len(sizes))]
         allocator.empty_cache()
-    raise NoRoom(_shortage(card, sizes))
+    raise _no_room_for(card, sizes)
 
 
 def _by_card(requests: Sequence[Request]) -> dict[int, list[int]]:
@@ -77,11 +106,15 @@ def _by_card(requests: Sequence[Request]) -> dict[int, list[int]]:
     return found
 
 
-def _shortage(card: int, sizes: list[int]) -> str:
-    needed, levels = sum(memory_map.packed_size(sizes)), allocator.counters()
+def _no_room_for(card: int, sizes: list[int]) -> NoRoom:
+    levels = allocator.counters()
     held = levels[card].reserved if levels else 0
     if not memory_map.why_no_map():
         held -= memory_map.read().cache(device=card).releasable
+    return NoRoom(_shortage(card, sum(memory_map.packed_size(sizes)), held))
+
+
+def _shortage(card: int, needed: int, held: int) -> str:
     room = max(0, allocator.capacity(card) - held)
     return (
         f"{card_name(card)} has room for {size(room)} of the {size(needed)} that is needed: "

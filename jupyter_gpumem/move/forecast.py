@@ -1,6 +1,6 @@
 """What an action will do, as the result of its dry run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..heap.attribution import Attribution
 from ..heap.paths import without_internals
@@ -10,9 +10,9 @@ from ..heap.snapshot import HeapSnapshot
 from ..heap.targets import Target, nodes_of
 from ..results.actions import Left, Reclaimed, StillHeld
 from ..units import MIB, listed, size
-from . import room
 from .changes import Changes
 
+NO_OBJECT = "no Python object"
 _MOST_OTHER_HOLDERS = 200
 
 
@@ -45,8 +45,8 @@ def of_plan(
     if plan.is_certain:
         allocated_freed = planner.net_bytes(plan)
     if plan.is_certain and not _may_release_a_pool(snapshot, changes.verb):
-        released = snapshot.blocks.cache(plan.freed).releasable
-        freed = released - sum(room.new_segments(snapshot.blocks, plan).values())
+        released = snapshot.blocks.cache(plan.freed - snapshot.parked).releasable
+        freed = released - sum(snapshot.blocks.new_segments(plan.added, plan.freed).values())
     return Reclaimed(
         changes.verb,
         dry_run=True,
@@ -55,7 +55,7 @@ def of_plan(
         dropped=tuple(dropped),
         still_held_by=_still_held(snapshot, plan, named, is_free=changes.verb == "free"),
         ends_debug=_ends_debug(changes),
-        left=_left(snapshot, plan, named),
+        left=left_by(snapshot, plan, named),
         _variables=tuple(variables),
         _aliases=tuple(aliases),
         _notes=tuple(_after_an_offload(snapshot, plan)) if changes.verb == "offload" else (),
@@ -106,12 +106,12 @@ def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
         yield "On the CPU, a view is a copy that no longer follows its base."
 
 
-def _roots_of(named: list[Target]) -> list[Root]:
+def _roots_of(named: Sequence[Target]) -> list[Root]:
     return list(dict.fromkeys(each.root for each in named if each.root))
 
 
-def _left(snapshot: HeapSnapshot, plan: Plan, named: list[Target]) -> tuple[Left, ...]:
-    """One entry for each name and reason."""
+def left_by(snapshot: HeapSnapshot, plan: Plan, named: Sequence[Target] = ()) -> tuple[Left, ...]:
+    """One entry for each name and reason. No block is counted twice."""
     if not plan.left:
         return ()
     attribution, graph = Attribution(snapshot, first=_roots_of(named)), snapshot.graph
@@ -121,13 +121,16 @@ def _left(snapshot: HeapSnapshot, plan: Plan, named: list[Target]) -> tuple[Left
             if node in plan.left:
                 groups.setdefault((share.root, plan.left[node]), []).append(node)
     found = []
+    counted: set[int] = set()
     for (root, reason), nodes in groups.items():
-        path = root.label
-        if len(nodes) == 1:
+        path = root.label or NO_OBJECT
+        if len(nodes) == 1 and root.label:
             paths = attribution.paths_to(nodes[0])
             path = without_internals(snapshot, paths)[-1].text
         blocks = graph.blocks_of(nodes) or graph.blocks_of(graph.below(nodes))
-        found.append(Left(path, snapshot.blocks.bytes_of(blocks), reason))
+        if blocks - counted:
+            found.append(Left(path, snapshot.blocks.bytes_of(blocks - counted), reason))
+        counted |= blocks
     return tuple(found)
 
 

@@ -1,0 +1,108 @@
+"""See that a cell never meets a parked tensor: resume first, or do not start the cell."""
+
+import ast
+import re
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.error import InputRejected
+
+from ...errors import logging_our_faults
+from ...interpreter.mentions import Mentions
+from ...pytorch import moved
+from ...session.waking import CannotWake
+from ...tracking.span import Span
+from . import cell_uses
+from .frontend import ShellFrontend
+
+_CHECKPOINT = "__import__('jupyter_gpumem')._before_statement({})"
+_PARK = re.compile(r"\bpark\b")
+
+
+class NotRun(InputRejected):
+    """IPython shows this in place of a traceback, and runs no queued cell."""
+
+    def _render_traceback_(self) -> list[str]:
+        return [str(self)]
+
+
+class WakeHook:
+    """One of the shell's AST transformers, since only those can keep a cell from starting."""
+
+    def __init__(
+        self, frontend: ShellFrontend, cell: Callable[[], Span | None], woke: Callable[[], None]
+    ) -> None:
+        """`cell` gives the user's cell on this thread. `woke` is called if it resumes for one."""
+        self._frontend, self._cell, self._woke = frontend, cell, woke
+
+    def visit(self, tree: Any) -> Any:
+        cell = self._cell()
+        if cell is None or not isinstance(tree, ast.Module):
+            return tree
+        if not moved.has_parked() and not _PARK.search(cell.source):
+            return tree
+        first, later = _split_at_a_move(tree.body)
+        if self._wake_for(first, "This cell was not run"):
+            self._woke()
+        tree.body = first
+        for statement in later:
+            tree.body += [_checkpoint(statement), statement]
+        return tree
+
+    def before_statement(self, source: str) -> None:
+        self._wake_for(ast.parse(source).body, "The rest of this cell was not run")
+
+    def before_widget_event(self, comm: object) -> None:
+        """Its handlers cannot be held back, so without room they meet the guard."""
+        waker = self._frontend.waker
+        if waker.may_use_what_is_parked(Mentions(), [comm]):
+            waker.wake_if_possible()
+
+    def _wake_for(self, statements: list[ast.stmt], refusal: str) -> bool:
+        if not moved.has_parked() or not self._may_use_what_is_parked(statements):
+            return False
+        try:
+            with self._frontend.output.showing_progress():
+                self._frontend.waker.wake()
+            return True
+        except CannotWake as error:
+            problem = f"{refusal}: it may use parked tensors, and they cannot come back.\n{error}\n"
+            problem += self._ways_on()
+        except KeyboardInterrupt:
+            problem = f"{refusal}: it was interrupted while parked tensors were coming back."
+        raise NotRun(problem)  # Outside the handlers, it keeps none of their frames.
+
+    def _may_use_what_is_parked(self, statements: list[ast.stmt]) -> bool:
+        waker = self._frontend.waker
+        with logging_our_faults():
+            try:
+                mentioned = cell_uses.uses(statements, self._frontend.shell.transform_cell)
+            except SyntaxError:  # IPython will report it.
+                return True
+            may_use = waker.may_use_what_is_parked(mentioned)
+            if cell_uses.only_defines(statements):
+                waker.forget()
+            return may_use
+        return True
+
+    def _ways_on(self) -> str:
+        mention = self._frontend.wording.mention
+        return (
+            f"Run the cell again when there is room. Or {mention('resume', 'NAME')} brings back "
+            f"one variable, and {mention('offload', 'NAME')} makes one usable on the CPU."
+        )
+
+
+def _split_at_a_move(statements: list[ast.stmt]) -> tuple[list[ast.stmt], list[ast.stmt]]:
+    """What is parked after one of our own commands is known only once that has run."""
+    for place, statement in enumerate(statements, start=1):
+        if cell_uses.may_move_tensors(statement):
+            return statements[:place], statements[place:]
+    return list(statements), []
+
+
+def _checkpoint(statement: ast.stmt) -> ast.stmt:
+    call = ast.parse(_CHECKPOINT.format(repr(ast.unparse(statement)))).body[0]
+    for node in ast.walk(call):
+        ast.copy_location(node, statement)
+    return call

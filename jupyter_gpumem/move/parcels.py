@@ -1,0 +1,105 @@
+"""Take bytes off a GPU: copy them, and leave their tensors parked or on the CPU.
+
+Use it inside `undisturbed()`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..pytorch import guards, layouts, moved, rebinding, transfers
+from ..pytorch.layouts import Layout
+from ..pytorch.moved import Moved
+from ..pytorch.transfers import Advance
+from ..system.spill_file import Extent, SpillFile
+
+
+@dataclass(eq=False)
+class Parcel:
+    """Bytes of one storage that move together, and the tensors that follow them."""
+
+    storage: Any  # The tensors use this one now.
+    entry: Moved
+    tensors: list[Any]  # There are none if the storage stays, and only its data is swapped.
+    window: Layout | None = None  # These bytes move, where not all do.
+    layouts: Sequence[Layout] = ()  # The tensors have these in a copy of the window.
+    source: Any = field(default=None, repr=False)  # The bytes are read from this.
+    copy: Any = field(default=None, repr=False)
+
+    @classmethod
+    def whole(cls, storage: Any, entry: Moved, tensors: list[Any]) -> "Parcel":
+        return cls(storage, entry, tensors, source=storage)
+
+    @classmethod
+    def shown_by(cls, tensors: list[Any], entry: Moved, is_last_use: bool) -> "Parcel":
+        """Only the bytes that these tensors show. `is_last_use` says that their storage goes."""
+        storage = tensors[0].untyped_storage()
+        window, new_layouts = layouts.cut_out([layouts.layout_of(tensor) for tensor in tensors])
+        entry.bytes = window.visible
+        parcel = cls(storage, entry, tensors, window, new_layouts, source=storage)
+        if parked := moved.entry_of(storage):
+            parcel.source = parked.copy
+            is_all = window.visible == parked.bytes and window.is_dense
+            if is_all and is_last_use and not isinstance(parked.copy, Extent):
+                parcel.copy = parked.copy
+        return parcel
+
+    def guard(self, message: str) -> None:
+        """From here on a use of the tensors raises the error, and never reaches the GPU."""
+        if not self.tensors:
+            self.source = guards.take_data(self.storage, message)
+            return
+        self.storage = guards.without_data(self.storage.device, self.entry.bytes)
+        rebinding.rebind(self.tensors, self.storage, self.layouts, guard=message)
+
+    def unguard(self) -> None:
+        """Undo `guard`, for a whole storage."""
+        if self.tensors:
+            rebinding.rebind(self.tensors, self.source)
+        else:
+            guards.put_data(self.storage, self.source)
+
+    def leave_parked(self) -> None:
+        self.entry.copy = self.copy
+        self.entry.keeps_its_storage = not self.tensors
+        moved.add(self.storage, self.entry)
+        self.source = self.copy = None
+
+    def leave_on_the_cpu(self) -> None:
+        rebinding.rebind(self.tensors, self.copy, self.layouts)
+        self.entry.tensors = frozenset(tensor._cdata for tensor in self.tensors)
+        moved.add(self.copy, self.entry)
+        self.storage = self.source = self.copy = None
+
+
+def bytes_to_copy(parcels: list[Parcel]) -> int:
+    return sum(parcel.entry.bytes for parcel in parcels if parcel.copy is None)
+
+
+def copy_out(parcels: list[Parcel], advance: Advance, folder: Path | None = None) -> None:
+    """Give each parcel its copy: in RAM, or in a file in this folder."""
+    transfers.synchronize({parcel.entry.card for parcel in parcels})
+    if folder is not None:
+        _write_out(parcels, advance, SpillFile(folder))
+        return
+    for parcel in parcels:
+        if parcel.copy is None:
+            parcel.copy = _copy_in_ram(parcel, advance)
+
+
+def _copy_in_ram(parcel: Parcel, advance: Advance) -> Any:
+    source = parcel.source
+    if isinstance(source, Extent):
+        source = transfers.new_storage(parcel.storage.nbytes(), None)
+        transfers.read(parcel.source.open(), source, advance)
+    copy = transfers.new_storage(parcel.entry.bytes, None)
+    transfers.copy(source, copy, advance, parcel.window)
+    return copy
+
+
+def _write_out(parcels: list[Parcel], advance: Advance, spill: SpillFile) -> None:
+    for parcel in parcels:
+        parcel.copy = spill.new_extent(parcel.entry.bytes)
+        transfers.write(parcel.source, spill.file, advance)
+    spill.sync()

@@ -1,0 +1,39 @@
+"""Give tensors another storage in place, so that every alias follows.
+
+Use it inside `undisturbed()`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from . import guards, runtime
+from .layouts import Layout, layout_of
+
+
+def rebind(
+    tensors: Sequence[Any], storage: Any, layouts: Sequence[Layout] = (), guard: str | None = None
+) -> None:
+    """With no layouts, each tensor keeps its own. `guard` is the error for a use of the storage."""
+    layouts = layouts or [layout_of(tensor) for tensor in tensors]
+    twins = [
+        _twin(tensor, storage, layout) for tensor, layout in zip(tensors, layouts, strict=True)
+    ]
+    if guard:  # No tensor can be made on a storage that is guarded already.
+        guards.put_on(storage, guard)
+    for tensor, twin in zip(tensors, twins, strict=True):
+        with runtime.loaded().inference_mode(tensor.is_inference()):
+            tensor.data = twin
+
+
+def _twin(tensor: Any, storage: Any, layout: Layout) -> Any:
+    torch = runtime.loaded()
+    offset = layout.start // layout.item_size
+    strides = [stride // layout.item_size for stride in layout.strides]
+    with torch.inference_mode(tensor.is_inference()):
+        twin = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+        twin.set_(storage, offset, layout.shape, strides)
+        if tensor.is_conj():
+            twin = twin.conj()
+        if tensor.is_neg():
+            twin = twin._neg_view()
+    return twin
