@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass
+from typing import TextIO
 
 from .actions import release
 from .heap.roots import RootProvider
@@ -10,6 +11,7 @@ from .keeping.files import Identity
 from .render import document_for, text
 from .render.wording import PYTHON
 from .results import to_json
+from .system import own_threads
 
 
 @dataclass
@@ -22,7 +24,10 @@ class _Settings:
 class Script:
     """Its variables are those of `__main__`, and it writes to standard error."""
 
-    def __init__(self) -> None:
+    def __init__(self, stream: TextIO | None = None) -> None:
+        """Without a stream, it writes to whatever `sys.stderr` is at the time."""
+        own_threads.hide()
+        self._stream = stream
         self.roots, self.wording, self.settings = RootProvider(), PYTHON, _Settings()
 
     def cells(self) -> list[str]:
@@ -33,7 +38,7 @@ class Script:
 
     def show(self, result: object, as_json: bool = False) -> None:
         shown = to_json(result) if as_json else self.as_text(result)
-        print(shown, file=sys.stderr, flush=True)
+        print(shown, file=self._stream or sys.stderr, flush=True)
 
     def as_text(self, result: object) -> str:
         return text.render(document_for(result, self.wording))

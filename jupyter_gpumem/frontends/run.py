@@ -9,7 +9,7 @@ import runpy
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType, TracebackType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from ..errors import GpumemError
 from ..interpreter import frames
@@ -40,7 +40,7 @@ def run(program: Program, detail: Detail, as_json: bool) -> None:
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.modules["__main__"] = main
-    Session.current = session = Session(Script())
+    Session.current = session = Session(Script(_real_standard_error()))
     block = Block(session, "script", as_json)
     ending: BaseException | None = None
     # Python runs this after it has waited for the script's threads, and after its exit handlers.
@@ -59,6 +59,11 @@ def run(program: Program, detail: Detail, as_json: bool) -> None:
         sys.excepthook = _say_nothing
         block.end(error)
         raise
+
+
+def _real_standard_error() -> TextIO:
+    """The script may replace, wrap or close `sys.stderr`."""
+    return open(2, "w", encoding=sys.stderr.encoding, errors="backslashreplace", closefd=False)
 
 
 def _execute(program: Program, main: ModuleType) -> None:

@@ -84,12 +84,16 @@ class Reach:
     def walk(self) -> None:
         while self._pending:
             values, self._pending = self._pending, []
-            self._walk.start([(Root(Source.VARIABLE, ""), values)])
+            self._walk.start([(Root(Source.VARIABLE, ""), [values])])
             new = list(islice(self._index.objects.values(), self._looked_into, None))
             self._looked_into += len(new)
             for value in filter(_has_code, new):
                 self._look_into(value)
         self.reached.blocks = set(self._index.block_of.values())
+
+    @property
+    def objects(self) -> list[Any]:
+        return list(self._index.objects.values())
 
     def close(self) -> None:
         self._walk.close()
@@ -147,6 +151,15 @@ def exploring(
             reach.reached.is_in_doubt = True
         finally:
             reach.close()
+
+
+def objects_behind(provider: RootProvider, function: object) -> list[Any] | None:
+    """All that a call of it can get at. None if that is in doubt."""
+    with exploring(provider, ()) as reach:
+        reach.add_values([function])
+        reach.walk()
+        return None if reach.reached.is_in_doubt else reach.objects
+    return None
 
 
 def threads_that_reach(provider: RootProvider, blocks: set[int]) -> list[str]:

@@ -41,6 +41,8 @@ class LiveBlock:
     tag: str = ""
     lifetime: Lifetime = Lifetime.LONGER
     ends_in_backward: bool = False
+    # It is far larger than any other block, and is freed before anything is computed from it.
+    is_scratch: bool = False
     started_by: Stack = ()  # on autograd's thread: the last allocation before the pass
 
 
@@ -164,7 +166,12 @@ class Replay:
         if position == 0:
             return Moment(None, list(blocks.values()), None)
         last_event = self._events[position - 1]
-        return Moment(_time(last_event), list(blocks.values()), blocks.get(last_event["addr"]))
+        newest = blocks.get(last_event["addr"])
+        following = self._events[position : position + 1]
+        if newest and following and following[0]["addr"] == newest.address:
+            others = [block.requested for block in blocks.values() if block is not newest]
+            newest.is_scratch = newest.requested > 2 * max(others, default=0)
+        return Moment(_time(last_event), list(blocks.values()), newest)
 
     def _births(self, position: int) -> dict[int, int]:
         """The index of each live block's allocation, for those that have one. Oldest first."""

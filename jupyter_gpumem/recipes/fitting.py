@@ -11,9 +11,12 @@ import torch
 
 from ..diagnosis.errors.explain import family_of
 from ..errors import GpumemError
+from ..heap import snapshot as snapshots
+from ..heap.roots import RootProvider
+from ..move import placing
 from ..pytorch import allocator, peaks
 from ..units import size
-from . import gradients
+from . import gradients, training_state
 
 _OUT_OF_MEMORY = ("cuda_oom", "hip_oom", "driver_oom", "cublas_init", "cudnn_init")
 _MOST_TRIALS = 16
@@ -22,6 +25,7 @@ _TRACEBACK = (
     "The last error's traceback may hold memory that the trials need. "
     "Run `jupyter_gpumem.clean()` first."
 )
+_NOT_PUT_BACK = "The step changed a tensor that was too large to copy. It keeps its new values."
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,10 @@ def fit_batch(
 ) -> BatchFit:
     """The largest batch size for which `step(batch_size)` fits, with `headroom` of each card spare.
 
-    `step` should do all that a real step does, with the optimizer's step too. It really runs, so
-    fit before training, or restore the weights afterwards. The answer has been run, and is at
-    most `wanted`. A smaller one has been run beside a full set of gradients, as a part of an
-    accumulation would be. Gradients that the trials create are removed again.
+    `step` should do all that a real step does, with the optimizer's step too. The answer has been
+    run, and is at most `wanted`. A smaller one has been run beside a full set of gradients, as a
+    part of an accumulation would be. Afterwards the weights, buffers, gradients, optimizers,
+    schedulers and random generators are as they were.
     """
     for name, value in (("start", start), ("wanted", start if wanted is None else wanted)):
         if isinstance(value, bool) or not isinstance(value, int) or value < 1:
@@ -69,30 +73,54 @@ def fit_batch(
         raise GpumemError(f"fit_batch cannot measure: {allocator.why_no_counters()}.")
     if progress and _has_a_traceback():
         print(_TRACEBACK)
-    search = _Search(step, headroom, progress)
-    with gradients.set_aside():
-        best = search.run(min(start, wanted or start), wanted)
+    try:
+        with training_state.put_back(step) as saved, gradients.set_aside(saved.leaves):
+            search = _Search(step, gradients.StandIns(saved.leaves), headroom, progress)
+            best = search.run(min(start, wanted or start), wanted)
+    finally:
+        placing.give_back()
+    if saved.has_lost_a_value():
+        print(_NOT_PUT_BACK, file=sys.stderr)
     steps = None if wanted is None else math.ceil(wanted / best)
     if progress:
-        accumulate = f"; accumulate {steps} steps for {wanted}" if steps and steps > 1 else ""
-        print(f"Batch size {best} fits{accumulate}.")
+        print(f"Batch size {best} fits{_in_parts(steps, wanted, search.is_training)}.")
     return BatchFit(best, steps, max(search.peaks[best].values()), tuple(search.trials))
 
 
+def _in_parts(steps: int | None, wanted: int | None, is_training: bool) -> str:
+    if steps is None or steps == 1:
+        return ""
+    if is_training:
+        return f"; accumulate {steps} steps for {wanted}"
+    return f"; {wanted} samples take {steps} batches"
+
+
 def _has_a_traceback() -> bool:
-    """That of an out-of-memory error, which a shell keeps until the next error."""
-    error = getattr(sys, "last_value", None)
-    return isinstance(error, torch.OutOfMemoryError)
+    """Whether that of an out-of-memory error, which a shell keeps, still leads to GPU memory."""
+    if not isinstance(getattr(sys, "last_value", None), torch.OutOfMemoryError):
+        return False
+    holding = snapshots.hidden_references_without_a_map(RootProvider(), [])
+    return any(reference.kind == "traceback" for reference in holding)
 
 
 class _Search:
-    def __init__(self, step: Callable[[int], object], headroom: float, progress: bool) -> None:
+    def __init__(
+        self,
+        step: Callable[[int], object],
+        stand_ins: gradients.StandIns,
+        headroom: float,
+        progress: bool,
+    ) -> None:
         self._step, self._headroom, self._progress = step, headroom, progress
         self.trials: list[Trial] = []
-        self._stand_ins = gradients.StandIns()
+        self._stand_ins = stand_ins
         self.peaks: dict[int, dict[int, int]] = {}  # by batch size, then by card
         self._budget: dict[int, float] = {}
         self._resident: dict[int, int] = {}  # what stays allocated between steps
+
+    @property
+    def is_training(self) -> bool:
+        return bool(self._stand_ins.trained)
 
     def run(self, start: int, wanted: int | None) -> int:
         fits, too_large = 0, math.inf if wanted is None else wanted + 1

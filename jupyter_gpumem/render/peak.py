@@ -18,7 +18,7 @@ _ROLES = {
     "activations": "activations",
     "backward": "temporaries of the backward pass",
     "optimizer_step": "temporaries of the optimizer's step",
-    "workspaces": "cuBLAS workspaces",
+    "workspaces": "workspaces of cuBLAS and cuDNN",
     "earlier": "other tensors from before",
     "other": "other new tensors",
     "unknown": "unknown",
@@ -61,6 +61,12 @@ def contents(found: AtPeak, moment: str, count: int | None) -> Iterator[Block]:
     if not total:
         return
     roles = sorted(found.roles.items(), key=lambda role: -role[1])
+    if found._cudnn_search:
+        yield Text(
+            f"{size(found._cudnn_search)} of that was a workspace for one call. `cudnn.benchmark` "
+            "takes spare memory once for each new shape, to try its algorithms. Run the same "
+            "shapes again to see what your code needs."
+        )
     yield Text(f"Alive at {moment}", "strong")
     yield Bar([Part(role, _ROLES[role], n, _share(n, total)) for role, n in roles if n])
     yield _line_table(found.lines, total, count)

@@ -62,6 +62,7 @@ class AtPeak(Place):
     roles: dict[str, int]
     layers: tuple[PeakLayer, ...] | None
     _in_backward: bool = field(default=False, repr=False)
+    _cudnn_search: int = field(default=0, repr=False)  # These bytes are among the workspaces.
     _is_the_start: bool = field(default=False, repr=False)
 
 

@@ -2,13 +2,13 @@
 
 import os
 import queue
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
+from functools import partial
 from typing import Any, TypeVar
 
-from . import nvml
+from . import nvml, own_threads
 from .nvml import Reading
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class _NvmlThread:
     def submit(self, query: Callable[[], T]) -> "Future[T]":
         if self._pid != os.getpid():  # the first use, or the first after a fork
             self._pid, self._jobs, self._busy_since = os.getpid(), queue.SimpleQueue(), None
-            threading.Thread(None, self._serve, "gpumem-nvml", [self._jobs], daemon=True).start()
+            own_threads.start("gpumem-nvml", partial(self._serve, self._jobs))
         future: Future[T] = Future()
         self._jobs.put((query, future))
         return future

@@ -14,9 +14,9 @@ class Build(NamedTuple):
     hip: str | None = None
     xpu: str | None = None
 
-    def is_before(self, release: tuple[int, int]) -> bool:
-        found = re.match(r"(\d+)\.(\d+)", self.version)
-        return bool(found and (int(found[1]), int(found[2])) < release)
+    def is_before(self, release: tuple[int, ...]) -> bool:
+        found = re.match(r"\d+(\.\d+)+", self.version)
+        return bool(found and tuple(map(int, found[0].split("."))) < release)
 
 
 class Architectures(NamedTuple):

@@ -3,6 +3,9 @@
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
+
+from ..system import own_threads
 
 
 class Sampler:
@@ -12,25 +15,21 @@ class Sampler:
         self._tick, self._delay = tick, delay
         self._waiting_for = math.inf
         self._wake = threading.Event()
-        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         self._wake = threading.Event()  # that of an earlier thread is its own
-        self._thread = threading.Thread(
-            None, self._run, "gpumem-sampler", [self._wake], daemon=True
-        )
-        self._thread.start()
+        own_threads.start("gpumem-sampler", partial(self._run, self._wake))
 
     def reschedule(self) -> None:
         if self._delay() < self._waiting_for:  # short cells in a row need not wake it
             self._wake.set()
 
     def stop(self) -> None:
-        self._thread = None
-        self._wake.set()
+        wake, self._wake = self._wake, threading.Event()
+        wake.set()
 
     def _run(self, wake: threading.Event) -> None:
-        while self._thread is threading.current_thread():
+        while self._wake is wake:
             self._waiting_for = math.inf  # so that a change during `delay()` wakes it
             self._waiting_for = delay = self._delay()
             if wake.wait(None if delay == math.inf else delay):

@@ -277,3 +277,14 @@ def test_a_block_in_a_cell(kernel):
     assert re.search(r"The block took.*GPU 0  \+30.0 MiB → 30.0 MiB in tensors · peak 90", output.text, re.S)  # fmt: skip
     assert [c["count"] for c in kernel.json("cells")["cells"]].count(output.count) == 1
     assert kernel.json("why")["holders"][0]["origin"] == output.count
+
+
+@pytest.mark.simulated
+def test_cudnns_search_is_named(machine):
+    kernel = machine.kernel(SIMGPU_CUDNN_FFT_MIB=1500)
+    kernel.run("torch.backends.cudnn.benchmark = True; net = nn.Conv2d(16, 16, 3).cuda()")
+    step = "net(torch.empty({}, 16, 128, 128, device='cuda')).sum().backward()"
+    roles = in_mib(at_peak(kernel, step.format(4))["roles"])
+    assert roles["workspaces"] >= 1500 and roles.get("backward", 0) < 30
+    assert "1.46 GiB of that was a workspace" in kernel.run(f"%%gpuwatch\n{step.format(5)}").text
+    assert "cudnn.benchmark" not in kernel.run(f"%%gpuwatch\n{step.format(5)}").text

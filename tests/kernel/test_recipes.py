@@ -5,6 +5,7 @@ import re
 import pytest
 from support.card import scaled
 from support.machine import MIB
+from support.parking import LITTLE_RAM
 
 from jupyter_gpumem.units import size as in_words
 
@@ -72,6 +73,74 @@ def test_the_accumulation_that_it_prescribes_runs_and_wastes_little(kernel, step
     size, _, _ = fit(kernel, "step, 1000")
     kernel.run(f"for part in range(3): backward({size})\noptimizer.step()")
     assert "OutOfMemory" in kernel.run(f"backward({int(size * 1.25)})", check=False).error
+
+
+TRAINING = """
+import copy, random, jupyter_gpumem, numpy as np
+model = nn.Sequential(nn.Linear(1024, 1024), nn.BatchNorm1d(1024)).cuda().eval()
+optimizer = torch.optim.Adam(model.parameters())
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+average, plain = copy.deepcopy(model).requires_grad_(False), torch.randn(99).cuda().requires_grad_()
+generators = torch.Generator(), np.random.default_rng(), random.Random()
+def train(n):
+    model.train()(rows(n) * plain[0]).sum().backward(); optimizer.step(); scheduler.step()
+    state = [value for each in optimizer.state.values() for value in each.values()]
+    # The simulator computes nothing, so this stands for what a step writes.
+    for tensor in (*model.state_dict().values(), *average.parameters(), *state):
+        tensor.data.copy_(torch.rand(tensor.shape))
+    plain.data = torch.rand(99).cuda()
+    torch.rand(9, device="cuda"), np.random.rand(), random.random()
+    torch.rand(1, generator=generators[0]), generators[1].random(), generators[2].random()
+def everything():
+    values = [*model.state_dict().values(), *average.parameters(), plain, plain.grad]
+    values += [value for each in optimizer.state.values() for value in each.values()]
+    values += [torch.get_rng_state(), torch.cuda.get_rng_state(), generators[0].get_state()]
+    others = np.random.get_state()[2], random.getstate(), generators[1].bit_generator.state
+    others += generators[2].getstate(), scheduler.state_dict(), optimizer.param_groups[0]["lr"], model.training
+    return repr([None if each is None else each.cpu().tolist() for each in values] + list(others))
+"""
+
+
+@pytest.mark.parametrize("earlier", ["", "train(1); model.eval()"])
+@pytest.mark.parametrize(
+    "step",
+    ["train", "lambda n: globals()['train'](n)", "lambda n: (train(n), signal.raise_signal(2))"],
+)
+def test_fit_batch_leaves_no_trace(kernel, earlier, step):
+    kernel.run(f"import signal\n{TRAINING}{earlier}\nbefore = everything()")
+    output = kernel.run(f"jupyter_gpumem.fit_batch({step}, 8);", check=False)
+    assert ("KeyboardInterrupt" in output.error) == ("signal" in step) == (output.status != "ok")
+    assert kernel.value("everything() == before")
+    kernel.run("train(1)")
+    assert not kernel.value("everything() == before")
+
+
+def test_a_graph_from_before_a_fit_can_still_run_backward(kernel):
+    kernel.run(f"{TRAINING}loss = model(rows(1).requires_grad_()).sum()")
+    kernel.run("jupyter_gpumem.fit_batch(train, 8); loss.backward()")
+
+
+def test_fit_batch_refuses_what_it_could_not_undo(kernel):
+    kernel.run(f"{TRAINING}before = everything()\n{LITTLE_RAM.format(2)}")
+    output = kernel.run("jupyter_gpumem.fit_batch(train)", check=False)
+    kernel.run("host_memory.available = real_room; lazy = nn.LazyLinear(4).cuda()")
+    assert "of CPU RAM" in output.error and kernel.value("everything() == before")
+    assert (
+        "lazy" in kernel.run("jupyter_gpumem.fit_batch(lambda n: lazy(rows(n)))", check=False).error
+    )
+
+
+def test_fit_batch_speaks_of_accumulation_only_for_training(kernel):
+    kernel.run("import jupyter_gpumem; w = torch.ones(9).cuda().requires_grad_()")
+    fit = "jupyter_gpumem.fit_batch(lambda n: (mib(scaled(100) * n), {}), 1000);"
+    assert "accumulate" in kernel.run(fit.format("w.sum().backward()")).stdout
+    assert "1000 samples take" in kernel.run(fit.format("w.sum()")).stdout
+
+
+def test_fit_batch_does_not_ask_for_a_clean_that_would_free_nothing(kernel):
+    kernel.run("def step(n): mib(scaled(1000) * n)\nstep(99)", check=False)
+    output = kernel.run("%gpumem clean\nimport jupyter_gpumem; jupyter_gpumem.fit_batch(step);")
+    assert "clean" not in output.stdout
 
 
 def test_fit_batch_names_a_traceback_that_is_in_its_way(kernel):

@@ -9,6 +9,7 @@ from support.machine import MIB
 
 pytestmark = pytest.mark.long
 
+ON_THE_GPU = "del sys.path[0]; import torch; x = torch.cuda.is_available() and torch.ones(9).cuda(); time.sleep(0.3)"
 ITSELF = """
 import atexit, sys, threading, time
 print(__name__, sys.argv, sys.path[0], __file__, __package__, sorted(globals()), sys.stdin.read())
@@ -35,6 +36,12 @@ threading.Thread(target=lambda: (time.sleep(0.1), print("a thread"))).start()
             ["job/train.py"],
             "def f():\n  out = open(1, 'w', closefd=False); out.write('x'); sys.exit()\nf()",
         ),
+        (["job/train.py"], f"{ON_THE_GPU}\nfor thread in threading.enumerate()[1:]: thread.join()"),
+        (["job/train.py"], f"{ON_THE_GPU}\nwhile threading.active_count() > 1: time.sleep(0.01)"),
+        (["job/train.py"], "sys.stderr = open('log.txt', 'w')"),
+        (["job/train.py"], "sys.stderr = sys.stdout"),
+        (["job/train.py"], "import io; sys.stderr = io.TextIOWrapper(sys.stderr.detach())"),
+        (["job/train.py"], "sys.stderr.close()"),
         (["job/train.py"], "import tempfile; print(tempfile.MINE)"),
     ],
 )

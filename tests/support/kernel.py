@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import re
 import sys
 import tempfile
@@ -125,7 +126,7 @@ class Kernel:
         """The cell's output: all of it, or up to the first for which `until` holds."""
         output = Output()
         while not (until and until(output)):
-            message = self.client.get_iopub_msg(timeout=200)
+            message = self._next_output()
             if message["parent_header"].get("msg_id") != request:
                 continue
             kind, content = message["msg_type"], message["content"]
@@ -144,6 +145,14 @@ class Kernel:
                 output.status, output.count = reply["status"], reply.get("execution_count")
                 break
         return output
+
+    def _next_output(self):
+        while True:
+            was_alive = self.manager.is_alive()
+            try:
+                return self.client.get_iopub_msg(timeout=1)
+            except queue.Empty:
+                assert was_alive, "the kernel has died"
 
     def reply(self, request):
         while True:

@@ -11,8 +11,8 @@ from ...system.nvml import Driver, Reading
 from ...system.torch_build import Build
 
 _LOST_BEFORE = {
-    (2, 10): "`why` cannot name autograd graphs",
-    (2, 13): "`park` moves tensors to the CPU, and leaves what autograd graphs have saved",
+    (2, 10): "`why` cannot name autograd graphs, and what they have saved cannot be moved",
+    (2, 12, 1): "`park` leaves sparse and quantised tensors on the GPU",
 }
 
 
@@ -82,5 +82,5 @@ def _age(build: Build) -> Iterator[Finding]:
         yield Finding("ok", f"PyTorch {build.version} is supported, but {'; '.join(lost)}.")
 
 
-def _dotted(version: tuple[int, int]) -> str:
-    return f"{version[0]}.{version[1]}"
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from ...heap.holders import Search
-from ...pytorch import memory_map, stacks
+from ...pytorch import memory_map, runtime, stacks
 from ...pytorch.replay import Lifetime, LiveBlock
 from ...pytorch.stacks import Phase
 from ...results.holders import GRADIENTS, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS
@@ -73,9 +73,17 @@ def _part(block: LiveBlock, capture: Capture, watch: Watch, at_the_end: Roles) -
     return Part(block, size, role, is_earlier=False)
 
 
+def is_cudnns_search(block: LiveBlock) -> bool:
+    """Under `cudnn.benchmark`, each new shape takes one large block to try algorithms in."""
+    is_in_a_pass = block.phase in (Phase.FORWARD, Phase.BACKWARD)
+    return block.is_scratch and is_in_a_pass and runtime.loaded().backends.cudnn.benchmark
+
+
 def _by_phase(block: LiveBlock) -> str:
     if block.requested % MIB and block.requested in memory_map.workspace_sizes():
         return WORKSPACES  # Lightning frees them as it ends
+    if is_cudnns_search(block):
+        return WORKSPACES
     if block.phase is Phase.LOADING:
         return PARAMETERS
     if block.phase is Phase.BACKWARD:

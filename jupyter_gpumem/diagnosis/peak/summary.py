@@ -44,6 +44,7 @@ def summarise(
         roles=by_role,
         layers=layers.by_layer(parts, watch.layers.names.layers, card) if watch.layers else None,
         _in_backward=is_backward and not watch.record.lacks_stacks,
+        _cudnn_search=sum(part.bytes for part in parts if roles.is_cudnns_search(part.block)),
         _is_the_start=moment.time is None,
     )
 

@@ -1,0 +1,132 @@
+"""Put back all that a training step changes: tensors, the objects that train, and generators."""
+
+import contextlib
+import copy
+import gc
+import random
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..errors import GpumemError
+from ..heap import reach
+from ..heap.roots import RootProvider
+from ..interpreter import collector, interrupts
+from ..interpreter.objects import MISSING, class_attribute, is_a, module_name, own_attributes
+from .saved_tensors import SavedTensors
+
+Undo = Callable[[], object]
+
+
+@contextlib.contextmanager
+def put_back(step: object) -> Iterator[SavedTensors]:
+    """Raises GpumemError, with nothing changed, if there is no RAM for the copies."""
+    saved, undos = _save(_objects_behind(step))
+    try:
+        yield saved
+    finally:
+        with interrupts.deferred() as interrupted:
+            while undos:
+                undos.pop()()
+            saved.put_back()
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+
+
+def _objects_behind(step: object) -> list[Any]:
+    """If the step can get at variables without naming them, every object may be its own."""
+    objects = reach.objects_behind(RootProvider(), step)
+    if objects is None:
+        objects = collector.tracked_objects()
+    # The collector tracks neither PyTorch's generators nor the tuples that may have them.
+    inside = gc.get_referents(*objects)
+    inside += gc.get_referents(*(value for value in inside if type(value) is tuple))
+    return objects + [value for value in inside if is_a(value, torch.Generator)]
+
+
+def _save(objects: list[Any]) -> tuple[SavedTensors, list[Undo]]:
+    trainers = [value for value in objects if _keeps_training_state(value)]
+    lazy = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
+    if any(is_a(value, *lazy) for value in objects):
+        raise GpumemError(
+            "The model has lazy layers, which the trials would set up and train. Call the model "
+            "once, and then fit_batch."
+        )
+    containers = _containers_in([own_attributes(trainer) for trainer in trainers])
+    undos: list[Undo] = [partial(_refill, inside, copy.copy(inside)) for inside in containers]
+    undos += _save_generators(objects)
+    every_tensor = [value for value in objects if is_a(value, torch.Tensor)]
+    return SavedTensors(every_tensor, _changed_by_training(trainers)), undos
+
+
+def _keeps_training_state(value: object) -> bool:
+    """A model, an optimizer, a scheduler or a gradient scaler."""
+    if is_a(value, torch.nn.parallel.DistributedDataParallel):
+        return False  # Its attributes mirror its C++ side, which cannot be put back.
+    if is_a(value, torch.nn.Module):
+        return True
+    methods = [class_attribute(type(value), name) for name in ("step", "load_state_dict")]
+    return all(method is not MISSING for method in methods)
+
+
+def _changed_by_training(trainers: list[Any]) -> list[Any]:
+    """The buffers and the optimizers' state."""
+    stores = []
+    for trainer in trainers:
+        name = "_buffers" if is_a(trainer, torch.nn.Module) else "state"
+        stores.append(own_attributes(trainer).get(name))
+    contents = gc.get_referents(*_containers_in(stores))
+    return [value for value in contents if is_a(value, torch.Tensor)]
+
+
+def _containers_in(starts: list[Any]) -> list[Any]:
+    """These dicts, lists and sets, and those that are nested in them."""
+    found: dict[int, Any] = {}
+    pending = list(starts)
+    while pending:
+        value = pending.pop()
+        if id(value) not in found and _is_a_plain_container(value):
+            found[id(value)] = value
+            pending += value.values() if is_a(value, dict) else value
+    return list(found.values())
+
+
+def _is_a_plain_container(value: Any) -> bool:
+    """A module's globals are no part of an object that refers to them."""
+    is_standard = module_name(type(value)) in ("builtins", "collections")
+    if not is_standard or not is_a(value, dict, list, set):
+        return False
+    return not (is_a(value, dict) and "__builtins__" in value)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    if is_a(container, list):
+        container.extend(contents)
+    elif is_a(container, dict):
+        for key, value in contents.items():
+            container[key] = value
+    else:
+        container.update(contents)
+
+
+def _save_generators(objects: list[Any]) -> list[Undo]:
+    undos: list[Undo] = [partial(random.setstate, random.getstate())]
+    of_torch = [torch.default_generator, *torch.cuda.default_generators]
+    for value in (*of_torch, *objects):
+        if is_a(value, torch.Generator):
+            undos.append(partial(value.set_state, value.get_state()))
+        elif type(value) is random.Random:
+            undos.append(partial(value.setstate, value.getstate()))
+    if numpys := sys.modules.get("numpy.random"):
+        undos.append(partial(numpys.set_state, numpys.get_state(legacy=False)))
+        for value in objects:
+            if is_a(value, numpys.RandomState):
+                undos.append(partial(value.set_state, value.get_state(legacy=False)))
+            elif is_a(value, numpys.Generator):
+                bits = value.bit_generator
+                undos.append(partial(setattr, bits, "state", bits.state))
+    return undos
