@@ -1,5 +1,6 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
+COLAB_PYTHON ?= python3.13
 NEWER_PYTHONS ?= python3.13 python3.14
 VENV ?= .venv
 RUN = PATH="$(abspath $(VENV))/bin:$$PATH"
@@ -7,7 +8,7 @@ PYTEST = $(RUN) pytest -n 2
 SIDEBAR = $(shell find labextension/src labextension/style labextension/schema -type f) \
           labextension/package-lock.json
 
-.PHONY: demo test lint test-long test-slow test-newer test-gpu test-gpu-long test-oldest test-cpu bench
+.PHONY: demo test lint test-long test-slow test-newer test-gpu test-gpu-long test-colab test-oldest test-cpu bench
 
 demo: $(VENV)/.demo $(VENV)/.package
 	@$(RUN) python scripts/demo.py $(if $(HEADLESS),--headless)
@@ -51,6 +52,11 @@ test-gpu-long: $(VENV)/.dev $(VENV)/.package
 	@scripts/needs chromium
 	GPUMEM_REAL_GPU=1 $(RUN) pytest -m "long and not slow and not simulated"
 
+test-colab:
+	@scripts/needs cc $(COLAB_PYTHON)
+	$(MAKE) VENV=.venv-colab PYTHON=$(COLAB_PYTHON) .venv-colab/.colab .venv-colab/.package
+	$(MAKE) VENV=.venv-colab run-suite ONLY="not slow and not long"
+
 test-oldest:
 	@scripts/needs cc chromium $(OLDEST_PYTHON)
 	$(MAKE) VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) .venv-oldest/.oldest .venv-oldest/.package
@@ -81,7 +87,7 @@ $(VENV)/.pip:
 	@touch $@
 
 # One stamp for each dependency group in pyproject.toml.
-$(addprefix $(VENV)/.,demo dev test oldest peers): $(VENV)/.%: pyproject.toml $(VENV)/.pip
+$(addprefix $(VENV)/.,demo dev test colab oldest peers): $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	$(VENV)/bin/pip install -q --group $*
 	@touch $@
 

@@ -19,6 +19,7 @@ BENCHMARKS = {
     "warnings": reports.warnings,
     "detach": reports.detach,
     "keeping": keeping.run,
+    "parked": keeping.cells_while_parked,
     "variables": keeping.many_variables,
     "outside": outside.run,
     "leaks": leaks.run,

@@ -6,7 +6,7 @@ from statistics import median
 from support.kernel import Kernel
 from support.machine import MIB, Machine
 
-from .tools import Rows, inside_ms, verdict
+from .tools import Rows, fill_heap, inside_ms, round_trip_ms, verdict
 
 SHAPES = {
     "4 of 256 MiB": (4, 256 * MIB),
@@ -33,6 +33,12 @@ PEAK = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) * 10
 ROUNDS = 5
 IMPORT = "subprocess.run([sys.executable, '-c', 'import os, torch; os._exit(0)'], check=True)"
 VARIABLES = "globals().update({{f'v{{n}}': torch.ones(1024).cuda() for n in range({0})}})"
+QUIET_CELLS = {
+    "`pass`": "pass",
+    "Reads a list of 200,000 records": "len(records);",
+    "Calls a model on the CPU": "on_cpu(torch.ones(4));",
+    "50 lines of Python": "\n".join(f"v{n} = max(len(str({n})), time.time())" for n in range(50)),
+}
 
 
 def run(machine: Machine) -> Rows:
@@ -51,6 +57,23 @@ def run(machine: Machine) -> Rows:
         result = [f"{extra / MIB:.0f} MiB", f"{extra / size:.2f}× the largest storage"]
         yield [label, "`--keep`'s extra RAM", *result, verdict(extra / size, 1, "×")]
         machine.close()
+
+
+def cells_while_parked(machine: Machine) -> Rows:
+    """What a cell that wakes nothing pays, with 10,000 tensors parked."""
+    yield ["Cell", "Not parked", "Parked, first run", "Parked", "Target for the difference"]
+    kernel = machine.kernel()
+    fill_heap(kernel, 400_000, 10_000)
+    kernel.run("on_cpu = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))")
+    for label, cell in QUIET_CELLS.items():
+        plain = round_trip_ms(kernel, cell, 30, pause=0.02)
+        kernel.run("%gpumem park")
+        kernel.run("gc.collect();")
+        first = round_trip_ms(kernel, cell, 1, pause=0.2)
+        parked = round_trip_ms(kernel, cell, 30, pause=0.02)
+        assert kernel.json("resume")["bytes"]
+        times = [f"{ms:.1f} ms" for ms in (plain, first, parked)]
+        yield [label, *times, verdict(parked - plain, 10)]
 
 
 def many_variables(machine: Machine) -> Rows:

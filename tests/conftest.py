@@ -28,6 +28,9 @@ def pytest_collection_modifyitems(config, items):
         )
         if needs_cuda and not (build and build.cuda):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA build of PyTorch"))
+        for since in item.iter_markers("since_torch"):
+            if build and build.is_before(since.args):
+                item.add_marker(pytest.mark.skip(reason=f"needs PyTorch {since.args}"))
         if REAL and item.get_closest_marker("simulated"):
             item.add_marker(pytest.mark.skip(reason="needs the simulator"))
         for needs in item.iter_markers("needs"):
@@ -51,7 +54,7 @@ class _SharedKernel:
         self._machine, self._kernel = machine, None
 
     def get(self):
-        if self._kernel and self._kernel.reset():
+        if self._kernel and self._kernel.manager.is_alive() and self._kernel.reset():
             return self._kernel
         self.close()
         self._kernel = self._machine.kernel()

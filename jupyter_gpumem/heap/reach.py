@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import sys
 import threading
 from collections.abc import Container, Iterable, Iterator, Set
@@ -48,13 +49,17 @@ class Reach:
     """A module's globals are entered only by the names that the user's code mentions."""
 
     def __init__(
-        self, provider: RootProvider, blocks: Container[int], moved: MovedBlocks | None
+        self,
+        provider: RootProvider,
+        blocks: Container[int],
+        moved: MovedBlocks | None,
+        clock: Clock,
     ) -> None:
         self.reached = Reached()
         self._index = HeapIndex(_fences(provider))
         native = NativeEdges(self._index, blocks, moved)
-        self._walk = Walk(self._index, Kinds(self._index), native, Clock(_SECONDS))
-        self._walk.resume(float("inf"))
+        self._walk = Walk(self._index, Kinds(self._index), native, clock)
+        self._walk.resume(math.inf)
         self._pending: list[Any] = []
         self._looked_into = 0  # This many of the index's objects have been.
 
@@ -139,11 +144,14 @@ class Reach:
 
 @contextlib.contextmanager
 def exploring(
-    provider: RootProvider, blocks: Container[int], moved: dict[int, Moved] | None = None
+    provider: RootProvider,
+    blocks: Container[int],
+    moved: dict[int, Moved] | None = None,
+    seconds: float = _SECONDS,
 ) -> Iterator[Reach]:
     """Add starts inside the block. After it, `reached` has the answer."""
     with collector.paused(), tensors.undisturbed():
-        reach = Reach(provider, blocks, MovedBlocks(moved) if moved else None)
+        reach = Reach(provider, blocks, MovedBlocks(moved) if moved else None, Clock(seconds))
         try:
             yield reach
             reach.walk()
@@ -153,13 +161,15 @@ def exploring(
             reach.close()
 
 
-def objects_behind(provider: RootProvider, function: object) -> list[Any] | None:
-    """All that a call of it can get at. None if that is in doubt."""
-    with exploring(provider, ()) as reach:
+def objects_behind(provider: RootProvider, function: object) -> list[Any]:
+    """All that a call of it can get at. In doubt, that includes every variable."""
+    with exploring(provider, (), seconds=math.inf) as reach:
         reach.add_values([function])
         reach.walk()
-        return None if reach.reached.is_in_doubt else reach.objects
-    return None
+        if reach.reached.is_in_doubt:
+            reach.add_values(provider.namespace.values())
+            reach.walk()
+        return reach.objects
 
 
 def threads_that_reach(provider: RootProvider, blocks: set[int]) -> list[str]:

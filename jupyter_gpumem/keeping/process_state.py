@@ -1,5 +1,6 @@
 """The state that is in no variable: random number generators, loggers, and libraries' records."""
 
+import contextlib
 import random
 import sys
 from typing import Any
@@ -30,7 +31,8 @@ def read(has_dead_context: bool) -> dict[str, Any]:
             state["card"] = current
         generators = torch.cuda.default_generators[: len(allocator.devices())]
         if has_dead_context:  # Only a generator's seed can still be read.
-            state["cuda_seed"] = generators[current].initial_seed()
+            with contextlib.suppress(RuntimeError):  # In PyTorch 2.7, not even that.
+                state["cuda_seed"] = generators[current].initial_seed()
         else:
             state["cuda"] = [generator.get_state().tolist() for generator in generators]
     return state

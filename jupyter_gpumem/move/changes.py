@@ -103,11 +103,8 @@ class Changes:
         caches.clear(self._clears_autocast, self._clears_workspaces)
         left = self._detach()
         _collect()  # It comes now, since finalizers must not find a tensor half way.
-        with tensors.undisturbed():
-            if self.verb == "compact":
-                self._make_a_round_trip()
-            for parcel in self._parcels if self.verb == "offload" else ():
-                parcel.leave_on_the_cpu()
+        if self._parcels:
+            self._move()
         allocator.empty_cache()
         if self.verb == "clean" and runtime.started():
             self.pinned_freed = caches.empty_host_cache()
@@ -134,6 +131,14 @@ class Changes:
             self._parcels = [p for p in self._parcels if ids.isdisjoint(map(id, p.tensors))]
             shown = sum(tensors.reader().visible_bytes(tensor) for tensor in stuck)
         return [Left(listed(self.names), shown, obstacles.BOUND_VIEW)]
+
+    def _move(self) -> None:
+        with tensors.undisturbed():
+            if self.verb == "compact":
+                self._make_a_round_trip()
+                return
+            for parcel in self._parcels:
+                parcel.leave_on_the_cpu()
 
     def _make_a_round_trip(self) -> None:
         """The old segments must go back first, or the new blocks would be cut from them."""

@@ -155,7 +155,8 @@ def capacity(index: int) -> int:
     """All that PyTorch could reserve on a card that it already uses."""
     cuda = runtime.loaded().cuda
     free, size = cuda.mem_get_info(index)
-    fraction = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1.0)(index)
+    with cuda.device(index):  # In PyTorch 2.7, this question changes the current device.
+        fraction = cuda.get_per_process_memory_fraction(index)
     return int(min(free + cuda.memory_reserved(index), size * fraction))
 
 

@@ -14,7 +14,7 @@ import torch
 from ..errors import GpumemError
 from ..heap import reach
 from ..heap.roots import RootProvider
-from ..interpreter import collector, interrupts
+from ..interpreter import interrupts
 from ..interpreter.objects import MISSING, class_attribute, is_a, module_name, own_attributes
 from .saved_tensors import SavedTensors
 
@@ -37,14 +37,9 @@ def put_back(step: object) -> Iterator[SavedTensors]:
 
 
 def _objects_behind(step: object) -> list[Any]:
-    """If the step can get at variables without naming them, every object may be its own."""
+    """A walk passes over PyTorch's generators, since they refer to nothing."""
     objects = reach.objects_behind(RootProvider(), step)
-    if objects is None:
-        objects = collector.tracked_objects()
-    # The collector tracks neither PyTorch's generators nor the tuples that may have them.
-    inside = gc.get_referents(*objects)
-    inside += gc.get_referents(*(value for value in inside if type(value) is tuple))
-    return objects + [value for value in inside if is_a(value, torch.Generator)]
+    return objects + [value for value in gc.get_referents(*objects) if is_a(value, torch.Generator)]
 
 
 def _save(objects: list[Any]) -> tuple[SavedTensors, list[Undo]]:

@@ -87,15 +87,17 @@ def test_a_release_gives_all_back_and_keeps_the_values(machine):
     assert kernel.value("len({each.untyped_storage().data_ptr() for each in views.values()})") == 2
 
 
+@pytest.mark.since_torch(2, 10)
 def test_using_a_parked_tensor_leaves_the_context_sound(kernel):
     kernel.run(VIEWS + "layer, x = nn.Linear(96, 8).cuda(), views['column']; loss = layer(x).sum()")
     kernel.run("%gpumem park")
     for use in ("x + torch.ones_like(x, device='cuda')", "layer(torch.ones(4, 96, device='cuda'))", "x @ torch.ones(96, 4, device='cuda')", "torch.cat([x, torch.ones(1, 96, device='cuda')])"):  # fmt: skip
-        assert "%gpumem resume" in kernel.run(use, check=False).text
+        assert "%gpumem resume" in kernel.run(use, check=False, silent=True).error
     kernel.run("%gpumem resume\nloss.backward(); torch.cuda.synchronize()")
     assert kernel.value("differing()") == []
 
 
+@pytest.mark.since_torch(2, 10)
 def test_the_peaks_record(kernel):
     kernel.run("model = nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 8)).cuda()")
     kernel.run("torch.cuda.reset_peak_memory_stats()")

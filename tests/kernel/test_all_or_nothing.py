@@ -237,6 +237,7 @@ def test_weights_are_not_moved_while_another_thread_is_at_work(kernel, verb, wor
     assert kernel.value("model.weight.data_ptr() == address")
 
 
+@pytest.mark.since_torch(2, 10)
 def test_a_long_chain_of_views_is_detached_in_one_pass(kernel):
     kernel.run("""
         from jupyter_gpumem.pytorch import detaching

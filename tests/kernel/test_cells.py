@@ -46,6 +46,7 @@ def test_an_interrupted_cell_is_measured(kernel):
     assert "+100 MiB → 100 MiB in tensors · peak 300 MiB" in kernel.collect(request).text
 
 
+@pytest.mark.since_torch(2, 9)
 def test_the_users_peak_counters_read_as_without_us(kernel):
     peaks = """[torch.cuda.max_memory_allocated(), torch.accelerator.max_memory_allocated(),
                 torch.cuda.memory_stats()["requested_bytes.all.peak"]]"""

@@ -22,14 +22,14 @@ def problems(answer):
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"SIMGPU_DRIVER": 12040}, "error: PyTorch"),
+        ({"SIMGPU_DRIVER": 11080}, "error: PyTorch"),
         ({"SIMGPU_NVML_INIT_ERROR": 18}, "differ in version"),
         ({"SIMGPU_NVML_ERROR": 15}, "GPU is lost"),
         ({"CUDA_VISIBLE_DEVICES": "0,7"}, "'7' is invalid"),
         ({"CUDA_VISIBLE_DEVICES": "0,0"}, "CUDA sees 0"),
         ({"CUDA_VISIBLE_DEVICES": ""}, "hides every card"),
         ({"CUDA_VISIBLE_DEVICES": "1", "SIMGPU_MIB": "8192,4096"}, "PCI_BUS_ID"),
-        ({"SIMGPU_CAPABILITY": 60}, "compute capability 6.0, and this build has kernels for 7.5"),
+        ({"SIMGPU_CAPABILITY": 37}, "compute capability 3.7, and this build has kernels for"),
         ({"SIMGPU_CAPABILITY": 110}, "cannot run on GPU 0"),
     ],
 )
@@ -52,6 +52,7 @@ def about(word, answer):
         ({CUDA: "max_split_size_mb:99", GENERAL: "nonsense"}, [f"warning: {GENERAL} is ignored", "ok"]),
     ],
 )  # fmt: skip
+@pytest.mark.since_torch(2, 11)
 def test_allocator_settings(machine, settings, expected):
     found = about("ALLOC_CONF", json.loads(machine.gpumem("doctor", "--json", **settings).stdout))
     assert all(re.match(*pair) for pair in zip(expected, found, strict=True)), found

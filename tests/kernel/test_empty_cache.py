@@ -12,7 +12,7 @@ def warnings_in(output):
     "call",
     [
         "torch.cuda.empty_cache()",
-        "torch.accelerator.empty_cache()",
+        pytest.param("torch.accelerator.empty_cache()", marks=pytest.mark.since_torch(2, 9)),
         "tidy = torch.cuda.memory.empty_cache; tidy()",
         "for _ in range(1000): torch.cuda.empty_cache()",
         "t = threading.Thread(target=lambda: torch.cuda.empty_cache()); t.start(); t.join()",

@@ -28,6 +28,7 @@ def fail(kernel, cell):
     return output, kernel.json("explain")
 
 
+@pytest.mark.since_torch(2, 10)
 def test_the_split_is_from_the_moment_of_failure(kernel):
     kernel.run(DEEP)
     leftover = scaled(500) * 2
@@ -51,6 +52,7 @@ def test_the_split_is_from_the_moment_of_failure(kernel):
     )
 
 
+@pytest.mark.since_torch(2, 10)
 def test_eval_mode_with_a_graph_and_what_the_traceback_holds(kernel):
     kernel.run(DEEP)
     output, found = fail(

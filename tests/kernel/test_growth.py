@@ -20,6 +20,7 @@ def growth_in(output):
 
 
 @pytest.mark.cuda
+@pytest.mark.since_torch(2, 10)
 def test_it_warns_while_the_cell_runs_and_names_the_holder_at_its_end(machine):
     kernel = machine.kernel()
     request = kernel.send(LEAKING_LOOP)

@@ -114,8 +114,8 @@ def test_a_notebook_goes_on_in_a_new_kernel(machine):
 @pytest.mark.simulated
 def test_a_dead_context_and_cards_that_are_full_or_missing(machine):
     old = machine.kernel(SIMGPU_MIB="2048,2048")
-    old.run("safe, second = torch.ones(50 * 2**20).cuda(), mib(2, 1)\n%gpumem park")
-    old.run("gone, host = mib(2), torch.ones(9); both = [safe, host]")
+    old.run("safe, second = torch.ones(50 * 2**20).cuda(), mib(2, 1)")
+    old.run("host = torch.ones(9); both = [safe, host]\n%gpumem park\ngone = mib(2)")
     old.run("torch._assert_async(torch.tensor(False).cuda())")
     assert "%gpumem release --keep" in old.run("mib(200)", check=False).text
     result = release(old)

@@ -107,7 +107,7 @@ def test_an_interrupted_restore_leaves_nothing(kernel, folder, flags):
     request = kernel.send(f"%gpumem restore {flags}")
     kernel.collect(request, until=lambda output: output.stdout)
     os.kill(kernel.pid, signal.SIGINT)
-    assert "has set no variable" in kernel.collect(request).error
+    assert "has changed nothing" in kernel.collect(request).error
     waiting.unlink()
     assert kernel.value("[torch.cuda.memory_reserved(), last, 'first' in dir(), os.getenv('STAGE')]") == [0, "mine", False, None]  # fmt: skip
     assert [file["path"] for file in kernel.json("restore --list")["files"]] == [path]

@@ -10,7 +10,12 @@ ONLY_ADVICE = {"background-thread", "builtins", "atexit-callback", "ipython-call
 UNPROVABLE = {"checkpointed-graph"}  # PyTorch does not show a saved tensor's pack hook
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def as_parameter(case):
+    marks = [pytest.mark.since_torch(2, 10)] if case.get("graph") else []
+    return pytest.param(case, id=case["name"], marks=marks)
+
+
+@pytest.mark.parametrize("case", [as_parameter(case) for case in CASES])
 def test_leak(kernel, case):
     origin = play(kernel, case)
     held = pytest.approx(case["held"] * MIB, rel=0.02)

@@ -26,6 +26,7 @@ def little_ram(kernel):
     kernel.run("host_memory.available = real_room")
 
 
+@pytest.mark.since_torch(2, 10)
 def test_only_the_context_stays_and_training_goes_on(kernel):
     made = kernel.run(TRAINING).count
     kernel.run("mib(30)")
@@ -62,7 +63,7 @@ def test_what_is_parked_is_shown(kernel):
     "use", ["x + 1", "x.cpu()", "print(row)", "model(x)", "loss.backward()", "optimizer.step()"]
 )
 def test_a_hidden_requests_use_raises_a_plain_error(kernel, use):
-    kernel.run(TRAINING + "%gpumem park")
+    kernel.run(TRAINING + "loss = model[0].bias.sum() * 2\n%gpumem park")
     output = kernel.run(use, check=False, store_history=False)
     assert "is parked" in output.error and "`%gpumem resume`" in output.error
     assert kernel.json("explain")["family"] == "parked_tensor"

@@ -148,6 +148,7 @@ def test_the_backward_pass_has_the_line_that_called_it(kernel, call):
     assert found["source"] == call and found["lines"][0]["bytes"] >= 60 * MIB
 
 
+@pytest.mark.since_torch(2, 10)
 def test_layers(kernel):
     kernel.run(f"{MODEL}\nmodel = Net().cuda()")
     layers = at_peak(kernel, "model(batch(2048)).backward()", "--layers")["layers"]
@@ -183,6 +184,7 @@ HISTORY = "[[e['action'], e['size']] for e in torch.cuda.memory._snapshot()['dev
 RECORD = "torch.cuda.memory._record_memory_history"
 
 
+@pytest.mark.since_torch(2, 10)
 def test_the_users_own_history_is_left_as_it_was(kernel):
     kernel.run(f"{RECORD}(stacks='python'); mib(300);")
     try:
@@ -227,6 +229,7 @@ def test_a_reset_of_the_counts_and_a_function_named_like_pytorchs(kernel):
     assert found["function"] == "replicate" and in_mib(found["roles"]) == {"other": 90}
 
 
+@pytest.mark.since_torch(2, 10)
 def test_the_shapes_are_those_of_the_peak(kernel):
     kernel.run(f"{MODEL}\nmodel = Net().cuda()")
     body = """torch._C._cuda_setMemoryMetadata("mine"); model(batch(3000))
@@ -243,6 +246,7 @@ def test_workspaces_that_the_cell_clears_are_known_by_their_odd_size(kernel):
     assert in_mib(found["roles"])["workspaces"] == 8
 
 
+@pytest.mark.since_torch(2, 10)
 def test_what_it_says_of_a_caught_error_and_another_profiler(kernel):
     body = "sys.setprofile(None); mib(2)\ntry: mib(2**20)\nexcept RuntimeError: pass"
     layers, failure = watch(kernel, body, "--layers")["notes"]

@@ -1,5 +1,6 @@
 """`clean`, `free`, `detach`, `offload` and `compact`."""
 
+import pytest
 from support.machine import MIB
 
 GRAPH = "w = torch.ones(1024, device='cuda', requires_grad=True)\n"
@@ -63,6 +64,7 @@ def test_a_wrong_name_deletes_nothing(kernel):
     assert kernel.value("other") == 1
 
 
+@pytest.mark.since_torch(2, 10)
 def test_detach_keeps_values_and_identity(kernel):
     kernel.run(GRAPH + "losses = [(rows(100) * w).sum(0) for _ in range(2)]; last = losses[-1]")
     kernel.run("with torch.no_grad(): last.copy_(torch.arange(1024.0))")
@@ -73,6 +75,7 @@ def test_detach_keeps_values_and_identity(kernel):
     assert kernel.value(checks) == [True, None, True, 7, True]
 
 
+@pytest.mark.since_torch(2, 10)
 def test_detach_names_another_output_of_the_same_graph(kernel):
     kernel.run(GRAPH + "loss = (rows(100) * w).sum(); double = loss * 2")
     assert [h["path"] for h in run_after_dry_run(kernel, "detach loss")["still_held_by"]] == [

@@ -15,6 +15,7 @@ torch.optim.Adam([torch.ones(1)]); gc.collect(); gc.freeze()  # it imports much
 @pytest.mark.parametrize(
     "check", ["check_parking", pytest.param("check_keeping", marks=pytest.mark.long)]
 )
+@pytest.mark.since_torch(2, 10)
 def test_every_value_and_every_sharing(kernel, folder, check):
     kernel.run(LOAD)
     for seed in range(12):

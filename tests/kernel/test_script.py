@@ -20,6 +20,7 @@ def run(machine, code):
     return json.loads(done.stdout), done.stderr
 
 
+@pytest.mark.since_torch(2, 10)
 def test_from_a_leak_to_its_fix(machine):
     found, _ = run(machine, """
 w = torch.ones(1024, device="cuda", requires_grad=True)

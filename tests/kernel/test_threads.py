@@ -71,6 +71,7 @@ def test_looks_harm_no_thread(machine, looks):
     assert len(rounds) == 5 and min(rounds.values()) > 1
 
 
+@pytest.mark.since_torch(2, 10)
 def test_saved_tensors_are_not_read_during_another_threads_backward_pass(kernel):
     kernel.run("""
         from jupyter_gpumem.session import Session

@@ -8,7 +8,7 @@ NOTEBOOK = """
 import dataclasses, json, types, numpy as np
 model, x = nn.Linear(64, 64).cuda(), torch.randn(8, 64).cuda()
 expected, runs = x.cpu(), {"a": [model], "rate": 0.1}
-loss = model(x).cpu().sum()
+loss = model.bias.cpu().sum()
 on_cpu, records = nn.Linear(4, 4), [{"n": [n]} for n in range(5000)]
 def predict(): return model(x)
 def outer(): return predict()

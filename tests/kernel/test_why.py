@@ -54,6 +54,7 @@ def test_what_is_made_again_in_the_same_place_is_new(kernel, make):
     assert kernel.json("why")["holders"][0]["origin"] == again.count
 
 
+@pytest.mark.since_torch(2, 10)
 def test_weights_that_a_graph_leads_to_stay_their_models(kernel):
     kernel.run("model = nn.Linear(1024, 4096).cuda()")
     kernel.run("out, bias = model(rows(8)).tanh(), model.bias")

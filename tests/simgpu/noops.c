@@ -11,4 +11,8 @@ NOOP(cudaGraphRetainUserObject) NOOP(cudaUserObjectCreate) NOOP(cudaUserObjectRe
 NOOP(cudaDeviceGetGraphMemAttribute)
 NOOP(cudaDeviceSetGraphMemAttribute) NOOP(cudaMemPoolSetAccess)
 NOOP(cuCtxSetCurrent) NOOP(cuLaunchKernel)
+/* PyTorch's CUDA 12 builds look these up by name, and fail if one is missing. */
+NOOP(cuMemMap) NOOP(cuMemSetAccess) NOOP(cuMemExportToShareableHandle) NOOP(cuMemImportFromShareableHandle)
+NOOP(cuMemsetD32Async) NOOP(cuStreamWriteValue32)
+NOOP(cuMulticastAddDevice) NOOP(cuMulticastBindMem) NOOP(cuMulticastCreate)
 NOOP(cuModuleLoadData) NOOP(cuModuleGetFunction)

@@ -98,8 +98,11 @@ class Deletions:
             for tensor in islice(nearby_tensors(value), _MOST_STORAGES):
                 storage = reader.gpu_storage(tensor)
                 # Nobody expects a view to take its base with it.
-                if storage is not None and reader.base(tensor) is None and reader.weak_reference:
-                    doomed.storages[reader.address(storage)] = reader.weak_reference(storage)
+                if storage is None or reader.base(tensor) is not None or not reader.weak_reference:
+                    continue
+                # A parked one has no address. In older PyTorch, a reference would keep its copy.
+                if address := reader.address(storage):
+                    doomed.storages[address] = reader.weak_reference(storage)
         return doomed
 
 
