@@ -190,7 +190,7 @@ def threads_that_reach(provider: RootProvider, blocks: set[int]) -> list[str]:
 
 def _fences(provider: RootProvider) -> set[int]:
     """The globals of every module, and the machinery that leads on to nearly everything."""
-    modules = [module for module in list(sys.modules.values()) if is_a(module, ModuleType)]
+    modules = [entry for entry in list(sys.modules.values()) if issubclass(type(entry), ModuleType)]
     fences = set(map(id, gc.get_referents(*modules)))
     fences.update(map(id, provider.machinery().values()))
     return fences | {id(provider.namespace)}

@@ -10,6 +10,7 @@ from ..heap import obstacles, reach
 from ..heap.plans import Plan, Planner
 from ..heap.roots import Source
 from ..heap.snapshot import HeapSnapshot
+from ..interpreter import collector
 from ..pytorch import allocator, caches, guards, memory_map, moved, runtime, tensors
 from ..pytorch.moved import Moved
 from ..results.actions import Left, Parked
@@ -35,7 +36,7 @@ def park(mover: Mover, dry_run: bool, woken: threading.Event | None = None) -> P
     """`woken` is given for an idle kernel. The user's return sets it."""
     if not runtime.started():
         return Parked(dry_run, bytes=0, freed=0, allocated_freed=0)
-    with Transaction("park", mover.progress, woken) as transaction:
+    with collector.paused(), Transaction("park", mover.progress, woken) as transaction:
         if reason := memory_map.why_no_map():
             keep = mover.wording.mention("release", "--keep")
             raise GpumemError(f"Cannot park: {reason}. {keep} works under any allocator.")

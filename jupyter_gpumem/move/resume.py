@@ -8,6 +8,7 @@ from ..heap import obstacles, targets
 from ..heap import snapshot as snapshots
 from ..heap.clock import Clock
 from ..heap.snapshot import HeapSnapshot
+from ..interpreter import collector
 from ..pytorch import moved, tensors
 from ..pytorch.moved import Moved
 from ..results.actions import Left, Resumed
@@ -44,7 +45,7 @@ def resume_among(
 ) -> Resumed:
     if not entries:
         return Resumed(dry_run, 0)
-    with Transaction("resume", mover.progress) as transaction:
+    with collector.paused(), Transaction("resume", mover.progress) as transaction:
         returns, left = _plan(mover, entries, names)
         forecast = _forecast(returns, left)
         placing.check([(back.entry.card, back.entry.bytes) for back in returns])

@@ -62,11 +62,11 @@ def parked() -> dict[int, Moved]:
 
 
 def has_parked() -> bool:
-    return any(entry.is_parked for entry in list(_entries.values()))
+    return any(entry.is_parked for entry in entries().values())
 
 
 def parked_bytes() -> int:
-    return sum(entry.bytes for entry in parked().values())
+    return sum([entry.bytes for entry in list(_entries.values()) if entry.copy is not None])
 
 
 def parked_by_card() -> Counter[int]:

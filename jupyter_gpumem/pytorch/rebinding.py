@@ -3,6 +3,7 @@
 Use it inside `undisturbed()`.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ def rebind(
     if guard:  # No tensor can be made on a storage that is guarded already.
         guards.put_on(storage, guard)
     for tensor, twin in zip(tensors, twins, strict=True):
-        with runtime.loaded().inference_mode(tensor.is_inference()):
+        with _in_the_mode_of(tensor):
             tensor.data = twin
 
 
@@ -29,7 +30,7 @@ def _twin(tensor: Any, storage: Any, layout: Layout) -> Any:
     torch = runtime.loaded()
     offset = layout.start // layout.item_size
     strides = [stride // layout.item_size for stride in layout.strides]
-    with torch.inference_mode(tensor.is_inference()):
+    with _in_the_mode_of(tensor):
         twin = torch.empty(0, dtype=tensor.dtype, device=storage.device)
         twin.set_(storage, offset, layout.shape, strides)
         if tensor.is_conj():
@@ -37,3 +38,11 @@ def _twin(tensor: Any, storage: Any, layout: Layout) -> Any:
         if tensor.is_neg():
             twin = twin._neg_view()
     return twin
+
+
+def _in_the_mode_of(tensor: Any) -> Any:
+    """A tensor from `inference_mode` can take only another's storage, and likewise a normal one."""
+    torch = runtime.loaded()
+    if tensor.is_inference() == torch.is_inference_mode_enabled():
+        return contextlib.nullcontext()
+    return torch.inference_mode(tensor.is_inference())

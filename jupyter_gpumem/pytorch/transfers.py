@@ -23,6 +23,10 @@ def new_storage(size: int, card: int | None) -> Any:
 
 def copy(source: Any, target: Any, advance: Advance, window: Layout | None = None) -> None:
     """Fill the target with all of the source, or with the elements in this window of it."""
+    if window is None and source.nbytes() <= PIECE:
+        target.copy_(source)
+        advance(source.nbytes())
+        return
     theirs, ours = as_bytes(source), as_bytes(target)
     if window is not None:
         shape = [*window.shape, window.item_size]

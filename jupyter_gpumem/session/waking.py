@@ -37,12 +37,11 @@ class Waker:
         self._parkings = moved.additions()
 
     def may_use_what_is_parked(self, mentioned: Mentions, values: Iterable[Any] = ()) -> bool:
-        parked = moved.parked()
-        if not parked:
-            return False
         if self._parkings != moved.additions():
             self.forget()
-        roots = self._session.frontend.roots
+        roots, parked = self._session.frontend.roots, moved.parked()
+        if not parked:
+            return False
         with reach.exploring(roots, parked, parked) as walk:
             walk.add_mentions(mentioned, roots.namespace, but_not=self._harmless)
             walk.add_values(values)

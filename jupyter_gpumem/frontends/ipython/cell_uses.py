@@ -19,7 +19,7 @@ _TAKE_TEXT = {
     *("autoreload", "config", "hist", "history", "load_ext", "matplotlib", "reload_ext", "reset"),
     *("unload_ext", "who", "who_ls", "xdel"),
 }
-_MOVES = {"free", "offload", "park", "restore", "resume"}
+MOVES = ("free", "offload", "park", "resume")
 _EXPANDED = re.compile(r"\{.*\}|\$\w+")
 _IN_A_QUERY = re.compile(r"@(\w+)")  # pandas looks these up among its caller's variables.
 _WORD = re.compile(r"\w+")
@@ -47,9 +47,9 @@ def may_move_tensors(statement: ast.stmt) -> bool:
     """Whether it seems to be one of our commands, after which other tensors may be parked."""
     for node in ast.walk(statement):
         magic = _magic_of(node)
-        if magic and magic.name == "gpumem" and not _MOVES.isdisjoint(magic.line.split()[:1]):
+        if magic and magic.name == "gpumem" and magic.line.lstrip().startswith(MOVES):
             return True
-        if isinstance(node, ast.Call) and _name_of(node.func) in _MOVES:
+        if isinstance(node, ast.Call) and _name_of(node.func) in MOVES:
             return True
     return False
 
@@ -70,10 +70,10 @@ def uses(statements: list[ast.stmt], transform: Transform) -> Mentions:
 
 def _uses_of(statement: ast.stmt, transform: Transform, with_functions: bool) -> Mentions:
     if isinstance(statement, ast.Delete):
-        body: list[ast.stmt] = [ast.Expr(part) for part in _evaluated_by_del(statement)]
+        parts: list[ast.stmt] = [ast.Expr(part) for part in _evaluated_by_del(statement)]
+        module = ast.fix_missing_locations(ast.Module(parts, []))
     else:
-        body = [statement]
-    module = ast.fix_missing_locations(ast.Module(body, []))
+        module = ast.Module([statement], [])
     code = compile(module, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     found = mentions.of_code(code, with_functions)
     if "query" in found.attributes or "eval" in found.attributes:

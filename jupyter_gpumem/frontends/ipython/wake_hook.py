@@ -1,7 +1,6 @@
 """See that a cell never meets a parked tensor: resume first, or do not start the cell."""
 
 import ast
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,6 @@ from . import cell_uses
 from .frontend import ShellFrontend
 
 _CHECKPOINT = "__import__('jupyter_gpumem')._before_statement({})"
-_PARK = re.compile(r"\bpark\b")
 
 
 class NotRun(InputRejected):
@@ -39,9 +37,9 @@ class WakeHook:
         cell = self._cell()
         if cell is None or not isinstance(tree, ast.Module):
             return tree
-        if not moved.has_parked() and not _PARK.search(cell.source):
+        if not moved.has_parked() and "park" not in cell.source:
             return tree
-        first, later = _split_at_a_move(tree.body)
+        first, later = _split_at_a_move(tree.body, cell.source)
         if self._wake_for(first, "This cell was not run"):
             self._woke()
         tree.body = first
@@ -93,11 +91,14 @@ class WakeHook:
         )
 
 
-def _split_at_a_move(statements: list[ast.stmt]) -> tuple[list[ast.stmt], list[ast.stmt]]:
+def _split_at_a_move(
+    statements: list[ast.stmt], source: str
+) -> tuple[list[ast.stmt], list[ast.stmt]]:
     """What is parked after one of our own commands is known only once that has run."""
-    for place, statement in enumerate(statements, start=1):
-        if cell_uses.may_move_tensors(statement):
-            return statements[:place], statements[place:]
+    if any(word in source for word in cell_uses.MOVES):
+        for place, statement in enumerate(statements, start=1):
+            if cell_uses.may_move_tensors(statement):
+                return statements[:place], statements[place:]
     return list(statements), []
 
 
