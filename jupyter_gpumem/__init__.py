@@ -104,9 +104,9 @@ def unload_ipython_extension(shell: Any) -> None:
     _extension().unload(shell)
 
 
-def _before_statement(source: str) -> None:
+def _before_statement(key: int) -> None:
     """A cell that parks or resumes calls this before each of its later statements."""
-    _extension().before_statement(source)
+    _extension().before_statement(key)
 
 
 def _panel(request: str, *arguments: str) -> Any:

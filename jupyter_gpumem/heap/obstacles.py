@@ -1,7 +1,7 @@
 """Why a tensor must stay where it is. Each function gives the reason for each such tensor."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from collections.abc import Set as AbstractSet
 
 from ..interpreter.objects import MISSING, class_attribute, descends_from
@@ -42,9 +42,21 @@ def to_any_move(snapshot: HeapSnapshot) -> Reasons:
 
 
 def may_be_exported(snapshot: HeapSnapshot, node: int) -> bool:
-    """DLPack refuses a tensor that requires grad, so that one's user is a graph, which follows."""
-    is_used = node in snapshot.unseen.from_cpp
-    return is_used and not tensors.reader().requires_grad(snapshot.object(node))
+    """C++ code uses it, and neither autograd nor DDP explains that. Those two follow a move."""
+    if node not in snapshot.unseen.from_cpp:
+        return False
+    if not tensors.reader().requires_grad(snapshot.object(node)):
+        return True
+    parents = snapshot.index.native_parents.get(node, ())
+    if node in snapshot.index.tensors_with_graphs:
+        return False
+    return snapshot.graph.autograd_nodes.isdisjoint(parents) and not _ddp_above(snapshot, [node])
+
+
+def _ddp_above(snapshot: HeapSnapshot, nodes: Iterable[int]) -> list[int]:
+    above = filter(snapshot.is_module, snapshot.above_in_python(nodes))
+    name = "DistributedDataParallel"
+    return [node for node in above if descends_from(snapshot.object(node), "torch", name)]
 
 
 def _shared_blocks(snapshot: HeapSnapshot) -> Iterator[int]:
@@ -96,12 +108,7 @@ def hooked_weights(snapshot: HeapSnapshot, moving: AbstractSet[int]) -> Reasons:
     """A change of device gives a weight a new gradient accumulator, without the old one's hooks."""
     index, graph = snapshot.index, snapshot.graph
     weights = {node for node in moving if snapshot.is_weight(node)}
-    wrappers = [
-        node
-        for node in snapshot.above_in_python(weights)
-        if descends_from(snapshot.object(node), "torch", "DistributedDataParallel")
-    ]
-    hooked = snapshot.below_in_python(wrappers) & weights
+    hooked = snapshot.below_in_python(_ddp_above(snapshot, weights)) & weights
     for node in weights:
         in_graphs = graph.autograd_nodes.intersection(index.native_parents.get(node, ()))
         for parent in in_graphs:

@@ -117,7 +117,9 @@ class Planner:
                 users = graph.users[graph.block_of[node]]
                 left |= {user: more.get(user, more[node]) for user in users}
                 moving.difference_update(users)
-            more = obstacles.with_their_models(snapshot, moving, left)
+            # A parked model is whole without its gradients, which may lie in DDP's buckets.
+            stuck = {node: left[node] for node in left.keys() - self._index.gradient_of.keys()}
+            more = obstacles.with_their_models(snapshot, moving, stuck)
         return Plan(moved=moving, left=left, freed=garbage | graph.blocks_of(moving))
 
     @cached_property

@@ -5,7 +5,9 @@ import gc
 import math
 import sys
 import threading
+import weakref
 from collections.abc import Container, Iterable, Iterator, Set
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import islice
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
@@ -25,6 +27,8 @@ from .roots import Root, RootProvider, Source
 from .walk import Walk
 
 _SECONDS = 2.0
+_WITH_CODE = (FunctionType, BuiltinFunctionType, FrameType, ModuleType, type)
+_INDIRECT: tuple[type, ...] = (weakref.ref, ContextVar, *weakref.ProxyTypes)
 # With these, code can get at a variable without naming it.
 _REFLECTIVE_FUNCTIONS = {
     *("eval", "exec", "globals", "locals", "vars", "get_ipython", "get_objects", "get_referrers"),
@@ -56,7 +60,8 @@ class Reach:
         clock: Clock,
     ) -> None:
         self.reached = Reached()
-        self._index = HeapIndex(_fences(provider))
+        self._fences = _fences(provider)
+        self._index = HeapIndex(set(self._fences))
         native = NativeEdges(self._index, blocks, moved)
         self._walk = Walk(self._index, Kinds(self._index), native, clock)
         self._walk.resume(math.inf)
@@ -76,7 +81,7 @@ class Reach:
         for name in mentioned.variables - but_not:
             value = namespace.get(name, own_attributes(sys.modules["builtins"]).get(name))
             # Such a value is the shell or a namespace, and leads to everything.
-            self.reached.is_in_doubt |= id(value) in self._index.fences and _is_machinery(value)
+            self.reached.is_in_doubt |= value is not None and id(value) in self._fences
             self._pending.append(value)
         for name in mentioned.modules:
             if name not in sys.modules:
@@ -92,7 +97,7 @@ class Reach:
             self._walk.start([(Root(Source.VARIABLE, ""), [values])])
             new = list(islice(self._index.objects.values(), self._looked_into, None))
             self._looked_into += len(new)
-            for value in filter(_has_code, new):
+            for value in filter(_leads_on_unseen, new):
                 self._look_into(value)
         self.reached.blocks = set(self._index.block_of.values())
 
@@ -114,6 +119,12 @@ class Reach:
             self._note_reflection(value.__name__, None)
         elif type(value) is FrameType:
             self._add_function(value.f_code, value.f_globals)
+        elif is_a(value, weakref.ref):
+            self._pending.append(weakref.ref.__call__(value))
+        elif type(value) is ContextVar:
+            self._pending.append(value.get(None))
+        elif is_a(value, *weakref.ProxyTypes):  # Only a use of it would tell what it stands for.
+            self.reached.is_in_doubt = True
         elif is_a(value, ModuleType):
             self._add_module(own_attributes(value))
         else:
@@ -191,14 +202,11 @@ def threads_that_reach(provider: RootProvider, blocks: set[int]) -> list[str]:
 def _fences(provider: RootProvider) -> set[int]:
     """The globals of every module, and the machinery that leads on to nearly everything."""
     modules = [entry for entry in list(sys.modules.values()) if issubclass(type(entry), ModuleType)]
-    fences = set(map(id, gc.get_referents(*modules)))
+    fences = {id(inside) for inside in gc.get_referents(*modules) if type(inside) is dict}
     fences.update(map(id, provider.machinery().values()))
     return fences | {id(provider.namespace)}
 
 
-def _is_machinery(value: object) -> bool:
-    return value is not None and not is_a(value, type)
-
-
-def _has_code(value: object) -> bool:
-    return is_a(value, FunctionType, BuiltinFunctionType, FrameType, ModuleType, type)
+def _leads_on_unseen(value: object) -> bool:
+    """A walk follows only strong references, and stops at globals."""
+    return is_a(value, *_WITH_CODE, *_INDIRECT)

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..heap import obstacles
 from ..heap.attribution import Attribution
 from ..heap.paths import without_internals
 from ..heap.plans import Plan, Planner
 from ..heap.roots import Root, Source
 from ..heap.snapshot import HeapSnapshot
 from ..heap.targets import Target, nodes_of
-from ..results.actions import Left, Reclaimed, StillHeld
+from ..interpreter.objects import own_attributes
+from ..pytorch import runtime
+from ..results.actions import NO_OBJECT, Left, Reclaimed, StillHeld
 from ..units import MIB, listed, size
 from .changes import Changes
 
-NO_OBJECT = "no Python object"
 _MOST_OTHER_HOLDERS = 200
 
 
@@ -41,6 +43,7 @@ def of_plan(
     dropped = [*variables, *aliases, *(x for x in _hidden_labels(changes) if x not in variables)]
     if snapshot.graph.garbage:
         dropped.append(snapshot.graph.garbage.label)
+    tied = _tied_variables(snapshot, plan, named)
     freed = allocated_freed = None
     if plan.is_certain:
         allocated_freed = planner.net_bytes(plan)
@@ -58,6 +61,8 @@ def of_plan(
         left=left_by(snapshot, plan, named),
         _variables=tuple(variables),
         _aliases=tuple(aliases),
+        _names_for_a_retry=(*changes.names, *tied) if tied else (),
+        _stays_parked=not snapshot.parked.isdisjoint(snapshot.graph.blocks_of(plan.left)),
         _notes=tuple(_after_an_offload(snapshot, plan)) if changes.verb == "offload" else (),
     )
 
@@ -92,18 +97,36 @@ def _after_an_offload(snapshot: HeapSnapshot, plan: Plan) -> Iterator[str]:
         holding = [root for root in graph.roots_holding(state) if root.is_nameable]
         names = listed(sorted(f"`{root.label}`" for root in holding))
         yield (
-            f"{size(snapshot.blocks.bytes_of(state))} of an optimizer's tensors stays on the card"
+            f"{size(snapshot.blocks.bytes_of(state))} of an optimizer's tensors stays behind"
             f"{names and ', under '}{names}: "
             "it cannot step until the weights are back, or it is offloaded too."
         )
     models = [node for node in snapshot.above_in_python(weights) if snapshot.is_module(node)]
     if any(map(snapshot.is_weight, snapshot.below_in_python(models) - plan.moved)):
         yield "That leaves a model on two devices, so it cannot run until it is back."
-    elif models:
-        yield "A `.device` that a library keeps is stale until the model is back."
+    elif any(_keeps_a_device(snapshot.object(node)) for node in snapshot.above_in_python(weights)):
+        yield "A library still takes the model to be on the GPU, and may send inputs there."
     bases = {base for view, base in snapshot.index.base_of.items() if view in plan.moved}
     if bases - plan.dying - plan.moved:
         yield "On the CPU, a view is a copy that no longer follows its base."
+
+
+def _keeps_a_device(value: object) -> bool:
+    device = runtime.loaded().device
+    return any(type(attribute) is device for attribute in own_attributes(value).values())
+
+
+def _tied_variables(snapshot: HeapSnapshot, plan: Plan, named: list[Target]) -> tuple[str, ...]:
+    """Those that an offload must name too, since they share elements with what it was given."""
+    graph = snapshot.graph
+    tied = [node for node, reason in plan.left.items() if reason == obstacles.TIED]
+    users = {node for address in graph.blocks_of(tied) for node in graph.users[address]}
+    above = snapshot.above_in_python(users - snapshot.below_in_python(nodes_of(named)))
+    return tuple(sorted(r.label for r in graph.roots.values() if r.is_nameable and id(r) in above))
+
+
+def causes_first(left: list[Left]) -> tuple[Left, ...]:
+    return tuple(sorted(left, key=lambda place: place.reason == obstacles.WITH_THE_REST))
 
 
 def _roots_of(named: Sequence[Target]) -> list[Root]:
@@ -131,7 +154,7 @@ def left_by(snapshot: HeapSnapshot, plan: Plan, named: Sequence[Target] = ()) ->
         if blocks - counted:
             found.append(Left(path, snapshot.blocks.bytes_of(blocks - counted), reason))
         counted |= blocks
-    return tuple(found)
+    return causes_first(found)
 
 
 def _let_go_by_free(snapshot: HeapSnapshot, plan: Plan, named: list[Target]) -> set[int]:
@@ -151,7 +174,7 @@ def _still_held(
     """Who else keeps the memory that the names were to let go of."""
     graph, blocks = snapshot.graph, snapshot.blocks
     under_names = graph.blocks_under(nodes_of(named))
-    kept = under_names - plan.freed
+    kept = under_names - plan.freed - snapshot.parked
     # A graph leads to weights too, which nobody expects to go with it.
     outside_graphs = graph.blocks_of(graph.below(graph.roots, avoid=graph.autograd_nodes))
     let_go = _let_go_by_free(snapshot, plan, named) if is_free else plan.moved | plan.left.keys()

@@ -40,10 +40,13 @@ class Parcel:
         parcel = cls(storage, entry, tensors, window, new_layouts, source=storage)
         if parked := moved.entry_of(storage):
             parcel.source = parked.copy
-            is_all = window.visible == parked.bytes and window.is_dense
-            if is_all and is_last_use and not isinstance(parked.copy, Extent):
+            is_in_ram = not isinstance(parked.copy, Extent)
+            if is_in_ram and is_last_use and parcel.is_all_of(parked.bytes):
                 parcel.copy = parked.copy
         return parcel
+
+    def is_all_of(self, size: int) -> bool:
+        return self.window is None or (self.window.visible == size and self.window.is_dense)
 
     def guard(self, message: str) -> None:
         """From here on a use of the tensors raises the error, and never reaches the GPU."""
@@ -54,7 +57,9 @@ class Parcel:
         rebinding.rebind(self.tensors, self.storage, self.layouts, guard=message)
 
     def unguard(self) -> None:
-        """Undo `guard`, for a whole storage."""
+        """Undo as much of `guard` as has happened, for a whole storage."""
+        if self.source is self.storage:
+            return
         if self.tensors:
             rebinding.rebind(self.tensors, self.source)
         else:
@@ -93,6 +98,8 @@ def _copy_in_ram(parcel: Parcel, advance: Advance) -> Any:
     if isinstance(source, Extent):
         source = transfers.new_storage(parcel.storage.nbytes(), None)
         transfers.read(parcel.source.open(), source, advance)
+        if parcel.is_all_of(source.nbytes()):
+            return source
     copy = transfers.new_storage(parcel.entry.bytes, None)
     transfers.copy(source, copy, advance, parcel.window)
     return copy

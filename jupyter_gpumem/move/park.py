@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from ..heap.snapshot import HeapSnapshot
 from ..interpreter import collector
 from ..pytorch import allocator, caches, guards, memory_map, moved, runtime, tensors
 from ..pytorch.moved import Moved
-from ..results.actions import Left, Parked
+from ..results.actions import NO_OBJECT, Left, Parked
 from ..units import listed
 from . import forecast, parcels, placing
 from .mover import THREAD_AT_WORK, Mover, give_threads_time
@@ -84,27 +85,28 @@ def _plan(mover: Mover) -> _Parking:
 
 
 def _parcels(snapshot: HeapSnapshot, blocks: set[int], mover: Mover) -> list[Parcel]:
-    cells, libraries = mover.origins.of(snapshot.blocks.sizes), _libraries_holding(snapshot, blocks)
+    cells, libraries = mover.origins.of(snapshot.blocks.sizes), _libraries_holding(snapshot)
     rebinds = not guards.can_be_lifted()
     found = []
     for address in blocks:
         users = snapshot.graph.users[address]
         storage = snapshot.object(snapshot.index.storage_of[users[0]])
         card = snapshot.blocks.device_of[address]
-        entry = Moved(card, storage.nbytes(), origin=cells[address], libraries=libraries)
+        entry = Moved(
+            card, storage.nbytes(), origin=cells[address], libraries=libraries.get(address, ())
+        )
         following = [snapshot.object(node) for node in users] if rebinds else []
         found.append(Parcel.whole(storage, entry, following))
     return found
 
 
-def _libraries_holding(snapshot: HeapSnapshot, blocks: set[int]) -> frozenset[str]:
-    """What C++ code holds, as TorchScript holds a module's weights, counts as PyTorch's."""
-    graph, packages = snapshot.graph, set()
-    for root in graph.roots.values():
-        is_outside = root.source in (Source.LIBRARY, Source.NATIVE)
-        if is_outside and not blocks.isdisjoint(graph.blocks_under([id(root)])):
-            packages.add((root.module or "torch").partition(".")[0])
-    return frozenset(packages)
+def _libraries_holding(snapshot: HeapSnapshot) -> dict[int, set[str]]:
+    """The packages that hold each block. What only C code refers to counts as PyTorch's."""
+    graph, found = snapshot.graph, defaultdict(set)
+    for root in (*graph.roots_from(Source.LIBRARY), *graph.roots_from(Source.NATIVE)):
+        for address in graph.blocks_under([id(root)]):
+            found[address].add((root.module or "torch").partition(".")[0])
+    return found
 
 
 def _refuse_if_in_use(parking: _Parking, transaction: Transaction, is_unasked: bool) -> None:
@@ -125,8 +127,8 @@ def _move(parking: _Parking, transaction: Transaction, message: str) -> None:
     transaction.undo.callback(_unguard, guarded)
     with tensors.undisturbed():
         for parcel in parking.parcels:
-            parcel.guard(message)
             guarded.append(parcel)
+            parcel.guard(message)
         if caches.another_thread_may_compute():
             give_threads_time()
         if any(tensors.reader().storage_users(parcel.source) for parcel in guarded):
@@ -158,7 +160,7 @@ def _left(snapshot: HeapSnapshot, plan: Plan, unfound: set[int]) -> tuple[Left, 
     blocks = snapshot.blocks
     left = [*forecast.left_by(snapshot, plan), *_unreachable(unfound, blocks.sizes)]
     if in_graphs := snapshot.unfound - unfound:
-        left.append(Left(forecast.NO_OBJECT, blocks.bytes_of(in_graphs), obstacles.CUDA_GRAPH))
+        left.append(Left(NO_OBJECT, blocks.bytes_of(in_graphs), obstacles.CUDA_GRAPH))
     if snapshot.workspaces and snapshot.why_workspaces_stay:
         size = blocks.bytes_of(snapshot.workspaces)
         left.append(Left("cuBLAS workspaces", size, snapshot.why_workspaces_stay))
@@ -167,8 +169,8 @@ def _left(snapshot: HeapSnapshot, plan: Plan, unfound: set[int]) -> tuple[Left, 
 
 def _unreachable(unfound: set[int], sizes: dict[int, int]) -> list[Left]:
     size = sum(sizes.get(address, 0) for address in unfound)
-    return [Left(forecast.NO_OBJECT, size, obstacles.UNREACHABLE)] if size else []
+    return [Left(NO_OBJECT, size, obstacles.UNREACHABLE)] if size else []
 
 
 def _largest_first(left: list[Left]) -> tuple[Left, ...]:
-    return tuple(sorted(left, key=lambda place: -place.bytes))
+    return forecast.causes_first(sorted(left, key=lambda place: -place.bytes))

@@ -46,6 +46,10 @@ def resume_among(
     if not entries:
         return Resumed(dry_run, 0)
     with collector.paused(), Transaction("resume", mover.progress) as transaction:
+        present = moved.entries()  # Another thread may have resumed some meanwhile.
+        entries = {
+            handle: entry for handle, entry in entries.items() if present.get(handle) is entry
+        }
         returns, left = _plan(mover, entries, names)
         forecast = _forecast(returns, left)
         placing.check([(back.entry.card, back.entry.bytes) for back in returns])

@@ -39,8 +39,8 @@ def bring_back(returns: list[Return], meter: Meter) -> dict[int, int | None]:
         else:
             rebinding.rebind(back.tensors, block)
         moved.remove(back.storage._cdata)
-    for gradient, on_gpu in gradients:
-        gradient.data = on_gpu
+    for tensor, gradient in gradients:
+        tensor.grad = gradient
     if not moved.parked():
         guards.allow_optimizers()
     return cells
@@ -55,11 +55,12 @@ def _fill(block: Any, back: Return, meter: Meter) -> None:
 
 
 def _copy_new_gradients(returns: list[Return]) -> list[tuple[Any, Any]]:
-    """Pair each gradient that was computed on the CPU with a copy on its tensor's GPU."""
+    """Pair each tensor that got a gradient on the CPU with a copy of that on its GPU."""
     returning = {id(tensor) for back in returns for tensor in back.tensors}
     pairs = []
     for back in returns:
-        for gradient in map(tensors.reader().grad, back.tensors):
+        for tensor in back.tensors:
+            gradient = tensors.reader().grad(tensor)
             if gradient is not None and not gradient.is_cuda and id(gradient) not in returning:
-                pairs.append((gradient, gradient.detach().to(f"cuda:{back.entry.card}")))
+                pairs.append((tensor, gradient.detach().to(f"cuda:{back.entry.card}")))
     return pairs

@@ -15,6 +15,7 @@ from .progress import Meter
 Result = TypeVar("Result")
 
 _COPY_ERRORS = (RuntimeError, MemoryError, OSError, EOFError)
+_one_at_a_time = threading.RLock()  # A second resume would put stale bytes back.
 
 
 class Transaction:
@@ -29,13 +30,16 @@ class Transaction:
         self.progress = progress
         self._verb = verb
         self._stop = stop or threading.Event()
-        self._held_interrupts = contextlib.ExitStack()
+        self._held = contextlib.ExitStack()  # It has the lock, and then the interrupts.
         self._is_copying = self._is_committed = False
         self._result: object = None
 
     def __enter__(self) -> "Transaction":
         allocator.refuse_during_a_capture()
-        self._before = allocator.total(allocator.counters())
+        with contextlib.ExitStack() as locked:
+            locked.enter_context(_one_at_a_time)
+            self._before = allocator.total(allocator.counters())
+            self._held = locked.pop_all()
         return self
 
     def start_copying(self, doing: str, total: int) -> Meter:
@@ -65,7 +69,7 @@ class Transaction:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        with self._held_interrupts:
+        with self._held:
             if error is not None and not self._is_committed:
                 self._roll_back(error)
         if error is None and self._is_committed and self._stop.is_set():
@@ -73,7 +77,7 @@ class Transaction:
             raise InterruptedTooLate(message, self._result)
 
     def _hold_interrupts(self) -> None:
-        self._held_interrupts.enter_context(interrupts.deferred(self._stop))
+        self._held.enter_context(interrupts.deferred(self._stop))
 
     def _roll_back(self, error: BaseException) -> None:
         self._hold_interrupts()

@@ -5,6 +5,7 @@ It belongs to the process, and outlasts an unload. An entry goes when its storag
 
 import weakref
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +24,7 @@ class Moved:
     tensors: frozenset[int] | None = None  # Only these return, of an offloaded storage's tensors.
     names: tuple[str, ...] = ()  # These were given to `offload`.
     origin: int | None = None  # This cell made its block.
-    libraries: frozenset[str] = frozenset()  # These packages held some of what was parked with it.
+    libraries: Collection[str] = ()  # These packages held it as it was parked.
     storage: "weakref.ref[Any]" = field(init=False)
 
     @property

@@ -12,26 +12,31 @@ from .layouts import Layout, layout_of
 
 
 def rebind(
-    tensors: Sequence[Any], storage: Any, layouts: Sequence[Layout] = (), guard: str | None = None
+    tensors: Sequence[Any],
+    storage: Any,
+    layouts: Sequence[Layout] = (),
+    guard: str | None = None,
+    dtype: Any = None,
 ) -> None:
-    """With no layouts, each tensor keeps its own. `guard` is the error for a use of the storage."""
+    """With no layouts or dtype, each keeps its own. `guard` is the error for a use of the data."""
     layouts = layouts or [layout_of(tensor) for tensor in tensors]
-    twins = [
-        _twin(tensor, storage, layout) for tensor, layout in zip(tensors, layouts, strict=True)
-    ]
+    twins = []
+    for tensor, layout in zip(tensors, layouts, strict=True):
+        twins.append(_twin(tensor, storage, layout, dtype or tensor.dtype))
     if guard:  # No tensor can be made on a storage that is guarded already.
         guards.put_on(storage, guard)
+    set_data = runtime.loaded()._C.TensorBase.data.__set__  # A subclass may override `data`.
     for tensor, twin in zip(tensors, twins, strict=True):
         with _in_the_mode_of(tensor):
-            tensor.data = twin
+            set_data(tensor, twin)
 
 
-def _twin(tensor: Any, storage: Any, layout: Layout) -> Any:
+def _twin(tensor: Any, storage: Any, layout: Layout, dtype: Any) -> Any:
     torch = runtime.loaded()
     offset = layout.start // layout.item_size
     strides = [stride // layout.item_size for stride in layout.strides]
     with _in_the_mode_of(tensor):
-        twin = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+        twin = torch.empty(0, dtype=dtype, device=storage.device)
         twin.set_(storage, offset, layout.shape, strides)
         if tensor.is_conj():
             twin = twin.conj()

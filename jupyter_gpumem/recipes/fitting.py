@@ -25,7 +25,6 @@ _TRACEBACK = (
     "The last error's traceback may hold memory that the trials need. "
     "Run `jupyter_gpumem.clean()` first."
 )
-_NOT_PUT_BACK = "The step changed a tensor that was too large to copy. It keeps its new values."
 
 
 @dataclass(frozen=True)
@@ -74,13 +73,11 @@ def fit_batch(
     if progress and _has_a_traceback():
         print(_TRACEBACK)
     try:
-        with training_state.put_back(step) as saved, gradients.set_aside(saved.leaves):
-            search = _Search(step, gradients.StandIns(saved.leaves), headroom, progress)
+        with training_state.put_back(step) as leaves:
+            search = _Search(step, gradients.StandIns(leaves), headroom, progress)
             best = search.run(min(start, wanted or start), wanted)
     finally:
         placing.give_back()
-    if saved.has_lost_a_value():
-        print(_NOT_PUT_BACK, file=sys.stderr)
     steps = None if wanted is None else math.ceil(wanted / best)
     if progress:
         print(f"Batch size {best} fits{_in_parts(steps, wanted, search.is_training)}.")

@@ -1,34 +1,9 @@
-"""The gradients of a trial: none may outlast it, and it must have as many as real training."""
+"""A trial must have as many gradients on the GPU as real training has."""
 
 import contextlib
 from collections.abc import Iterator
 
 import torch
-
-from ..interpreter import collector, interrupts
-
-
-def parameters(leaves: list[torch.Tensor]) -> list[torch.Tensor]:
-    """These leaves, and every plain parameter in the process."""
-    found = collector.instances(torch.nn.Parameter)
-    plain = [each for each in found if type(each) is torch.nn.Parameter and each.is_leaf]
-    return list({id(each): each for each in (*leaves, *plain)}.values())
-
-
-@contextlib.contextmanager
-def set_aside(leaves: list[torch.Tensor]) -> Iterator[None]:
-    """So that the trials add nothing to gradients that the user already has, and leave none."""
-    earlier = [(each, each.grad) for each in parameters(leaves) if each.grad is not None]
-    for parameter, _ in earlier:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        with interrupts.deferred():
-            for parameter in parameters(leaves):
-                parameter.grad = None
-            for parameter, gradient in earlier:
-                parameter.grad = gradient
 
 
 class StandIns:
@@ -43,8 +18,7 @@ class StandIns:
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         """Each stays until the new gradient is there, which would have been added to it."""
-        everything = parameters(self._leaves)
-        candidates = [each for each in everything if each.is_cuda and each.requires_grad]
+        candidates = [each for each in self._leaves if each.is_cuda and each.requires_grad]
         hooks = [each.register_post_accumulate_grad_hook(self._arrived) for each in candidates]
         try:
             for parameter in self.trained.values():

@@ -16,22 +16,23 @@ from ..heap import reach
 from ..heap.roots import RootProvider
 from ..interpreter import interrupts
 from ..interpreter.objects import MISSING, class_attribute, is_a, module_name, own_attributes
-from .saved_tensors import SavedTensors
+from . import saved_tensors
 
-Undo = Callable[[], object]
+_NOT_PUT_BACK = "The step changed a tensor that was too large to copy. It keeps its new values."
 
 
 @contextlib.contextmanager
-def put_back(step: object) -> Iterator[SavedTensors]:
-    """Raises GpumemError, with nothing changed, if there is no RAM for the copies."""
-    saved, undos = _save(_objects_behind(step))
+def put_back(step: object) -> Iterator[list[Any]]:
+    """Gives the tensors that can get gradients, which have none inside the block.
+
+    Raises GpumemError, with nothing changed, if there is no RAM for the copies.
+    """
+    undo = contextlib.ExitStack()
     try:
-        yield saved
+        yield _save(_objects_behind(step), undo)
     finally:
         with interrupts.deferred() as interrupted:
-            while undos:
-                undos.pop()()
-            saved.put_back()
+            undo.close()
         if interrupted.is_set():
             raise KeyboardInterrupt
 
@@ -42,19 +43,46 @@ def _objects_behind(step: object) -> list[Any]:
     return objects + [value for value in gc.get_referents(*objects) if is_a(value, torch.Generator)]
 
 
-def _save(objects: list[Any]) -> tuple[SavedTensors, list[Undo]]:
-    trainers = [value for value in objects if _keeps_training_state(value)]
+def _save(objects: list[Any], undo: contextlib.ExitStack) -> list[Any]:
+    """`undo` runs backwards: the trials' gradients go first, and the user's return last."""
     lazy = torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer
     if any(is_a(value, *lazy) for value in objects):
         raise GpumemError(
             "The model has lazy layers, which the trials would set up and train. Call the model "
             "once, and then fit_batch."
         )
-    containers = _containers_in([own_attributes(trainer) for trainer in trainers])
-    undos: list[Undo] = [partial(_refill, inside, copy.copy(inside)) for inside in containers]
-    undos += _save_generators(objects)
-    every_tensor = [value for value in objects if is_a(value, torch.Tensor)]
-    return SavedTensors(every_tensor, _changed_by_training(trainers)), undos
+    trainers = [value for value in objects if _keeps_training_state(value)]
+    reached = [value for value in objects if is_a(value, torch.Tensor)]
+    leaves = [tensor for tensor in reached if _can_train(tensor)]
+    trained = [tensor for tensor in leaves if tensor.requires_grad]
+    gradients = {id(leaf.grad) for leaf in leaves}
+    for leaf in leaves:
+        undo.callback(setattr, leaf, "grad", leaf.grad)
+        undo.callback(setattr, leaf, "requires_grad", leaf.requires_grad)
+    needed = {*map(id, trained), *map(id, _changed_by_training(trainers))}
+    uncopied = saved_tensors.save([t for t in reached if id(t) not in gradients], needed, undo)
+    undo.callback(_warn_if_changed, uncopied, _versions(uncopied))
+    for container in _containers_in([own_attributes(trainer) for trainer in trainers]):
+        undo.callback(_refill, container, copy.copy(container))
+    for set_state in _save_generators(objects):
+        undo.callback(set_state)
+    for leaf in leaves:
+        leaf.grad = None
+        undo.callback(setattr, leaf, "grad", None)
+    return leaves
+
+
+def _can_train(tensor: Any) -> bool:
+    return tensor.is_leaf and (tensor.requires_grad or is_a(tensor, torch.nn.Parameter))
+
+
+def _versions(tensors: list[Any]) -> list[int]:
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def _warn_if_changed(tensors: list[Any], versions: list[int]) -> None:
+    if _versions(tensors) != versions:
+        print(_NOT_PUT_BACK, file=sys.stderr)
 
 
 def _keeps_training_state(value: object) -> bool:
@@ -68,11 +96,11 @@ def _keeps_training_state(value: object) -> bool:
 
 
 def _changed_by_training(trainers: list[Any]) -> list[Any]:
-    """The buffers and the optimizers' state."""
+    """The buffers, and the optimizers' weights and state."""
     stores = []
     for trainer in trainers:
-        name = "_buffers" if is_a(trainer, torch.nn.Module) else "state"
-        stores.append(own_attributes(trainer).get(name))
+        names = ("_buffers",) if is_a(trainer, torch.nn.Module) else ("state", "param_groups")
+        stores += [own_attributes(trainer).get(name) for name in names]
     contents = gc.get_referents(*_containers_in(stores))
     return [value for value in contents if is_a(value, torch.Tensor)]
 
@@ -108,8 +136,8 @@ def _refill(container: Any, contents: Any) -> None:
         container.update(contents)
 
 
-def _save_generators(objects: list[Any]) -> list[Undo]:
-    undos: list[Undo] = [partial(random.setstate, random.getstate())]
+def _save_generators(objects: list[Any]) -> list[Callable[[], object]]:
+    undos: list[Callable[[], object]] = [partial(random.setstate, random.getstate())]
     of_torch = [torch.default_generator, *torch.cuda.default_generators]
     for value in (*of_torch, *objects):
         if is_a(value, torch.Generator):

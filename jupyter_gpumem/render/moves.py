@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..pytorch.card_names import card_name
-from ..results.actions import Left, Parked, Resumed
+from ..results.actions import NO_OBJECT, Left, Parked, Resumed
 from ..results.fixes import Wording
 from ..units import counted, listed, size
 from .document import Document, Text
@@ -63,7 +63,8 @@ def resumed(result: Resumed, wording: Wording) -> Document:
 def _left(left: tuple[Left, ...], dry_run: bool) -> Iterator[Text]:
     verb = "Would leave" if dry_run else "Left"
     for each in left[:_MOST_LEFT]:
-        yield Text(f"{verb} {size(each.bytes)} of `{each.path}`: {each.reason}.")
+        whose = "that no variable holds" if each.path == NO_OBJECT else f"of `{each.path}`"
+        yield Text(f"{verb} {size(each.bytes)} {whose}: {each.reason}.")
     if rest := left[_MOST_LEFT:]:
         amount = size(sum(each.bytes for each in rest))
         yield Text(f"{verb} {amount} in {counted(len(rest), 'more place')}; `--json` has all.")

@@ -42,6 +42,8 @@ def _outcome(result: Reclaimed) -> str:
     if (result.allocated_freed or 0) > 0:  # a new block can be rounded up more than the old one
         verb = "Would free" if result.dry_run else "Freed"
         return f"{verb} {size(result.allocated_freed)} of tensors; {card}"
+    if result.command == "offload" and result._parked_freed:
+        return "That was parked, so it took no GPU memory."
     return f"From PyTorch's cache, {card}" if result.freed else "That frees no GPU memory."
 
 
@@ -52,6 +54,14 @@ def given_back(freed: int, dry_run: bool) -> str:
 
 
 def _rest(result: Reclaimed, wording: Wording) -> Iterator[Text]:
+    if result._names_for_a_retry:
+        together = wording.mention("offload", *result._names_for_a_retry)
+        yield Text(f"{together} also moves the variables that share those elements.")
+    elif result._stays_parked:
+        yield Text(
+            "What was left stays parked until the GPU has room. Without room, "
+            f"{wording.mention('release', '--keep')} can still write it to disk."
+        )
     if result.still_held_by:
         names = listed([f"`{each.path}` ({size(each.bytes)})" for each in result.still_held_by])
         yield Text(f"Still held by {names}: {wording.mention('why')} has the fix.")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Verb = Literal["clean", "free", "detach", "offload", "compact"]
+NO_OBJECT = "no Python object"  # This is the path of memory that has no name.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Reclaimed:
     left: tuple[Left, ...] = ()
     _variables: tuple[str, ...] = field(default=(), repr=False)  # those named, and then
     _aliases: tuple[str, ...] = field(default=(), repr=False)  # others that have the same tensors
+    _names_for_a_retry: tuple[str, ...] = field(default=(), repr=False)  # They include tied ones.
+    _stays_parked: bool = field(default=False, repr=False)  # Some of what was left does.
     _pinned_freed: int = field(default=0, repr=False)  # of the host's RAM
     _parked_freed: int = field(default=0, repr=False)
     _notes: tuple[str, ...] = field(default=(), repr=False)

@@ -50,6 +50,7 @@ class IdleParking:
         if by_the_user:
             self._woken.set()
         with self._lock:
+            self._woken.clear()
             if self._thread and not self._executions:
                 self._note_other_work()
             if loop := asyncio._get_running_loop():
@@ -99,7 +100,6 @@ class IdleParking:
             self._quiet_since, self._is_done = time.monotonic(), False
 
     def _park(self) -> None:
-        self._woken.clear()
         try:
             if park(self._session.mover._replace(progress=None), False, self._woken).bytes:
                 self._waker.idle_seconds = self._minutes() * 60

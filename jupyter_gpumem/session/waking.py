@@ -6,7 +6,6 @@ from typing import Any
 
 from ..errors import GpumemError
 from ..heap import reach
-from ..heap.reach import Reached
 from ..interpreter.mentions import Mentions
 from ..move import resume
 from ..pytorch import allocator, moved
@@ -22,10 +21,6 @@ _SELF_CONTAINED = {
 }
 
 
-class CannotWake(GpumemError):
-    """The code needs parked tensors, and they have not come back."""
-
-
 class Waker:
     """When in doubt, it wakes."""
 
@@ -36,52 +31,55 @@ class Waker:
         self._harmless: set[str] = set()
         self._parkings = moved.additions()
 
-    def may_use_what_is_parked(self, mentioned: Mentions, values: Iterable[Any] = ()) -> bool:
+    def needed_by(self, mentioned: Mentions, values: Iterable[Any] = ()) -> dict[int, Moved]:
+        """What must come back for this code: everything, what libraries hold, or nothing."""
         if self._parkings != moved.additions():
             self.forget()
         roots, parked = self._session.frontend.roots, moved.parked()
         if not parked:
-            return False
+            return {}
         with reach.exploring(roots, parked, parked) as walk:
             walk.add_mentions(mentioned, roots.namespace, but_not=self._harmless)
             walk.add_values(values)
-        if _may_use(walk.reached, parked):
-            return True
-        self._harmless |= mentioned.variables & roots.namespace.keys()
-        return False
+        if walk.reached.blocks or walk.reached.is_in_doubt:
+            return parked
+        needed = _held_by_libraries(parked, walk.reached.packages)
+        if not needed:
+            self._harmless |= mentioned.variables & roots.namespace.keys()
+        return needed
 
     def forget(self) -> None:
         """More is parked, or a new function may lead from a harmless variable to a parked one."""
         self._harmless.clear()
         self._parkings = moved.additions()
 
-    def wake(self) -> None:
-        """Resume all that is parked, and say so."""
-        frontend = self._session.frontend
-        if not moved.parked() or allocator.sticky_error():
+    def wake(self, entries: dict[int, Moved]) -> None:
+        """Resume these, and say so. Raises GpumemError if there is no room."""
+        if not entries or allocator.sticky_error():
             return
-        try:
-            resumed = resume.resume_among(self._session.mover, moved.parked())
-        except GpumemError as error:
-            raise CannotWake(str(error)) from None
+        resumed = resume.resume_among(self._session.mover, entries)
+        if not resumed.bytes:
+            return
         state = "This kernel was parked"
         if self.idle_seconds is not None:
             state += f" after {duration(self.idle_seconds)} idle"
-        self.idle_seconds = None
-        if resumed.bytes:
-            frontend.show(Notice(f"{state}. Its {size(resumed.bytes)} is back on the GPU."))
+        if resumed._still_parked:
+            back = f"{size(resumed.bytes)} that a library may need is back on the GPU."
+            back += f" The other {size(resumed._still_parked)} stays parked."
+        else:
+            back, self.idle_seconds = f"Its {size(resumed.bytes)} is back on the GPU.", None
+        self._session.frontend.show(Notice(f"{state}. {back}"))
 
-    def wake_if_possible(self) -> None:
+    def wake_if_possible(self, entries: dict[int, Moved]) -> None:
         try:
-            self.wake()
-        except CannotWake as error:
+            self.wake(entries)
+        except GpumemError as error:
             self._session.frontend.show(Notice(f"This kernel's tensors are still parked. {error}"))
 
 
-def _may_use(reached: Reached, parked: dict[int, Moved]) -> bool:
-    if reached.blocks or reached.is_in_doubt:
-        return True
-    holders = frozenset().union(*{entry.libraries for entry in parked.values()})
-    if not holders:
-        return False
-    return bool(reached.packages & holders or reached.packages - _SELF_CONTAINED)
+def _held_by_libraries(parked: dict[int, Moved], called: set[str]) -> dict[int, Moved]:
+    """What a call into these packages may use of the libraries' own tensors."""
+    held = {handle: entry for handle, entry in parked.items() if entry.libraries}
+    if called - _SELF_CONTAINED:
+        return held
+    return {at: entry for at, entry in held.items() if not called.isdisjoint(entry.libraries)}

@@ -124,6 +124,10 @@ def test_weights_stay_while_a_thread_trains(kernel):
     ("cell", "reason"),
     [
         ("capsule = torch.utils.dlpack.to_dlpack(x)", "C++ code shares it"),
+        (
+            "x = x.view(torch.float32).detach().requires_grad_(); capsule = torch.to_dlpack(x)",
+            "C++ code shares it",
+        ),
         ("twin = torch.from_dlpack(x[8:])", "C++ code shares it"),
         (
             "class Array:\n"
@@ -143,6 +147,40 @@ def test_what_cannot_move_stays(kernel, cell, reason):
     assert result["bytes"] == 12 * MIB and kernel.value("x.data_ptr() == address")
     assert result["left"][0]["bytes"] == 24 * MIB and reason in result["left"][0]["reason"]
     kernel.run("if 'graph' in dir(): graph.replay(); torch.cuda.synchronize()")
+
+
+def test_a_second_resume_at_the_same_time_puts_no_stale_bytes_back(kernel):
+    kernel.run("""
+        import jupyter_gpumem
+        from jupyter_gpumem.move import placing
+        x, allocate = torch.zeros(99).cuda(), placing.allocate
+        def resume_and_write(): jupyter_gpumem.resume(); x.copy_(torch.ones(99))
+        thread = threading.Thread(target=resume_and_write)
+        def with_a_rival(requests):
+            placing.allocate = allocate; thread.start(); thread.join(0.5)
+            return allocate(requests)
+        placing.allocate = with_a_rival
+    """)
+    kernel.run("jupyter_gpumem.park(); jupyter_gpumem.resume(); thread.join()")
+    assert kernel.value("x.cpu().tolist()") == [1] * 99
+
+
+def test_a_subclass_with_its_own_data_property(kernel):
+    kernel.run("""
+        class Fixed(nn.Parameter): data = property(lambda self: self.detach())
+        x = torch.arange(99.0).cuda(); fixed = Fixed(x)
+    """)
+    assert kernel.json("park")["bytes"] == kernel.json("resume")["bytes"] == 99 * 4
+    assert kernel.value("fixed.cpu().tolist() == x.cpu().tolist() == list(range(99))")
+
+
+def test_resume_leaves_an_exported_gradient_its_memory(kernel):
+    kernel.run("import numpy; w = nn.Parameter(rows(2))\n%gpumem offload w")
+    kernel.run("w.sum().backward(); array = numpy.from_dlpack(w.grad)\n%gpumem resume")
+    assert (
+        kernel.value("bool((array == 1).all()) and w.grad.is_cuda and w.grad.cpu().min().item()")
+        == 1
+    )
 
 
 def test_deleting_frees_the_copy(kernel):

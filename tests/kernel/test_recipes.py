@@ -115,6 +115,35 @@ def test_fit_batch_leaves_no_trace(kernel, earlier, step):
     assert not kernel.value("everything() == before")
 
 
+@pytest.mark.parametrize(
+    "change",
+    ["net.half()", "net.cuda()", "net.requires_grad_(False)", "net.seen.resize_(9).fill_(1)"],
+)
+def test_fit_batch_undoes_changes_of_type_device_and_shape(kernel, change):
+    kernel.run(f"""
+        import jupyter_gpumem
+        net = nn.Linear(8, 8); net.register_buffer("seen", torch.empty(0))
+        net(torch.ones(8)).sum().backward()
+        def everything(): return repr([(t, t.grad) for t in (*net.parameters(), net.seen)])
+        def step(n): mib(n); {change}; net.bias.data.copy_(torch.ones(8))
+        before = everything()
+    """)
+    kernel.run("jupyter_gpumem.fit_batch(step, 4);")
+    assert kernel.value("everything()") == kernel.value("before")
+
+
+def test_fit_batch_leaves_other_models_gradients_alone(kernel):
+    kernel.run("""
+        import jupyter_gpumem, queue
+        other, seen, asks = nn.Linear(4, 4), queue.SimpleQueue(), queue.SimpleQueue()
+        other.bias.grad = torch.ones(4)
+        threading.Thread(target=lambda: seen.put(asks.get() and other.bias.grad is not None)).start()
+        def step(n): mib(n); asks.put(1); seen.put(seen.get())
+        jupyter_gpumem.fit_batch(step, 2);
+    """)
+    assert kernel.value("seen.get()") is True
+
+
 def test_a_graph_from_before_a_fit_can_still_run_backward(kernel):
     kernel.run(f"{TRAINING}loss = model(rows(1).requires_grad_()).sum()")
     kernel.run("jupyter_gpumem.fit_batch(train, 8); loss.backward()")

@@ -5,7 +5,7 @@ from support.machine import MIB
 from support.parking import LITTLE_RAM, NO_ROOM, ROOM, parked
 
 NOTEBOOK = """
-import dataclasses, json, types, numpy as np
+import json, weakref, numpy as np
 model, x = nn.Linear(64, 64).cuda(), torch.randn(8, 64).cuda()
 expected, runs = x.cpu(), {"a": [model], "rate": 0.1}
 loss = model.bias.cpu().sum()
@@ -24,6 +24,7 @@ wrapped, partial = torch.no_grad()(outer), functools.partial(torch.add, x)
 later = (x * n for n in range(3))
 boxes = np.empty(1, dtype=object); boxes[0] = runs
 deep = [[n] for n in range(5000)] + [[{"go": predict}]]
+weak, proxy = weakref.ref(model), weakref.proxy(model)
 everything, shell, evaluate = globals(), get_ipython(), eval
 x
 """
@@ -53,6 +54,11 @@ USES = [
     "if False: x = 1\nx + 1",
     "del runs[str(x.cpu().shape) and 'rate']",
     "import asyncio\nawait asyncio.sleep(0, x + 1)",
+    "weak().bias + 1",
+    "proxy.bias + 1",
+    "for x in [x]: x + 1",
+    "for x in []: pass\nx + 1",
+    "if 'x' in globals(): globals()['x'] + 1",
     "eval('x + 1')",
     "evaluate('x + 1')",
     "globals()['x'] + 1",
@@ -84,6 +90,10 @@ LEAVES_ALONE = [
     "x = torch.ones(3); print(x)",
     "del model; gc.collect(); torch.cuda.empty_cache()",
     "del runs['a'][0]",
+    "del runs['rate']",
+    "open(os.devnull).close()",
+    "for x, model in [(1, 2)]: print(x + model)",
+    "if 'model' in globals(): del model",
     "!true",
     "files = !ls",
     "%pwd",
@@ -108,7 +118,8 @@ def test_other_cells_wake_nothing(kernel):
     for cell in LEAVES_ALONE:
         kernel.run(NOTEBOOK)
         kernel.run("%gpumem park")
-        assert "is back" not in kernel.run(cell).text and parked(kernel), cell
+        output = kernel.run(cell)
+        assert "is back" not in output.text and parked(kernel) and not output.stderr, cell
 
 
 def test_a_function_that_is_defined_while_parked_wakes_when_it_is_used(kernel):
@@ -117,6 +128,14 @@ def test_a_function_that_is_defined_while_parked_wakes_when_it_is_used(kernel):
     kernel.run("def inner(): return x + 1")
     assert parked(kernel)
     assert "is back" in kernel.run("outer();").text
+
+
+def test_a_deep_expression_is_run_whole(kernel):
+    kernel.run("x = mib(2)")
+    output = kernel.run(f"%gpumem park\nprint({'+'.join(['1'] * 400)})\nprint(len(x))")
+    assert output.stdout.split() == ["400", str(2 * MIB)] and "is back" in output.text
+    kernel.run("pass")
+    assert kernel.value("len(get_ipython().ast_transformers)") == 0
 
 
 def test_what_came_back_is_no_part_of_the_cells_figures(kernel):
@@ -148,6 +167,7 @@ def test_a_cell_that_parks_wakes_at_its_first_use(kernel, park):
     [
         ("json.cached = mib(2)", "json.cached + 1"),
         ("json.cached = mib(2)", "from json import cached; cached + 1"),
+        ("import contextvars; held = contextvars.ContextVar('v'); held.set(mib(2))", "held.get() + 1; held.set(0)"),
         ("import mine; mine.table = mib(2)", "mine.double()"),
         ("import mine; mine.table = mib(2); double = mine.double", "double()"),
         ("import mine; mine.table = mib(2); del mine", "import theirs; theirs.go()"),
@@ -163,6 +183,27 @@ def test_what_modules_and_cpp_hold(kernel, tmp_path, holder, use):
     was_parked, output = parked(kernel), kernel.run(use, check=False)
     kernel.run("sys.path.pop(); json.cached = None; [sys.modules.pop(n, 0) for n in ('mine', 'theirs')];")  # fmt: skip
     assert was_parked and output.status == "ok", output.error
+
+
+def test_a_librarys_own_table_comes_back_alone(kernel):
+    kernel.run(
+        "import psutil, zmq; psutil.table, x = torch.ones(256).cuda(), mib(40)\n%gpumem park"
+    )
+    assert "1.00 KiB that a library may need" in kernel.run("zmq.zmq_version();").text
+    assert (
+        kernel.run("zmq.zmq_version(); del psutil.table").error == "" and parked(kernel) == 40 * MIB
+    )
+
+
+def test_an_offload_names_what_is_tied_and_what_stays_parked(kernel):
+    kernel.run("""
+        model = nn.Linear(512, 512).cuda(); best, loss = model.state_dict(), model.bias.sum()
+        odd = mib(2).as_subclass(type("Odd", (torch.Tensor,), {})).detach()
+        %gpumem park
+    """)
+    assert "`%gpumem offload model best`" in kernel.run("%gpumem offload model").text
+    assert "Moved to the CPU: model and best" in kernel.run("%gpumem offload model best").text
+    assert "stays parked until the GPU has room" in kernel.run("%gpumem offload odd").text
 
 
 @pytest.fixture

@@ -2,11 +2,13 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from ...interpreter import mentions
 from ...interpreter.mentions import Mentions
+from ...interpreter.objects import is_a
 
 Transform = Callable[[str], str]  # It turns a cell's text into Python.
 
@@ -17,7 +19,7 @@ _TAKE_TEXT = {
     *("bash", "cat", "cd", "conda", "cp", "env", "ls", "mkdir", "mv", "pip", "pwd", "rm", "sh"),
     *("set_env", "sx", "uv", "writefile", "html", "javascript", "js", "latex", "markdown", "svg"),
     *("autoreload", "config", "hist", "history", "load_ext", "matplotlib", "reload_ext", "reset"),
-    *("unload_ext", "who", "who_ls", "xdel"),
+    *("reset_selective", "unload_ext", "who", "who_ls", "xdel"),
 }
 MOVES = ("free", "offload", "park", "resume")
 _EXPANDED = re.compile(r"\{.*\}|\$\w+")
@@ -43,14 +45,16 @@ def only_defines(statements: list[ast.stmt]) -> bool:
     return True
 
 
-def may_move_tensors(statement: ast.stmt) -> bool:
+def may_move_tensors(statement: ast.stmt, namespace: dict[str, Any]) -> bool:
     """Whether it seems to be one of our commands, after which other tensors may be parked."""
     for node in ast.walk(statement):
         magic = _magic_of(node)
         if magic and magic.name == "gpumem" and magic.line.lstrip().startswith(MOVES):
             return True
         if isinstance(node, ast.Call) and _name_of(node.func) in MOVES:
-            return True
+            owner = _name_of(getattr(node.func, "value", node))
+            if owner not in namespace or is_a(namespace[owner], ModuleType):
+                return True
     return False
 
 
@@ -64,8 +68,13 @@ def uses(statements: list[ast.stmt], transform: Transform) -> Mentions:
         mentioned.variables -= replaced
         found.add(mentioned)
         if isinstance(statement, ast.Assign):
-            replaced.update(name.id for name in statement.targets if isinstance(name, ast.Name))
+            replaced |= _names(statement.targets, ast.Store)
     return found
+
+
+def _names(nodes: Iterable[ast.AST], context: type[ast.expr_context]) -> set[str]:
+    inside = [part for node in nodes for part in ast.walk(node)]
+    return {n.id for n in inside if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
 
 
 def _uses_of(statement: ast.stmt, transform: Transform, with_functions: bool) -> Mentions:
@@ -78,9 +87,26 @@ def _uses_of(statement: ast.stmt, transform: Transform, with_functions: bool) ->
     found = mentions.of_code(code, with_functions)
     if "query" in found.attributes or "eval" in found.attributes:
         found.variables.update(_IN_A_QUERY.findall(ast.unparse(statement)))
+    if isinstance(statement, ast.For) and not statement.orelse:
+        found.variables -= _names([statement.target], ast.Store) - _names(
+            [statement.iter], ast.Load
+        )
+    for function in found.variables & {"globals", "locals", "vars"}:
+        if _only_asks_what_exists(statement, function):
+            found.variables.remove(function)
     if "get_ipython" in found.variables:
         _replace_magics(found, statement, transform)
     return found
+
+
+def _only_asks_what_exists(statement: ast.stmt, function: str) -> bool:
+    """Whether each use of the function is like `"model" in globals()`."""
+    uses = questions = 0
+    for node in ast.walk(statement):
+        uses += _name_of(node) == function
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.In | ast.NotIn):
+            questions += _name_of(getattr(node.comparators[0], "func", node)) == function
+    return uses == questions
 
 
 def _evaluated_by_del(statement: ast.Delete) -> Iterator[ast.expr]:
@@ -88,7 +114,7 @@ def _evaluated_by_del(statement: ast.Delete) -> Iterator[ast.expr]:
     for target in statement.targets:
         while isinstance(target, ast.Attribute | ast.Subscript):
             if isinstance(target, ast.Subscript):
-                yield ast.Subscript(ast.Constant(""), target.slice, ast.Load())
+                yield ast.Subscript(ast.Dict([], []), target.slice, ast.Load())
             target = target.value
         if not isinstance(target, ast.Name):
             yield from (node for node in ast.walk(target) if isinstance(node, ast.Call))

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from ... import api
 from ...errors import GpumemError, logging_our_faults
+from ...pytorch import moved
 from ...session import Session
 from .frontend import ShellFrontend
 from .hooks import Hooks
@@ -29,9 +30,9 @@ def loaded() -> Extension:
     return _loaded
 
 
-def before_statement(source: str) -> None:
+def before_statement(key: int) -> None:
     if _loaded is not None:
-        _loaded.hooks.waking.before_statement(source)
+        _loaded.hooks.waking.before_statement(key)
 
 
 def load(shell: Any) -> None:
@@ -61,7 +62,7 @@ def unload(shell: Any) -> None:
     _loaded = Session.current = None
     hooks.remove()
     frontend.idle.stop()
-    frontend.waker.wake_if_possible()  # No later cell would wake them.
+    frontend.waker.wake_if_possible(moved.parked())  # No later cell would wake them.
     frontend.panel.retire_the_widget()
     frontend.panel.state.stop()
     frontend.session.stop()

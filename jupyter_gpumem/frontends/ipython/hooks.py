@@ -33,7 +33,6 @@ class Hooks:
         for event, hook in self._events.items():
             self._shell.events.register(event, hook)
         self._shell.input_transformers_cleanup.append(self._strip_gpuwatch)
-        self._shell.ast_transformers.append(self.waking)
         with logging_our_faults():
             if _is_inside_cell() and (result := _running_result()):  # the rest of it counts too
                 self._frontend.idle.begin(by_the_user=True)
@@ -45,8 +44,7 @@ class Hooks:
             self._shell.events.unregister(event, hook)
         with contextlib.suppress(ValueError):
             self._shell.input_transformers_cleanup.remove(self._strip_gpuwatch)
-        with contextlib.suppress(ValueError):
-            self._shell.ast_transformers.remove(self.waking)
+        self.waking.remove()
 
     def own_span(self) -> Span | None:
         """This thread's cell."""
@@ -73,14 +71,19 @@ class Hooks:
     def _before_cell(self, info: Any) -> None:
         with logging_our_faults():
             if not _is_inside_cell() and self._is_a_cell(info):
+                self.waking.before_cell(info.raw_cell)
                 self._begin(info)
-            if options := watch.options_of(info.raw_cell):
-                self.watch(options)
+            self._watch_if_asked(info.raw_cell)
+
+    def _watch_if_asked(self, source: str) -> None:
+        if options := watch.options_of(source):
+            self.watch(options)
 
     def _begin_again(self) -> None:
         """What has come back for a cell is no part of that cell's figures."""
         if not _is_inside_cell() and (result := _running_result()):
-            self._before_cell(result.info)
+            self._begin(result.info)
+            self._watch_if_asked(result.info.raw_cell)
 
     def _is_a_cell(self, info: Any) -> bool:
         """VS Code's hidden executions are not silent, and differ only in leaving no history."""
