@@ -185,6 +185,24 @@ def test_what_modules_and_cpp_hold(kernel, tmp_path, holder, use):
     assert was_parked and output.status == "ok", output.error
 
 
+def test_a_widget_wakes_only_if_its_handlers_may_use_what_is_parked(kernel):
+    kernel.run("""
+        import ipywidgets, jupyter_gpumem
+        x, seen, ours = torch.ones(9).cuda(), [], jupyter_gpumem.widget()
+        harmless, user = ipywidgets.Button(), ipywidgets.Button()
+        harmless.on_click(lambda _: seen.append(0))
+        user.on_click(lambda _: seen.append(x.cpu().sum().item()))
+        %gpumem park
+    """)
+    for button in ("ours.children[0].children[-1]", "harmless", "user"):
+        assert parked(kernel)
+        data = {"method": "custom", "content": {"event": "click"}}
+        click = {"comm_id": kernel.value(f"{button}.model_id"), "data": data}
+        kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", click))
+    assert kernel.value("seen") == [0, 9]
+    kernel.run("harmless.close(); user.close()")
+
+
 def test_a_librarys_own_table_comes_back_alone(kernel):
     kernel.run(
         "import psutil, zmq; psutil.table, x = torch.ones(256).cuda(), mib(40)\n%gpumem park"

@@ -98,8 +98,9 @@ class WakeHook:
     def _ways_on(self) -> str:
         mention = self._frontend.wording.mention
         return (
-            f"Run the cell again when there is room. Or {mention('resume', 'NAME')} brings back "
-            f"one variable, and {mention('offload', 'NAME')} makes one usable on the CPU."
+            "Run the cell again when there is room. Until then:\n"
+            f"  {mention('resume', 'NAME')} brings back one variable, if that fits.\n"
+            f"  {mention('offload', 'NAME')} makes one usable on the CPU."
         )
 
 
