@@ -16,7 +16,7 @@ from .actions import waiting
 from .actions.keep import Keeping, discard
 from .actions.restore import Request
 from .diagnosis.doctor import check_up
-from .diagnosis.errors.explain import explain_text
+from .diagnosis.errors.explain import explain_file, explain_text
 from .errors import GpumemError
 from .move import park as parking
 from .move import resume as resuming
@@ -256,8 +256,12 @@ def kill(pid: int, *, dry_run: bool = False) -> Killed:
     return killing.kill(pid, _wording(), dry_run, aliases=aliases)
 
 
-def explain(text: str | None = None) -> Explanation:
-    """The cause of the error in `text`, or else of this process's last GPU error."""
+def explain(text: str | None = None, *, file: str | os.PathLike[str] | None = None) -> Explanation:
+    """The cause of the error in `text` or in a file, or else of this process's last GPU error."""
+    if text is not None and file is not None:
+        raise GpumemError("Give explain either a file or pasted text, and not both.")
+    if file is not None:
+        return explain_file(file, _wording())
     if text is not None:
         return explain_text(str(text), _wording())
     session = current_session()

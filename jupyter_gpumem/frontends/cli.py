@@ -4,7 +4,7 @@ import dataclasses
 import io
 import sys
 from collections.abc import Sequence
-from typing import Any, BinaryIO
+from typing import Any
 
 from .. import api
 from ..actions.autoload import autoload
@@ -12,7 +12,7 @@ from ..actions.kill import kill
 from ..actions.pick import pick
 from ..diagnosis.doctor import check_up
 from ..diagnosis.errors import log_text
-from ..diagnosis.errors.explain import explain_text
+from ..diagnosis.errors.explain import explain_file, explain_text
 from ..errors import GpumemError
 from ..render import document_for, text
 from ..render.wording import TERMINAL
@@ -79,19 +79,11 @@ def _account() -> Account:
 
 
 def _explain(file: str = "-") -> Explanation:
-    if file == "-":
-        if sys.stdin.isatty():
-            print("Paste the error, then press Ctrl-D (Ctrl-Z on Windows).", file=sys.stderr)
-        return _explain_stream(sys.stdin.buffer)
-    try:
-        with open(file, "rb") as stream:
-            return _explain_stream(stream)
-    except OSError as error:
-        raise GpumemError(f"Cannot read {file}: {error.strerror}.") from None
-
-
-def _explain_stream(stream: BinaryIO) -> Explanation:
-    return explain_text(log_text.read(stream), TERMINAL)
+    if file != "-":
+        return explain_file(file, TERMINAL)
+    if sys.stdin.isatty():
+        print("Paste the error, then press Ctrl-D (Ctrl-Z on Windows).", file=sys.stderr)
+    return explain_text(log_text.read(sys.stdin.buffer), TERMINAL)
 
 
 def _autoload(state: str | None = None) -> Autoload:

@@ -63,7 +63,11 @@ SUBCOMMANDS = (
         {"pid": {"type": int, "metavar": "PID"}, **_DRY_RUN},
         _BOTH,
     ),
-    Subcommand("explain", "The cause of the last GPU error; as %%gpumem, of a pasted one", {}),
+    Subcommand(
+        "explain",
+        "The cause of the last GPU error, or of one in a log or notebook",
+        _optional("file", "FILE"),
+    ),
     Subcommand(
         "explain",
         "The cause of the error in a file or on standard input",

@@ -30,7 +30,10 @@ def brief(result: Brief, wording: Wording) -> Document:
 
 def explanation(result: Explanation, wording: Wording) -> Document:
     blocks: list[Block] = [Text(result.summary, "strong"), *_advice(result, len(result.advice))]
-    if result.cell is not None:
+    if result._position is not None:
+        count = "" if result.cell is None else f", {cell_name(result.cell)}"
+        blocks.insert(0, Text(f"The error is in cell {result._position} of the notebook{count}."))
+    elif result.cell is not None:
         blocks.insert(0, Text(f"The last GPU error was in {cell_name(result.cell)}.", "muted"))
     if result.also:
         blocks.append(

@@ -37,6 +37,7 @@ class Explanation:
     holders: tuple[Holder, ...] = ()
     cell: int | None = None
     at_failure: AtPeak | None = None  # in a watched span
+    _position: int | None = field(default=None, repr=False)  # of the cell in a saved notebook
     _findings: tuple[str, ...] = field(default=(), repr=False)  # shown above the remedies
 
 

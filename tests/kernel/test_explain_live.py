@@ -279,3 +279,9 @@ def test_a_diagnosis_keeps_nothing_alive_and_runs_no_code(kernel):
 def test_a_pasted_error_is_not_expanded_or_run(kernel):
     cell = "%%gpumem explain --json\n{1/0} $x RuntimeError: CUDA error: invalid device ordinal"
     assert json.loads(kernel.run(cell).stdout)["family"] == "invalid_device"
+
+
+def test_explain_reads_a_file(kernel, tmp_path):
+    (tmp_path / "my job.log").write_text("RuntimeError: CUDA error: out of memory")
+    assert kernel.json(f"explain '{tmp_path}/my job.log'")["family"] == "driver_oom"
+    assert "No such file" in kernel.run("%gpumem explain nothing.log", check=False).stderr

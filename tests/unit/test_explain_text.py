@@ -259,13 +259,11 @@ def test_no_cause_drops_out_of_sight_at_a_threshold(asked, unused, outside, more
         "ValueError: invalid device id for the door sensor",
         "try:\n  f()\nexcept torch.cuda.OutOfMemoryError as error:\n  pass\nNameError: name 'f'",
         "Using cuda device\njava.lang.OutOfMemoryError: Java heap space",
-        'File "/gpu/read.py"\nParserError: Error tokenizing data. C error: out of memory',
         "try:\n  f()\nexcept torch.cuda.OutOfMemoryError:\n  pass\nNameError: name 'f'",
         "ggml_cuda_init: found 1 CUDA devices\nfailed to allocate CPU buffer",
         "ValueError: no gpu memory info available",
         "RuntimeError: cannot allocate 3 workers to 2 GPUs",
         "srun: error: gpu-node03: task 0: Out Of Memory",
-        "sqlite3.OperationalError: out of memory",
     ],
 )
 def test_an_unrelated_error(text):
@@ -374,3 +372,14 @@ def test_from_a_file_and_from_standard_input(machine):
     from_file = json.loads(machine.gpumem("explain", "log", "--json").stdout)
     assert from_file["cause"] == "fragmentation"
     assert json.loads(machine.gpumem("explain", "--json", input=MESSAGE).stdout) == from_file
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'File "/gpu/read.py"\nParserError: Error tokenizing data. C error: out of memory',
+        "sqlite3.OperationalError: out of memory",
+    ],
+)
+def test_a_librarys_error_that_names_no_gpu_is_about_ram(text):
+    assert explain(text).family == "host_oom"

@@ -31,7 +31,9 @@ def keys(cls):
 
 
 def without_new_flags(synopsis, recorded):
-    return re.sub(r" \[--[\w-]+\]", lambda flag: flag[0] if flag[0] in recorded else "", synopsis)
+    """A new optional last argument breaks no program either."""
+    optional = r" \[--[\w-]+\]| \[[A-Z]+\]$"
+    return re.sub(optional, lambda flag: flag[0] if flag[0] in recorded else "", synopsis)
 
 
 def is_new_option(parameter, recorded):

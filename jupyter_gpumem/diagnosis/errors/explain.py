@@ -1,5 +1,6 @@
 """From error text to its family, facts, cause and advice. Needs no GPU and no PyTorch."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -9,11 +10,12 @@ from ...errors import GpumemError
 from ...results.diagnoses import Explanation
 from ...results.fixes import Wording
 from . import facts as reading
-from . import general, log_text, oom_cause, vendors
+from . import general, log_text, notebooks, oom_cause, vendors
 from .engines import ENGINES
 from .families import AFTER_THE_GENERAL, FAMILIES
 from .family import Facts, Family, squeeze
-from .general import GENERAL
+from .general import GENERAL, GENERAL_RAM
+from .reports import REPORTS
 
 PYTORCH_OOM = ("cuda_oom", "hip_oom", "xpu_oom")
 _STATES_A_REQUEST = ("mps_oom", "cupy_oom", "jax_oom", "host_oom", "gpu_oom")
@@ -35,8 +37,38 @@ class _Sighting(NamedTuple):
     before: str
 
 
+def explain_file(path: str | os.PathLike[str], wording: Wording) -> Explanation:
+    try:
+        with open(os.path.expanduser(path), "rb") as stream:
+            return explain_text(log_text.read(stream), wording)
+    except OSError as error:
+        raise GpumemError(f"Cannot read {path}: {error.strerror}.") from None
+
+
 def explain_text(log: str, wording: Wording) -> Explanation:
-    best = _best_sightings(log)
+    log_text.check_size(log)
+    cells = notebooks.failed_cells(log)
+    if cells is not None:
+        return _of_a_notebook(cells, wording)
+    return _of_sightings(_best_sightings(log), wording)
+
+
+def _of_a_notebook(cells: list[notebooks.FailedCell], wording: Wording) -> Explanation:
+    """Of the errors that are likeliest to have caused the others, it takes the last."""
+    found = []
+    for cell in cells:
+        best = _best_sightings(cell.text) if cell.text.strip() else {}
+        errors = {family: best[family] for family in best if family not in REPORTS}
+        if errors:
+            found.append((cell, errors))
+    if not found:
+        return Explanation(None, summary="No output of this notebook has a GPU or memory error.")
+    cell, errors = min(reversed(found), key=lambda pair: FAMILIES.index(next(iter(pair[1]))))
+    explained = _of_sightings(errors, wording)
+    return replace(explained, cell=cell.execution_count, _position=cell.position)
+
+
+def _of_sightings(best: dict[Family, _Sighting], wording: Wording) -> Explanation:
     if not best:
         return Explanation(None)
     family, *others = best
@@ -73,8 +105,10 @@ def _best_sightings(log: str) -> dict[Family, _Sighting]:
                     best[family] = sighting
     if is_empty:
         raise GpumemError("There is no text to explain.")
-    if best.keys() <= set(AFTER_THE_GENERAL) and general.is_reported_in(log):
-        best[GENERAL] = _Sighting({}, "", "")
+    if best.keys() <= set(AFTER_THE_GENERAL) and (report := general.report_in(log)):
+        message = "".join(log_text.squeezed(report.line))
+        family = GENERAL if report.is_about_a_gpu else GENERAL_RAM
+        best[family] = _Sighting(reading.of_any_report(message), "", "")
     return {family: best[family] for family in FAMILIES if family in best}
 
 
@@ -117,6 +151,9 @@ def _other(family: Family, sighting: _Sighting) -> Explanation:
 
 def _pytorch_oom(family: Family, sighting: _Sighting) -> Explanation:
     facts = sighting.facts
+    if "free(accordingtocuda)" in sighting.message and "allocated" in facts:
+        # cudaMallocAsync states no cache, since the driver takes that back before it refuses.
+        facts = {"reserved": facts["allocated"], **facts}
     cause, summary, also = oom_cause.judge(facts)
     traceback = sighting.before.rpartition(_TRACEBACK)[2].rpartition("outofmemory.")[2]
     loading = bool(_LOADING.search(traceback))
@@ -125,5 +162,5 @@ def _pytorch_oom(family: Family, sighting: _Sighting) -> Explanation:
         advice.insert(0, oom_cause.WHILE_LOADING)
     missing = tuple(name for name in oom_cause.NEEDED if name not in facts)
     return Explanation(
-        family.name, facts, cause, tuple(advice), summary, missing, loading, also=also
+        family.name, sighting.facts, cause, tuple(advice), summary, missing, loading, also=also
     )

@@ -15,7 +15,7 @@ def _with_amount(wordings: str) -> re.Pattern[str]:
 
 
 _REQUESTED = _with_amount(
-    "(?:tried|trying|unable|memory) to allocate(?: more than)? #|requested: #|memory allocating #"
+    "(?:tried|trying|unable|memory) to allocate(?: more than)? #|requested:? #|memory allocating #"
 )
 _PYTORCH = {
     "total": _with_amount("# total capacity|total capaci?ty of #|device limit: #"),
@@ -26,6 +26,7 @@ _PYTORCH = {
     "private_pools": _with_amount("# allocated in private pools"),
     "reserved": _with_amount("# reserved in total"),
 }
+_FREE = _with_amount("(?:free|available):? #|# (?:free|available)")
 _UNUSED = _with_amount("# cached|# is reserved by pytorch but un")
 _DEVICE = squeeze(r"gpu (\d{1,3})(?:[;,]|has)|on device (\d{1,3}) would")
 _OTHER_PROCESS = _with_amount(r"process (\d{1,10}) has # memory in use")
@@ -42,6 +43,13 @@ def message_at(text: str, start: int) -> str:
 def requested(message: str) -> Facts:
     amount = _amount(_REQUESTED.search(message, 0, 300))
     return {} if amount is None else {"requested": amount}
+
+
+def of_any_report(message: str) -> Facts:
+    facts = requested(message)
+    if (free := _amount(_FREE.search(message))) is not None:
+        facts["free"] = free
+    return facts
 
 
 def of_pytorch_oom(message: str) -> Facts:

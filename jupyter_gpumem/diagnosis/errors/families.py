@@ -2,7 +2,7 @@
 
 from .engines import ENGINES
 from .family import family
-from .general import GENERAL
+from .general import GENERAL, GENERAL_RAM
 from .reports import REPORTS
 
 _WHO = "See who fills the card with $processes."
@@ -23,6 +23,7 @@ _HOST_OOM = (
 # Any report of a full GPU outranks these.
 AFTER_THE_GENERAL = (
     family("host_oom", r"std::bad_alloc|(?<!outof)(?<!except)memoryerror(?::|$)", *_HOST_OOM),
+    GENERAL_RAM,
     *REPORTS,
 )
 

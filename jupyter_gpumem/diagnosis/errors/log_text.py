@@ -56,9 +56,12 @@ def read(stream: BinaryIO) -> str:
     return str(text)
 
 
-def squeezed(log: str) -> Iterator[str]:
+def check_size(log: str) -> None:
     if len(log) > _LARGEST:
         raise GpumemError(_TOO_LARGE)
+
+
+def squeezed(log: str) -> Iterator[str]:
     tail, start = "", 0
     while start < len(log):
         end = start + _PIECE

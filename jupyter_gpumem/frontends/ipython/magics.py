@@ -63,7 +63,8 @@ class GpuMemMagics(Magics):
         the files that wait, and `restore --replace` also overwrites variables that exist.
 
         %gpumem processes        Who is on the cards
-        %gpumem explain          The cause of the last GPU error; as %%gpumem, of a pasted one
+        %gpumem explain [FILE]   The cause of the last GPU error, or of one in a log or notebook
+        %%gpumem explain         The cause of a pasted error
         %gpumem doctor           Check the set-up
         %gpumem pick [N]         Choose the N freest cards, before CUDA starts
         %gpumem widget           A live view with buttons, for front ends without the sidebar
