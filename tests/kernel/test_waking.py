@@ -95,7 +95,7 @@ LEAVES_ALONE = [
     "for x, model in [(1, 2)]: print(x + model)",
     "if 'model' in globals(): del model",
     "!true",
-    "files = !ls",
+    "files = get_ipython().getoutput('ls')",
     "%pwd",
     "%%time\nlen(records)",
     "%gpumem",
