@@ -7,6 +7,7 @@ reached. Use it inside `undisturbed()`.
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Container, Iterator
 from itertools import compress, repeat
 from typing import Any
@@ -33,6 +34,16 @@ def undisturbed() -> Iterator[None]:
     dispatch = getattr(native, "_DisableTorchDispatch", contextlib.nullcontext)
     with functions(), dispatch():
         yield
+
+
+class _PythonWeakReference:
+    """It answers as PyTorch's StorageWeakRef does."""
+
+    def __init__(self, storage: Any) -> None:
+        self._reference = weakref.ref(storage)
+
+    def expired(self) -> bool:
+        return self._reference() is None
 
 
 class TensorReader:
@@ -64,6 +75,8 @@ class TensorReader:
         reductions = sys.modules.get("torch.multiprocessing.reductions")
         self.weak_reference: Any = getattr(reductions, "StorageWeakRef", None)
         self.native_reference = self._measure_native_reference()
+        if not self.native_reference:  # In such a PyTorch, dropping one can crash the process.
+            self.weak_reference = _PythonWeakReference
 
     def _measure_native_reference(self) -> int:
         """Newer PyTorch holds one Python reference to a tensor or storage that C++ also uses."""

@@ -29,12 +29,19 @@ class _User(NamedTuple):
 class _Saved:
     """One storage. A step may replace it, so a reference would add to the step's memory."""
 
-    storage: "weakref.ref[Any]"
+    reference: "weakref.ref[Any]"
     card: int | None
     size: int
     users: list[_User] = field(default_factory=list)
     is_needed: bool = False
     copy: Any = None
+
+    def storage(self) -> Any:
+        """None if it has gone. In older PyTorch, the object keeps its data only after the fix."""
+        storage = self.reference()
+        if storage is not None:
+            storage._fix_weakref()
+        return storage
 
 
 def save(reached: list[Any], needed: Set[int], undo: contextlib.ExitStack) -> list[Any]:
@@ -110,8 +117,7 @@ def _within_the_ram(storages: list[_Saved]) -> list[_Saved]:
 
 def _is_a_loaders(saved: _Saved) -> bool:
     """Worker processes write to shared memory, and their batches must not be undone."""
-    storage: Any = saved.storage()
-    return saved.card is None and storage.is_shared()
+    return saved.card is None and saved.storage().is_shared()
 
 
 def _put_back(saved: _Saved) -> None:

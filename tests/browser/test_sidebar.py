@@ -29,6 +29,7 @@ def used(lab):
 
 
 @pytest.mark.needs(mib=4500, pids=True)
+@pytest.mark.since_torch(2, 10)
 def test_from_a_leak_to_an_empty_card(machine, browser):
     lab = Lab(machine, base_url="/user/someone/")
     closed = lab.start_kernel("last week <b>.ipynb")

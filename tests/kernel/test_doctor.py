@@ -59,6 +59,7 @@ def test_allocator_settings(machine, settings, expected):
 
 
 @pytest.mark.long
+@pytest.mark.since_torch(2, 11)
 def test_the_setting_that_is_really_in_force(machine):
     kernel = machine.kernel(**{CUDA: "max_split_size_mb:20", GENERAL: "expandable_segments:True"})
     kernel.run("x = mib(30)")

@@ -85,6 +85,7 @@ def test_a_hung_nvml_is_not_waited_for(machine):
         ({"SIMGPU_MIB": ""}, "no_device"),
     ],
 )
+@pytest.mark.since_torch(2, 11)
 def test_where_cuda_cannot_start(machine, settings, family):
     kernel = machine.kernel(**settings)
     assert kernel.run("mib(1)", check=False).status == "error"

@@ -50,6 +50,7 @@ def test_a_context_that_grows(machine, offset):
     assert in_mib(card)[1:3] == [700, 1300] and card["notes"] == []
 
 
+@pytest.mark.since_torch(2, 11)
 def test_a_card_that_the_build_has_no_kernels_for(machine):
     output = machine.kernel(SIMGPU_CAPABILITY=60).run("mib(1) + 1", check=False)
     assert "no kernel image" in output.error and "%gpumem doctor" in output.text

@@ -16,7 +16,7 @@ STORIES = {
     "several-cards": ["loads its first card most", "first_share=0.3"],
 }  # fmt: skip
 MARKS = {
-    "tour": [pytest.mark.needs(mib=2600)],
+    "tour": [pytest.mark.needs(mib=2600), pytest.mark.since_torch(2, 10)],
     "out-of-memory": [pytest.mark.cuda],
     "several-cards": [pytest.mark.needs(mib=3000, cards=2)],
 }

@@ -40,6 +40,7 @@ PARTS = ("allocated", "cached", "overhead", "other_processes", "driver", "unattr
 
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.since_torch(2, 10)
 def test_random_notebook(kernel, seed):
     rng = random.Random(seed)
     kernel.run(SET_UP)

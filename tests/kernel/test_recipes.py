@@ -97,7 +97,7 @@ def everything():
     values += [torch.get_rng_state(), torch.cuda.get_rng_state(), generators[0].get_state()]
     others = np.random.get_state()[2], random.getstate(), generators[1].bit_generator.state
     others += generators[2].getstate(), scheduler.state_dict(), optimizer.param_groups[0]["lr"], model.training
-    return repr([None if each is None else each.cpu().tolist() for each in values] + list(others))
+    return repr([None if each is None else hash(each.detach().cpu().numpy().tobytes()) for each in values] + list(others))
 """
 
 

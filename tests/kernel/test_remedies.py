@@ -50,6 +50,7 @@ def assert_words(case, shown):
 
 
 @pytest.mark.parametrize("case", cases(CASES))
+@pytest.mark.since_torch(2, 10)
 def test_the_first_remedy_makes_the_cell_run(notebook, case):
     shown, remedy, after = play(notebook, case)
     assert_words(case, shown)
@@ -62,6 +63,7 @@ def test_the_first_remedy_makes_the_cell_run(notebook, case):
 
 
 @pytest.mark.parametrize("case", cases(load("diagnoses.toml")))
+@pytest.mark.since_torch(2, 10)
 def test_the_answer_is_right(notebook, case):
     counts = []
     for cell in case["cells"]:

@@ -43,6 +43,7 @@ ring = Trainer(); ring.ring, ring.held = ring, (mib(60), losses[0]); del ring
 @pytest.mark.parametrize(
     "heap", [UNDER_VARIABLES, UNDER_VARIABLES + ELSEWHERE], ids=["near", "far"]
 )
+@pytest.mark.since_torch(2, 10)
 def test_the_answer_is_a_full_walks(kernel, heap):
     kernel.run(FULL_WALK + heap)
     kernel.run("quick, full = jupyter_gpumem.why(), why_from_a_full_walk()")
@@ -142,6 +143,7 @@ def test_a_class_with_instances_can_be_promised(kernel, instances):
     check_fix(kernel, kernel.json("why")["holders"][0])
 
 
+@pytest.mark.since_torch(2, 10)
 def test_a_graph_that_a_library_holds_is_not_garbage(kernel):
     kernel.run("""
         import json; w = torch.ones(1024, device="cuda", requires_grad=True)
@@ -180,6 +182,7 @@ def test_a_long_list_on_two_cards(machine):
         "[mib(100), gc.collect()]; gc.freeze()",
     ],
 )
+@pytest.mark.since_torch(2, 10)
 def test_what_the_collector_cannot_or_will_not_show(kernel, value):
     kernel.run(f"""
         import json, numpy
