@@ -20,6 +20,10 @@ class NativeEdges:
 
     def of_tensor(self, node: int, tensor: Any, referents: list[Any]) -> list[Any]:
         index, reader = self._index, self._reader
+        try:
+            base = reader.base(tensor)
+        except RuntimeError:  # In older PyTorch, another thread may still be building it.
+            return []
         index.tensors.add(node)
         if (storage := self._locator.gpu_storage(tensor)) is not None:
             self.of_storage(node, storage)
@@ -28,7 +32,7 @@ class NativeEdges:
         else:
             self._of_sparse_tensor(node, tensor)
         owned = []
-        if (base := reader.base(tensor)) is not None:
+        if base is not None:
             index.base_of[node] = id(base)
             owned.append(base)
             if reader.grad_fn(base) is not None:  # a view made under no_grad has none of its own
