@@ -81,18 +81,15 @@ class Changes:
         if not self._parcels:
             return
         meter = transaction.start_copying("Copying", parcels.bytes_to_copy(self._parcels))
+        moving = [tensor for parcel in self._parcels for tensor in parcel.tensors]
         with tensors.undisturbed():
-            versions = self._versions()
+            versions = tensors.versions_of(moving)
             if self._is_in_reach_of_threads:
                 give_threads_time()
             parcels.copy_out(self._parcels, meter.advance)
-            was_written = self._versions() != versions
+            was_written = tensors.versions_of(moving) != versions
         if was_written or (self._has_weights and transaction.has_seen_allocations()):
             raise GpumemError(THREAD_AT_WORK)
-
-    def _versions(self) -> list[int]:
-        moving = [tensor for parcel in self._parcels for tensor in parcel.tensors]
-        return [tensor._version for tensor in moving if not tensor.is_inference()]
 
     def carry_out(self) -> list[Left]:
         """Returns what had to be left against the plan."""

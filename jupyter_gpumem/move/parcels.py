@@ -36,7 +36,6 @@ class Parcel:
         """Only the bytes that these tensors show. `is_last_use` says that their storage goes."""
         storage = tensors[0].untyped_storage()
         window, new_layouts = layouts.cut_out([layouts.layout_of(tensor) for tensor in tensors])
-        entry.bytes = window.visible
         parcel = cls(storage, entry, tensors, window, new_layouts, source=storage)
         if parked := moved.entry_of(storage):
             parcel.source = parked.copy

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import compress, repeat
 from typing import Any
 
@@ -169,6 +169,11 @@ class TensorReader:
 @functools.cache
 def reader() -> TensorReader:
     return TensorReader(runtime.loaded())
+
+
+def versions_of(some: Iterable[Any]) -> list[int]:
+    """A change in place raises a tensor's version. One from `inference_mode` has none."""
+    return [tensor._version for tensor in some if not tensor.is_inference()]
 
 
 def hooks_of(leaf: Any) -> dict[str, Any]:

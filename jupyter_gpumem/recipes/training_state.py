@@ -16,6 +16,7 @@ from ..heap import reach
 from ..heap.roots import RootProvider
 from ..interpreter import interrupts
 from ..interpreter.objects import MISSING, class_attribute, is_a, module_name, own_attributes
+from ..pytorch.tensors import versions_of
 from . import saved_tensors
 
 _NOT_PUT_BACK = "The step changed a tensor that was too large to copy. It keeps its new values."
@@ -61,7 +62,7 @@ def _save(objects: list[Any], undo: contextlib.ExitStack) -> list[Any]:
         undo.callback(setattr, leaf, "requires_grad", leaf.requires_grad)
     needed = {*map(id, trained), *map(id, _changed_by_training(trainers))}
     uncopied = saved_tensors.save([t for t in reached if id(t) not in gradients], needed, undo)
-    undo.callback(_warn_if_changed, uncopied, _versions(uncopied))
+    undo.callback(_warn_if_changed, uncopied, versions_of(uncopied))
     for container in _containers_in([own_attributes(trainer) for trainer in trainers]):
         undo.callback(_refill, container, copy.copy(container))
     for set_state in _save_generators(objects):
@@ -76,12 +77,8 @@ def _can_train(tensor: Any) -> bool:
     return tensor.is_leaf and (tensor.requires_grad or is_a(tensor, torch.nn.Parameter))
 
 
-def _versions(tensors: list[Any]) -> list[int]:
-    return [tensor._version for tensor in tensors if not tensor.is_inference()]
-
-
 def _warn_if_changed(tensors: list[Any], versions: list[int]) -> None:
-    if _versions(tensors) != versions:
+    if versions_of(tensors) != versions:
         print(_NOT_PUT_BACK, file=sys.stderr)
 
 
