@@ -53,7 +53,7 @@ def test_restarts_and_a_server_that_cannot_be_reached(machine, browser):
         page.answer("Restart")
         expect(page.dialog).to_contain_text(re.compile("does not answer|did not end the kernel"))
         page.page.unroute(unreachable)
-        page.page.keyboard.press("Escape")
+        page.dismiss()
         expect(page.page.locator(".jp-toast-message", has_text="card")).to_have_count(0)
         assert is_alive(pid)
 

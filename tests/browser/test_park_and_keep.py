@@ -49,7 +49,7 @@ def test_this_notebook(machine, browser):
     page.answer("Restart")
     expect(page.dialog).to_contain_text(re.compile("The card got back.*Restored 3 variables"))
     page.screenshot("restored")
-    page.page.keyboard.press("Escape")
+    page.dismiss()
     expect(page.panel.locator(".gpumem-holders")).to_contain_text("weights")
     lab.execute(page.kernel, CHECK)
     assert not is_alive(old)

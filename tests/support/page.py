@@ -79,6 +79,11 @@ class Page:
     def answer(self, label):
         self.dialog.locator("button", has_text=label).click()
 
+    def dismiss(self):
+        """A dialog takes the focus only once the browser is idle, so the key goes to a button."""
+        self.dialog.locator("button").last.press("Escape")
+        expect(self.dialog).to_have_count(0)
+
     def expect_report(self, text):
         expect(self.page.locator(".jp-toast-message", has_text=text).last).to_be_visible()
 
