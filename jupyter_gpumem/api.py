@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Container, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+from .actions import fix as fixing
 from .actions import kill as killing
 from .actions import pick as picking
 from .actions import release as releasing
@@ -36,8 +37,8 @@ from .results.actions import (
     Waiting,
 )
 from .results.cells import History
-from .results.diagnoses import Checkup, Explanation
-from .results.fixes import Wording
+from .results.diagnoses import Checkup, Explanation, Fixed
+from .results.fixes import Command, Wording
 from .results.holders import Holders
 from .script import Script
 from .session import Session
@@ -272,6 +273,24 @@ def explain(text: str | None = None, *, file: str | os.PathLike[str] | None = No
     elif diagnoser.last is None and (error := getattr(sys, "last_value", None)):
         diagnoser.diagnose(error)
     return diagnoser.last or Explanation(None, summary="Nothing has failed with a GPU error.")
+
+
+@_leaving_no_trace
+def fix(number: int = 1, *, dry_run: bool = False) -> Fixed:
+    """Carry out a remedy of the last diagnosis. It changes none of your cells or files."""
+    session = current_session()
+    frontend = session.frontend
+    mender = fixing.Mender(session.diagnoser, frontend.roots.namespace, _run, frontend.wording)
+    result = mender.preview(number) if dry_run else mender.carry_out(number)
+    if not dry_run and any(edit.file is None for edit in result.edits):
+        frontend.offer_cell(fixing.as_one_cell(result.cells))
+    return result
+
+
+def _run(command: Command) -> object:
+    functions = (clean, compact, detach, free, kill, offload, park, resume)
+    by_name: dict[str, Callable[..., object]] = {each.__name__: each for each in functions}
+    return by_name[command.verb](*command.targets)
 
 
 def doctor() -> Checkup:

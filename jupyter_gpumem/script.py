@@ -33,6 +33,12 @@ class Script:
     def cells(self) -> list[str]:
         return []
 
+    def typed_cells(self) -> list[str]:
+        return []
+
+    def offer_cell(self, source: str) -> None:
+        """A script has no cells."""
+
     def identity(self) -> Identity:
         return Identity(self.roots.namespace.get("__file__"), None, os.getcwd())
 

@@ -1,20 +1,16 @@
 """Recognise a device mismatch that our own move to the CPU has caused."""
 
 import traceback
-from dataclasses import replace
 
 from ..heap import reach, targets
 from ..heap.roots import RootProvider
 from ..pytorch import moved
-from ..results.diagnoses import Explanation, Remedy
 from ..results.fixes import Command, Fix, Wording
 from ..units import listed
 
 
-def explanation(
-    found: Explanation, error: BaseException, roots: RootProvider, wording: Wording
-) -> Explanation | None:
-    """None unless the failed code could get at tensors that were moved."""
+def undoing(error: BaseException, roots: RootProvider, wording: Wording) -> tuple[str, Fix] | None:
+    """The summary, and the step that mends it. None unless the code could get at moved tensors."""
     on_cpu = {handle: entry for handle, entry in moved.entries().items() if not entry.is_parked}
     if not on_cpu or "numpy" in str(error):
         return None
@@ -29,10 +25,5 @@ def explanation(
     if not set(map(targets.start_of, names)) <= set(roots.variable_names()):
         names = []
     what = listed([f"`{name}`" for name in names]) or "some of them"
-    fix = Fix((Command("resume", tuple(names)),))
-    return replace(
-        found,
-        summary=f"One operation got tensors on different devices: {mover} moved {what} to the CPU.",
-        advice=(f"Run {wording.in_a_sentence(fix)}, and then the cell again.",),
-        remedies=(Remedy(0, "Run this, and then the cell again.", wording.code(fix)),),
-    )
+    summary = f"One operation got tensors on different devices: {mover} moved {what} to the CPU."
+    return summary, Fix((Command("resume", tuple(names)),))

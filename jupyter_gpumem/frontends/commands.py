@@ -74,6 +74,11 @@ SUBCOMMANDS = (
         _optional("file", "FILE"),
         (TERMINAL,),
     ),
+    Subcommand(
+        "fix",
+        "Carry out the last diagnosis's first remedy, or its Nth",
+        {**_optional("number", "N", type=int), **_DRY_RUN},
+    ),
     Subcommand("doctor", "Check the set-up", {}, _BOTH),
     Subcommand(
         "pick",

@@ -67,6 +67,10 @@ class ReferenceGraph:
         """These nodes and all that they lead to."""
         return _reach(start, self.children, cuts, avoid)
 
+    def above(self, start: Iterable[int]) -> set[int]:
+        """These nodes and all that leads to them."""
+        return _reach(start, self.parents, NO_CUTS, ())
+
     def roots_from(self, source: Source) -> list[Root]:
         return [root for root in self.roots.values() if root.source is source]
 
@@ -74,8 +78,7 @@ class ReferenceGraph:
         return [root for root in self.roots_from(Source.VARIABLE) if root.label in names]
 
     def roots_above(self, nodes: Iterable[int]) -> list[Root]:
-        above = _reach(nodes, self.parents, NO_CUTS, ())
-        return [self.roots[node] for node in above if node in self.roots]
+        return [self.roots[node] for node in self.above(nodes) if node in self.roots]
 
     def roots_holding(self, blocks: Iterable[int]) -> list[Root]:
         return self.roots_above(node for address in blocks for node in self.users[address])

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import memory_map, runtime
+from .patches import Patch
 
 
 class Request(NamedTuple):
@@ -14,7 +15,7 @@ class Request(NamedTuple):
     device: int
     size: int  # of the segment that it needed
     grad_enabled: bool = False
-    autocast: bool = False
+    autocast: str | None = None  # It names the data type, if autocast is on.
 
 
 Listener = Callable[[Request, dict[int, int]], None]  # with that card's blocks' sizes by address
@@ -33,6 +34,20 @@ def stop_listening(listener: Listener) -> None:
         _listeners.remove(listener)
 
 
+def listen_for_exceptions(listener: Callable[[str], None]) -> Patch:
+    """The listener gets the message of each error that reaches Python.
+
+    A failed allocation may never get that far: cuDNN tries for a workspace, and does without.
+    """
+
+    def construct(initialise: Callable[..., None], error: Exception, *arguments: Any) -> None:
+        initialise(error, *arguments)
+        if arguments and type(arguments[0]) is str:
+            listener(arguments[0])
+
+    return Patch(runtime.loaded().OutOfMemoryError, "__init__", construct)
+
+
 @functools.cache
 def _attach() -> None:
     # An error here would be raised from the user's first CUDA call.
@@ -46,5 +61,6 @@ def _observe(device: int, size: int, *_: int) -> None:
         for listener in _listeners:
             blocks = memory_map.read()
             on_card = {at: n for at, n in blocks.sizes.items() if blocks.device_of[at] == device}
-            modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
-            listener(Request(device, size, *modes), on_card)
+            dtype = str(torch.get_autocast_dtype("cuda")).removeprefix("torch.")
+            autocast = dtype if torch.is_autocast_enabled("cuda") else None
+            listener(Request(device, size, torch.is_grad_enabled(), autocast), on_card)

@@ -27,6 +27,10 @@ _TRACEBACK = (
 )
 
 
+class NothingFits(GpumemError):
+    """Not even a batch of 1 fits."""
+
+
 @dataclass(frozen=True)
 class Trial:
     """One run of the step."""
@@ -132,7 +136,7 @@ class _Search:
                 break
         if not fits:
             why = _TRACEBACK if _has_a_traceback() else "No batch size will help."
-            raise GpumemError(f"Not even a batch of 1 fits. {why}")
+            raise NothingFits(f"Not even a batch of 1 fits. {why}")
         if wanted is None and too_large == math.inf and self._line() == math.inf:
             raise GpumemError("The step's memory does not grow with the batch size it is given.")
         return fits

@@ -27,6 +27,7 @@ _VIEWS: dict[type, Callable[[Any, Wording], Document]] = {
     diagnoses.Brief: findings.brief,
     diagnoses.Checkup: findings.checkup,
     diagnoses.Explanation: findings.explanation,
+    diagnoses.Fixed: findings.fixed,
     diagnoses.Notice: findings.notice,
     Footer: cells.footer,
     History: cells.history,

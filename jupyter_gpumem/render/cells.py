@@ -7,15 +7,18 @@ from ..pytorch import allocator
 from ..pytorch.card_names import card_name
 from ..results.cells import Cell, CellDevice, Footer, History
 from ..results.fixes import Wording
-from ..units import signed, size
+from ..units import counted, signed, size
 from .document import Block, Chart, Document, Series, Table, Text, cell_name
 
 _MOST_ROWS = 40
 _MOST_LABELS = 10
 
 
-def footer(result: Footer, _: Wording) -> Document:
+def footer(result: Footer, wording: Wording) -> Document:
     lines = [_footer_line(each, result) for each in result.devices]
+    if result.caught_errors:
+        errors = counted(result.caught_errors, "out-of-memory error")
+        lines.append(f"The code caught {errors}. {wording.mention('explain')} has the cause.")
     return Document([Text(line, "muted") for line in lines])
 
 

@@ -13,6 +13,7 @@ class Text(NamedTuple):
     text: str
     tone: Literal["plain", "strong", "muted"] = "plain"
     indented: bool = False
+    spaced: bool = False  # It starts a new part, after a gap.
 
 
 class Code(NamedTuple):

@@ -1,8 +1,10 @@
 """The diagnosis of an error, and of the set-up."""
 
-from collections.abc import Iterator
+import difflib
+import os
+from collections.abc import Iterator, Sequence
 
-from ..results.diagnoses import Brief, Checkup, Explanation, Notice
+from ..results.diagnoses import Brief, Checkup, Edit, Explanation, Fixed, Notice
 from ..results.fixes import Wording
 from ..units import listed, size
 from . import peak
@@ -10,7 +12,7 @@ from .document import Block, Code, Document, Table, Text, cell_name
 from .holders import holder_table
 
 _MOST_ADVICE_IN_BRIEF, _MOST_REMEDIES_IN_BRIEF = 5, 2
-_MOST_HOLDERS = 8
+_MOST_HOLDERS, _MOST_CHANGED_LINES = 8, 4
 _CAUSES = {
     "tensors": "live tensors",
     "fragmentation": "fragmentation",
@@ -22,20 +24,21 @@ _CAUSES = {
 def brief(result: Brief, wording: Wording) -> Document:
     found = result.explanation
     most = _MOST_REMEDIES_IN_BRIEF if found.remedies else _MOST_ADVICE_IN_BRIEF
-    blocks = [Text(found.summary, "strong"), *_advice(found, most)]
+    blocks = [Text(found.summary, "strong"), *_advice(found, most, wording), *_account(found)]
     if len(found.remedies or found.advice) > most:
-        blocks.append(Text(f"{wording.mention('explain')} has more.", "muted", indented=True))
+        blocks.append(Text(f"{wording.mention('explain')} has more.", "muted"))
     return Document(blocks, is_warning=True)
 
 
 def explanation(result: Explanation, wording: Wording) -> Document:
-    blocks: list[Block] = [Text(result.summary, "strong"), *_advice(result, len(result.advice))]
+    blocks: list[Block] = [Text(result.summary, "strong")]
+    blocks += [*_advice(result, len(result.advice), wording), *_account(result)]
     if result._position is not None:
         count = "" if result.cell is None else f", {cell_name(result.cell)}"
         blocks.insert(0, Text(f"The error is in cell {result._position} of the notebook{count}."))
     elif result.cell is not None:
         blocks.insert(0, Text(f"The last GPU error was in {cell_name(result.cell)}.", "muted"))
-    if result.also:
+    if result.also and not result._account:
         blocks.append(
             Text(f"Also contributing: {listed([_CAUSES[each] for each in result.also])}.")
         )
@@ -50,16 +53,65 @@ def explanation(result: Explanation, wording: Wording) -> Document:
     return Document(blocks, is_warning=result.family is not None)
 
 
-def _advice(result: Explanation, most: int) -> Iterator[Block]:
+def fixed(result: Fixed, _: Wording) -> Document:
+    blocks: list[Block] = [Text("This is a dry run.", "muted")] if result.dry_run else []
+    if result.ran:
+        blocks += [Text("This has been run:"), Code(result.ran)]
+    blocks += [Text(note) for note in result._notes]
+    blocks += _diffs(result.edits)
+    names = listed([cell_name(cell.count) or "the cell" for cell in result.cells], 99)
+    changed = [cell_name(edit.cell) for edit in result.edits if edit.cell is not None]
+    if not result.cells:
+        blocks.append(
+            Text(f"The rest is a change that only you can make. {result.remedy.text}", "strong")
+        )
+    elif result.dry_run:
+        blocks.append(Text(f"You would then run {names}."))
+    elif any(edit.file is None for edit in result.edits):
+        blocks.append(Text(f"Run the new cell below. It is {names}, with the change.", "strong"))
+        originals = listed(list(dict.fromkeys(changed))) or "your own cell"
+        blocks.append(Text(f"To keep the change, make it in {originals} too.", "muted"))
+    else:
+        blocks.append(Text(f"Now run {names} again.", "strong"))
+    return Document(blocks)
+
+
+def _advice(result: Explanation, most: int, wording: Wording) -> Iterator[Block]:
     if not result.remedies:
         yield from (Text(f"- {each}", indented=True) for each in result.advice[:most])
-    yield from (Text(each, indented=True) for each in result._findings)
+        return
+    yield from (Text(each) for each in result._findings)
     if result.at_failure and result.at_failure.lines:
-        yield Text(peak.in_a_sentence(result.at_failure, result.cell), indented=True)
+        yield Text(peak.in_a_sentence(result.at_failure, result.cell))
     for number, remedy in enumerate(result.remedies[:most], start=1):
-        yield Text(f"{number}. {remedy.text}", indented=True)
+        yield Text(f"{'Fix' if number == 1 else 'Or'}: {remedy.text}", "plain", spaced=True)
+        yield from _diffs(remedy.edits)
+        command = wording.mention("fix", *([number] if number > 1 else []))
         if remedy.code:
             yield Code(remedy.code)
+        if wording.unit == "cell" and (number == 1 or not remedy._is_advice):
+            yield Text(f"{command} {remedy._outcome}", indented=True)
+
+
+def _account(result: Explanation) -> Iterator[Block]:
+    if result._account:
+        yield Text("On the GPU when it failed", "muted", spaced=True)
+        rows = [(size(amount), label.replace("`", "")) for amount, label in result._account]
+        yield Table(("number", "text"), rows)
+
+
+def _diffs(edits: Sequence[Edit]) -> Iterator[Block]:
+    for edit in edits:
+        where = os.path.basename(edit.file) if edit.file else cell_name(edit.cell) or "The cell"
+        old, new = edit.old.split("\n"), edit.new.split("\n")
+        lines = [line for line in difflib.unified_diff(old, new, lineterm="", n=1)][3:]
+        shown = [f"{line[0]} {line[1:]}" for line in lines]
+        removed = [line for line in shown if line[0] == "-"]
+        if len(removed) > _MOST_CHANGED_LINES:  # A long statement has been indented.
+            added = [line for line in shown if line[0] == "+"]
+            shown = [removed[0], "-     …", *added[:2], "+         …"]
+        yield Text(f"{where}, line {edit.line}:", "muted", indented=True)
+        yield Code("\n".join(shown))
 
 
 def checkup(result: Checkup, _: Wording) -> Document:

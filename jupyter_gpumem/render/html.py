@@ -57,7 +57,8 @@ def _code(html: str) -> str:
 def _block(block: Block) -> str:
     if isinstance(block, Text):
         words = _IN_BACKTICKS.sub(lambda found: _code(found[1]), _safe(block.text))
-        margin = "margin-left:12px" if block.indented else ""
+        margin = "margin-left:12px;" if block.indented else ""
+        margin += "margin-top:8px" if block.spaced else ""
         return f'<div style="white-space:pre-wrap;{_TONES[block.tone]}{margin}">{words}</div>'
     if isinstance(block, Code):
         lines = "\n".join(_safe(line) for line in block.text.split("\n"))

@@ -42,6 +42,7 @@ def render(document: Document) -> str:
 
 def _lines(block: Block) -> Iterator[str]:
     if isinstance(block, Text):
+        yield from [""] * block.spaced
         yield ("  " if block.indented else "") + printable(block.text)
     elif isinstance(block, Code):
         yield from (f"     {printable(line)}" for line in block.text.split("\n"))

@@ -69,3 +69,4 @@ class Footer:
     devices: tuple[CellDevice, ...]
     free: dict[int, int | None]
     parked: dict[int, int]
+    caught_errors: int

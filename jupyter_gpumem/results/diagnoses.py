@@ -9,12 +9,46 @@ from .watched import AtPeak
 
 
 @dataclass(frozen=True)
+class Edit:
+    """Whole lines of a cell or a file, and those that take their place."""
+
+    cell: int | None
+    file: str | None
+    line: int  # The editor gives the first of them this number.
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
 class Remedy:
     """One way to make room, and about how much it makes."""
 
     saves: int
     text: str
     code: str | None = None  # a cell to run as it stands; None if the user's code must change
+    edits: tuple[Edit, ...] = ()
+    _outcome: str = field(default="", repr=False)  # It says what `fix` would do.
+    _is_advice: bool = field(default=False, repr=False)  # Only the user can make the change.
+
+
+@dataclass(frozen=True)
+class CellToRun:
+    """A cell, with a remedy's edits made."""
+
+    count: int | None
+    source: str
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """The answer to `fix`."""
+
+    remedy: Remedy
+    ran: str | None
+    edits: tuple[Edit, ...]
+    cells: tuple[CellToRun, ...]
+    dry_run: bool = False
+    _notes: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -39,6 +73,7 @@ class Explanation:
     at_failure: AtPeak | None = None  # in a watched span
     _position: int | None = field(default=None, repr=False)  # of the cell in a saved notebook
     _findings: tuple[str, ...] = field(default=(), repr=False)  # shown above the remedies
+    _account: tuple[tuple[int, str], ...] = field(default=(), repr=False)  # Its rows have bytes.
 
 
 @dataclass(frozen=True)

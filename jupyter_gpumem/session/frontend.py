@@ -31,6 +31,12 @@ class Frontend(Protocol):
     def cells(self) -> Sequence[str]:
         """The code of each cell that has been run, by its count."""
 
+    def typed_cells(self) -> Sequence[str]:
+        """The same, as the user typed them."""
+
+    def offer_cell(self, source: str) -> None:
+        """Put a new cell into the notebook, and do not run it."""
+
     def identity(self) -> Identity:
         """By which the next process finds the variables that this one keeps."""
 

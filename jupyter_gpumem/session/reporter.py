@@ -27,6 +27,7 @@ class Reporter:
         self._growth: Alert | None = None  # given while the span ran
         self._lock = threading.Lock()  # so that the sampler does not warn after the end
         self._is_open = True
+        self.caught_errors = 0  # The code went on after this many out-of-memory errors.
 
     @property
     def _may_warn(self) -> bool:
@@ -62,8 +63,8 @@ class Reporter:
     ) -> None:
         changed = tuple(device for device in devices if device.changed)
         is_wanted = self._frontend.settings.footers and not self._span.prints_json
-        if changed and is_wanted and not self._span.watch:
-            self._frontend.show(Footer(changed, free(), moved.parked_by_card()))
+        if (changed or self.caught_errors) and is_wanted and not self._span.watch:
+            self._frontend.show(Footer(changed, free(), moved.parked_by_card(), self.caught_errors))
 
     def warn_at_the_end(self, devices: Sequence[CellDevice]) -> None:
         span, warner = self._span, self._warner

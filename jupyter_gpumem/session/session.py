@@ -58,7 +58,9 @@ class Session:
         self.origins = Origins(lambda: frontend.roots.namespace, self._running_count)
         self.finder = HolderFinder(frontend.roots, self.origins, frontend.wording)
         self.mover = Mover(frontend.roots, self.origins, frontend.wording, frontend.show_progress)
-        self.diagnoser = Diagnoser(frontend.roots, frontend.cells, self.finder, frontend.wording)
+        self.diagnoser = Diagnoser(
+            frontend.roots, frontend.typed_cells, self.finder, frontend.wording
+        )
         self.warner = Warner(frontend.roots, self.finder, frontend.wording)
         self.notices = Notices()
         self.is_tracking = False
@@ -138,6 +140,7 @@ class Session:
         try:
             reporter = self._open.pop(span)
             reporter.close()
+            span.at_the_end.close()
         finally:
             if span.watch:
                 span.watch.stop(wants_a_report)
@@ -157,7 +160,7 @@ class Session:
                 self._note_levels(levels, span.count, span.source)
                 if span.watch:
                     report = WatchReport(span, span.watch, self.frontend, self.finder)
-                if error is not None and not is_nested:
+                if not is_nested:
                     self._diagnose(reporter, span, error, report)
                 self._report(reporter, span, devices)
         finally:
@@ -182,13 +185,23 @@ class Session:
             self.origins.catch_up()
 
     def _diagnose(
-        self, reporter: Reporter, span: Span, error: BaseException, report: WatchReport | None
+        self,
+        reporter: Reporter,
+        span: Span,
+        error: BaseException | None,
+        report: WatchReport | None,
     ) -> None:
         with logging_our_faults():
             failure = span.failure
             record = report.at_the_failure(failure.request.device) if report and failure else None
-            if found := self.diagnoser.diagnose(error, span, record):
+            found = None if error is None else self.diagnoser.diagnose(error, span, record)
+            if found := found or self.diagnoser.diagnose_a_command(span):
                 reporter.show_diagnosis(found)
+            elif failure:
+                self.diagnoser.diagnose_a_caught_error(span, failure)
+                reporter.caught_errors = span.failures
+            elif error is None:
+                self.diagnoser.note_success(span)
 
     def _report(self, reporter: Reporter, span: Span, devices: tuple[CellDevice, ...]) -> None:
         reporter.show_footer(devices, lambda: self._free_memory.by_card(self.levels))
@@ -227,6 +240,7 @@ class Session:
             self._undo.callback(cuda_graphs.captures.remove)
             oom.listen(self._note_failure)
             self._undo.callback(oom.stop_listening, self._note_failure)
+            self._undo.callback(oom.listen_for_exceptions(self._note_exception).remove)
             self._sampler.start()
             self._undo.callback(self._sampler.stop)
             nvml_thread.read_later(self._note_first_reading)
@@ -244,7 +258,12 @@ class Session:
     def _note_failure(self, request: oom.Request, sizes: dict[int, int]) -> None:
         """Autograd's threads serve every span, so a failure on one of those may be any span's."""
         for span in self.own_spans() or self.spans:
-            span.note_failure(Failure(request, sizes, self.origins.on_record(sizes)))
+            earlier = self.origins.on_record(sizes)
+            span.failed_allocation = Failure(request, sizes, earlier, span.thread)
+
+    def _note_exception(self, message: str) -> None:
+        for span in self.spans:
+            span.note_exception(message)
 
     def _next_tick(self) -> float:
         if self.origins.is_behind:

@@ -1,8 +1,10 @@
 """A span is a stretch of the user's work that is measured as one: a cell, a block or a script."""
 
+import contextlib
 import contextvars
 import threading
 import time
+from collections import deque
 
 from ..pytorch import allocator
 from ..pytorch.allocator import Counters
@@ -16,6 +18,7 @@ from .failure import Failure
 from .watch import Watch
 
 _LONGEST_TITLE = 36
+_MOST_WRITES = 500
 
 
 class Span:
@@ -29,7 +32,11 @@ class Span:
         self.prints_json = False  # then nothing else may be shown
         self.peaks = None if allocator.must_not_read() else PeakRecorder()
         self.cache_calls, self.replication = CacheCalls(), Replication()
-        self.failure: Failure | None = None
+        self.failed_allocation: Failure | None = None  # It has not become an exception yet.
+        self.failure: Failure | None = None  # This is the last one that did.
+        self.failures = 0
+        self.printed: deque[str] = deque(maxlen=_MOST_WRITES)  # This is its commands' output.
+        self.at_the_end = contextlib.ExitStack()
         self.warnings: list[CellWarning] = []
         self.subject: Subject = "cell"
         self.home: tuple[str, str] | None = None  # of a block: the file and function that it is in
@@ -48,11 +55,16 @@ class Span:
                 return line if len(line) <= _LONGEST_TITLE else line[: _LONGEST_TITLE - 1] + "…"
         return ""
 
-    def note_failure(self, failure: Failure) -> None:
-        """Only the last counts: the code may have caught the others."""
+    def note_exception(self, message: str) -> None:
+        """Only the last out-of-memory error is kept: the code may have caught the others."""
+        failure, self.failed_allocation = self.failed_allocation, None
+        if failure is None:  # A library is raising the same error anew.
+            return
         if self.failure:
             self.failure.close()
+        failure.note_exception(message)
         self.failure = failure
+        self.failures += 1
 
     def host_delta(self) -> int | None:
         now = host_memory.used()

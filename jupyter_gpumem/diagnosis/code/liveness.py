@@ -6,10 +6,10 @@ In doubt a variable counts as read, so that no remedy takes away what the code n
 import ast
 import enum
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .source import Function, Place, Source, called_name, spans
+from .source import Function, Source, called_name, spans
 
 _RUN_STRINGS = ("run_cell_magic", "run_line_magic", "eval", "exec")
 _BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)
@@ -22,7 +22,6 @@ class Access(enum.Enum):
     READ = enum.auto()
     ADD = enum.auto()  # adds to it or asks for its length: the items could be anywhere
     DELETE = enum.auto()
-    ASSIGN = enum.auto()
 
 
 Mention = tuple[str, Access]
@@ -30,36 +29,18 @@ Expand = Callable[[Mention], Iterable[Mention]]  # with all that its value's cod
 
 
 class Liveness(NamedTuple):
-    """The memory under a variable that is in neither can be moved, but the variable must stay."""
+    """The memory under a variable that is not read can be moved."""
 
     read: set[str]
     replaced: dict[str, int]  # each with the line that does it
+    mentioned: set[str]  # These must stay, which includes all that are read.
 
 
-class _Use(NamedTuple):
-    mention: Mention
-    line: int  # the last of its statement, or of a compound statement's header
-    statement: ast.stmt
-
-
-def from_the_start(place: Place, expand: Expand) -> Liveness:
-    """For another run of the cell that failed at this place."""
-    return _first_uses(_uses(place.body, place.line), expand)
-
-
-def from_here(place: Place, expand: Expand) -> Liveness:
-    """For the rest of its cell or function, with the next rounds of the loops that it is in."""
-    uses = list(_uses(place.body, place.line))
-    # Which statement of the line failed is not known, so only the last is taken as still to run.
-    last = place.statements[-1:]
-    onward = [use for use in uses if use.line == place.line and use.mention[1] is Access.READ]
-    onward += [use for use in uses if use.line > place.line or use.statement in last]
-    read, replaced = _first_uses(onward, expand)
-    for loop in place.loops:
-        rest = [use for use in onward if spans(loop, use.line)]
-        again = [use for use in uses if loop.lineno <= use.line < place.line]
-        read |= _first_uses(rest + again, expand).read
-    return Liveness(read, {name: line for name, line in replaced.items() if name not in read})
+def of_statements(statements: list[ast.stmt], failed_line: int, expand: Expand) -> Liveness:
+    """For a run of these statements that gets at least as far as the line that failed."""
+    scan = _Scan(failed_line, expand)
+    scan.block(statements, set(), is_likely=True)
+    return scan.found
 
 
 def mentions(node: ast.AST) -> Iterator[Mention]:
@@ -108,55 +89,58 @@ def locals_of(function: Function) -> set[str]:
     return found - {name for each in nodes if isinstance(each, ast.Global) for name in each.names}
 
 
-def _first_uses(uses: Iterable[_Use], expand: Expand) -> Liveness:
-    found, must_stay = Liveness(set(), {}), set()
-    for use in uses:
-        name, access = use.mention
-        if access is Access.ASSIGN:
-            if name not in must_stay:
-                found.replaced.setdefault(name, use.line)
-            continue
-        for name, access in expand(use.mention):
-            if name not in found.replaced:
-                must_stay.add(name)
-                if access is Access.READ:
-                    found.read.add(name)
-    return found
+class _Scan:
+    """It goes through statements in the order in which they run."""
 
+    def __init__(self, failed_line: int, expand: Expand) -> None:
+        self._failed_line, self._expand = failed_line, expand
+        self.found = Liveness(set(), {}, set())
 
-def _uses(statements: list[ast.stmt], line: int, is_certain: bool = True) -> Iterator[_Use]:
-    """In the order of running. An assignment counts only if it is certain to run."""
-    for statement in statements:
-        bodies = list(_bodies(statement))
-        has_failed = any(spans(each, line) for body in bodies for each in body)
-        header: list[ast.AST] = [*_timed(statement)]
-        if bodies:
-            header = [n for n in ast.iter_child_nodes(statement) if not isinstance(n, _BLOCKS)]
-        last = max(map(_last_line, header), default=0) if bodies else statement.end_lineno
-        last = last or statement.lineno
-        for part in header:
-            yield from (_Use(each, last, statement) for each in mentions(part))
-        may_not_run = isinstance(statement, ast.For | ast.AsyncFor) and not has_failed
-        for part in header if is_certain and not may_not_run else ():
-            yield from (
-                _Use((name, Access.ASSIGN), last, statement) for name in names_assigned(part)
-            )
-        if isinstance(statement, Function):
-            yield from _uses_of_a_later_function(statement, line)
-            continue
+    def block(self, statements: list[ast.stmt], assigned: set[str], is_likely: bool) -> None:
+        """`assigned` has the variables that are certain to have a new value by now."""
+        for statement in statements:
+            if isinstance(statement, Function):
+                self._function(statement, assigned)
+            elif bodies := list(_bodies(statement)):
+                self._compound(statement, bodies, assigned, is_likely)
+            else:
+                self._parts(_timed(statement), assigned, is_likely)
+
+    def _compound(
+        self, statement: ast.stmt, bodies: list[list[ast.stmt]], assigned: set[str], is_likely: bool
+    ) -> None:
+        header = [part for part in ast.iter_child_nodes(statement) if not isinstance(part, _BLOCKS)]
+        is_a_loop = isinstance(statement, ast.For | ast.AsyncFor)
+        after_the_header = set(assigned) if is_a_loop else assigned
+        self._parts(header, after_the_header, is_likely)
         for body in bodies:
-            is_sure_to_run = isinstance(statement, ast.With) or any(spans(s, line) for s in body)
-            is_own_scope = isinstance(statement, ast.ClassDef)
-            yield from _uses(body, line, is_certain and is_sure_to_run and not is_own_scope)
+            inside = set(after_the_header)
+            has_failed = any(spans(each, self._failed_line) for each in body)
+            is_certain = has_failed or isinstance(statement, ast.With)
+            is_a_class = isinstance(statement, ast.ClassDef)
+            self.block(body, inside, is_likely and (is_certain or is_a_loop) and not is_a_class)
+            if is_certain and not is_a_class:
+                assigned |= inside
 
+    def _function(self, function: Function, assigned: set[str]) -> None:
+        """Once a function is defined, what it mentions counts where its own name is read."""
+        if function.lineno > self._failed_line:
+            own = locals_of(function)
+            self._note([each for each in mentions(function) if each[0] not in own], assigned)
 
-def _uses_of_a_later_function(function: Function, line: int) -> Iterator[_Use]:
-    """Once a function is defined, what it mentions counts where its own name is read."""
-    if function.lineno > line:
-        own = locals_of(function)
-        for mention in mentions(function):
-            if mention[0] not in own:
-                yield _Use(mention, function.lineno, function)
+    def _parts(self, parts: Sequence[ast.AST], assigned: set[str], is_likely: bool) -> None:
+        self._note([mention for part in parts for mention in mentions(part)], assigned)
+        for name in (name for part in parts for name in names_assigned(part)):
+            assigned.add(name)
+            if is_likely and name not in self.found.mentioned:
+                self.found.replaced.setdefault(name, max(map(_last_line, parts)))
+
+    def _note(self, direct: list[Mention], assigned: set[str]) -> None:
+        for name, access in (each for mention in direct for each in self._expand(mention)):
+            if name not in assigned:
+                self.found.replaced.pop(name, None)
+                self.found.mentioned.add(name)
+                self.found.read.update([name] if access is Access.READ else [])
 
 
 def _timed(statement: ast.stmt) -> list[ast.stmt]:

@@ -4,14 +4,13 @@ import ast
 import linecache
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeGuard
 
 _LONGEST_PARSED = 200_000  # characters
 _DEEPEST = 100  # levels of the tree, which `ast.unparse` goes down by recursion
-_LONGEST_QUOTED = 100
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.AsyncFor | ast.While
@@ -23,15 +22,13 @@ class Source:
 
     name: str
     text: str
-
-    @property
-    def is_cell(self) -> bool:
-        return not self.name.endswith(".py")
+    typed: str = ""  # The editor shows this, with magics where `text` has Python.
+    file: str | None = None
 
     @property
     def count(self) -> int | None:
         """The n of `In[n]`."""
-        return int(self.name[3:-1]) if self.name.startswith("In[") and self.is_cell else None
+        return int(self.name[3:-1]) if self.name.startswith("In[") and not self.file else None
 
     @cached_property
     def tree(self) -> ast.Module:
@@ -58,6 +55,22 @@ class Source:
         return found
 
     @cached_property
+    def parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The nodes that contain this one, from the innermost."""
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def function_of(self, node: ast.AST) -> Function | None:
+        return next((outer for outer in self.around(node) if isinstance(outer, Function)), None)
+
+    def statement_of(self, node: ast.AST) -> ast.stmt:
+        return next(outer for outer in (node, *self.around(node)) if isinstance(outer, ast.stmt))
+
+    @cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
 
@@ -72,22 +85,30 @@ class Place(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"line {self.line} of {self.source.name}"
-
-    @property
-    def text(self) -> str:
-        return "".join(self.source.lines[self.line - 1 : self.line]).strip()
-
-    @property
-    def quoted(self) -> str:
-        text = self.text.replace("`", "'")
-        return f"`{text}`" if len(text) <= _LONGEST_QUOTED else f"`{text[:_LONGEST_QUOTED]}…`"
+        return f"{self.source.name}, line {self.line}"
 
     @property
     def statements(self) -> list[ast.stmt]:
         """Those that this line is in, from the outermost."""
         around = [n for n in self.nodes if isinstance(n, ast.stmt)]
         return sorted(around, key=lambda each: (each.lineno, each.col_offset))
+
+    @property
+    def statements_in_scope(self) -> list[ast.stmt]:
+        """Those of them that are inside its own function."""
+        statements, function = self.statements, self.function
+        return (
+            statements[statements.index(function) + 1 :] or statements if function else statements
+        )
+
+    @property
+    def statement(self) -> ast.stmt:
+        """Of several on one line, which one ran is not known, so this is the first."""
+        innermost = self.statements[-1]
+        siblings = (
+            s for s in self.statements if self.source.parents[s] is self.source.parents[innermost]
+        )
+        return next(siblings)
 
     @property
     def function(self) -> Function | None:
@@ -136,6 +157,17 @@ def last_name(node: ast.expr) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
+def identifier(node: ast.AST) -> str:
+    """The word that a variable, an attribute or a key in quotes is written with, or else none."""
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return node.slice.value if isinstance(node.slice.value, str) else ""
+    return last_name(node) if isinstance(node, ast.Name | ast.Attribute) else ""
+
+
+def words_in(node: ast.AST) -> set[str]:
+    return {identifier(part) for part in ast.walk(node)} - {""}
+
+
 class Sources:
     """All the user's code that can be had. Each text is parsed once."""
 
@@ -153,9 +185,6 @@ class Sources:
         if key not in self._by_text:
             self._by_text[key] = Source(self._name(key, filename), text)
         return self._by_text[key]
-
-    def recent_cells(self, most: int) -> list[Source]:
-        return [self.of_text(text) for text in reversed(self._cells[-most:]) if text]
 
     def _name(self, text: str, filename: str) -> str:
         for count in reversed(range(len(self._cells))):

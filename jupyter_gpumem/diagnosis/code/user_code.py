@@ -11,7 +11,7 @@ from typing import Any
 from ...interpreter import libraries
 from ...interpreter.objects import ancestry, is_a, own_attributes
 from .liveness import Access, Mention, names_read
-from .source import Place, Sources
+from .notebook import Notebook
 
 _MOST_WRAPPERS = 4
 
@@ -19,8 +19,8 @@ _MOST_WRAPPERS = 4
 class UserCode:
     """Keeps names only, and no reference to any value."""
 
-    def __init__(self, namespace: dict[str, Any], sources: Sources) -> None:
-        self._namespace, self._sources = namespace, sources
+    def __init__(self, namespace: dict[str, Any], notebook: Notebook) -> None:
+        self._namespace, self._notebook = namespace, notebook
         self._by_name: dict[str, set[Mention]] = {}
 
     def expand(self, mention: Mention) -> set[Mention]:
@@ -43,18 +43,19 @@ class UserCode:
         direct = {each for code in codes for part in _with_nested(code) for each in self._own(part)}
         return {each for mention in direct for each in self.expand(mention)}
 
-    def words_in(self, names: set[str]) -> set[str]:
-        """All the names and attributes that the code behind these variables mentions."""
-        codes = [code for name in names for code in _codes(self._namespace.get(name))]
-        return {word for code in codes for word in code.co_names}
+    def without_modules(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if not is_a(self._namespace.get(name), types.ModuleType)}
+
+    def behind(self, names: Iterable[str]) -> list[types.CodeType]:
+        """The functions and methods that these variables have."""
+        return [code for name in names for code in _codes(self._namespace.get(name))]
 
     def _own(self, code: types.CodeType) -> set[Mention]:
         """The globals that one function mentions. Only its source tells what it does with each."""
         loads = [each for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
         names = {each.argval for each in loads}
-        source = self._sources.of_file(code.co_filename) if names else None
-        last_line = max(line or 0 for _, _, line in code.co_lines())
-        function = Place(source, last_line).function if source else None
+        place = self._notebook.end_of(code) if names else None
+        function = place.function if place else None
         read = names_read(function) if function else names
         return {(name, Access.READ if name in read else Access.ADD) for name in names}
 

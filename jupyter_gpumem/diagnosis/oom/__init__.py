@@ -1,5 +1,5 @@
-"""An out-of-memory error in this very process: what filled the card, and what to do about it.
+"""An out-of-memory error in this very process: what filled the GPU, and what to do about it.
 
-`stack`, `step`, `surplus` and `dialects` gather the evidence, as names and numbers. `clearing` and
-`shrinking` turn it into remedies, and `verdict` puts those in order.
+`stack`, `step` and `scene` gather the measurements. `verdict` then asks `leftovers`, `growth`,
+`graphs`, `outside`, `request` and `batch` in turn, and `room` plans what each remedy must free.
 """

@@ -1,171 +1,173 @@
-"""The frames of the error's traceback, and which values the failed code still had a use for."""
+"""The calls that were running at the failure, and the user's code behind them."""
 
 import ast
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from ...heap.members import members
 from ...heap.snapshot import HeapSnapshot
-from ...interpreter import frames
-from ...interpreter.frame_locals import local_variables
-from ...interpreter.objects import is_a
+from ...interpreter import libraries
+from ...interpreter.frame_locals import first_argument, local_variables
+from ...interpreter.objects import MISSING
+from ...tracking.failure import Failure, Position, position_of
 from ..code import liveness
+from ..code.flow import Flow, Site
 from ..code.liveness import Access, Liveness, Mention
-from ..code.source import Place, Source, Sources, called_name
+from ..code.notebook import Notebook
+from ..code.source import Place, Source, identifier
 from ..code.user_code import UserCode
 
 
 class Call(NamedTuple):
-    """One frame."""
+    """One call. That of an error which was caught has no frame any more."""
 
-    frame: FrameType
-    place: Place | None  # if it is the user's, and its source can be had
+    position: Position
+    frame: FrameType | None
+    place: Place | None  # Only the user's own calls have one.
 
     @property
     def name(self) -> str:
-        name = self.frame.f_code.co_name
-        return "<module>" if name.startswith("<cell line:") else name  # as older IPython has it
+        name = self.position.code.co_name
+        return "<module>" if name.startswith("<cell line:") else name  # IPython 7 names it so.
 
     @property
     def package(self) -> str:
-        module = self.frame.f_globals.get("__name__")
-        return module.partition(".")[0] if type(module) is str else ""
+        return self.position.module.partition(".")[0]
 
     @property
     def locals(self) -> dict[str, Any]:
-        """Read anew each time: a reference that we kept would upset the heap's counts."""
-        return local_variables(self.frame)
+        """They are read anew each time, since a kept reference would upset the heap's counts."""
+        return local_variables(self.frame) if self.frame else {}
+
+    @property
+    def owner(self) -> Any:
+        """The `self` of a method."""
+        return first_argument(self.frame) if self.frame else None
 
 
 class Stack:
-    """From the outermost frame."""
+    """From the outermost call."""
 
     def __init__(
-        self, errors: list[BaseException], snapshot: HeapSnapshot, sources: Sources
+        self,
+        errors: Sequence[BaseException],
+        failure: Failure,
+        snapshot: HeapSnapshot,
+        notebook: Notebook,
     ) -> None:
-        self.namespace, self.sources = snapshot.namespace, sources
-        self.code = UserCode(self.namespace, sources)
-        self._of_callbacks = self.code.mentioned_by(snapshot.callbacks())
-        self.calls: list[Call] = []
-        # An error that was raised from another has the outer frames, and that one the inner.
-        for frame, line in (x for each in errors for x in traceback.walk_tb(each.__traceback__)):
-            source = self._source_of(frame) if frames.is_users(frame) else None
-            self.calls.append(Call(frame, Place(source, line) if source and line else None))
+        self.namespace, self.notebook = snapshot.namespace, notebook
+        self.code = UserCode(self.namespace, notebook)
+        self._callbacks = snapshot.callbacks()
+        self.calls = [self._call(*pair) for pair in _frames_or_positions(errors, failure)]
         self.users = [(call, call.place) for call in self.calls if call.place]
 
-    def _source_of(self, frame: FrameType) -> Source | None:
-        if source := self.sources.of_file(frame.f_code.co_filename):
-            return source
-        return self._timed_source() if frame.f_code.co_filename.startswith("<timed") else None
-
-    def _timed_source(self) -> Source | None:
-        """`%%time` compiles its last argument without a file."""
-        outer = [call.place for call in self.calls if call.place]
-        if not outer:
-            # IPython 7 catches the error in the magic, so the traceback starts there.
-            text = self.calls[-1].locals.get("cell") if self.calls else None
-            return self.sources.of_text(text) if type(text) is str else None
-        for call in outer[-1].calls():
-            body = call.args[-1] if called_name(call) == "run_cell_magic" else None
-            if isinstance(body, ast.Constant):
-                return Source(outer[-1].source.name, str(body.value))
-        return None
-
-    @property
-    def place(self) -> Place | None:
-        """The innermost line of the user's."""
-        return self.users[-1][1] if self.users else None
-
-    @cached_property
-    def cell(self) -> Place | None:
-        """The line of the running cell."""
-        places = [
-            place
-            for call, place in self.users
-            if call.name == "<module>" and call.frame.f_globals is self.namespace
-        ]
-        return places[-1] if places else None
+    def _call(self, position: Position, frame: FrameType | None) -> Call:
+        is_users = not libraries.is_library_file(position.code.co_filename)
+        place = self.notebook.place(position.code, position.line) if is_users else None
+        return Call(position, frame, place if place and place.statements else None)
 
     def has(self, *functions: str) -> bool:
         return any(call.name in functions for call in self.calls)
 
-    def owners(self, *classes: type) -> list[Any]:
-        """The `self` of each method that is running, if it is of one of these classes."""
-        return [each for call in self.calls if is_a(each := call.locals.get("self"), *classes)]
+    @cached_property
+    def cell(self) -> Place | None:
+        """The line of the running cell, or of the script."""
+        places = [place for call, place in self.users if call.name == "<module>"]
+        return places[0] if places else None
+
+    @cached_property
+    def running(self) -> list[Site]:
+        """The user's statements that were running, each before those inside it."""
+        return [Site(p.source, node) for _, p in self.users for node in p.statements_in_scope]
+
+    def variables(self, call: Call) -> dict[str, Any]:
+        return call.frame.f_globals if call.frame and call.name == "<module>" else call.locals
+
+    def value_of(self, site: Site) -> Any:
+        """What a variable, or an attribute or an item of one, is now. It runs no code."""
+        source, node = site
+        if isinstance(node, ast.Name):
+            function, _ = self.flow.variable(source, node)
+            calls = [call for call, place in self.users if place.function is function]
+            scope = self.variables(calls[-1]) if calls else {}
+            return scope.get(node.id, MISSING if function else self.namespace.get(node.id, MISSING))
+        if isinstance(node, ast.Attribute | ast.Subscript) and identifier(node):
+            owner = self.value_of(Site(source, node.value))
+            for member in () if owner is MISSING else members(owner):
+                if member.word == f".{identifier(node)}" or member.has_key(identifier(node)):
+                    return member.value
+        return MISSING
+
+    def values_in(self, source: Source, node: ast.AST) -> Iterator[tuple[str, Any]]:
+        """With their code, for the variables and attributes in a statement or its header."""
+        for name, child in ast.iter_fields(node):
+            for part in child if isinstance(child, list) else [child]:
+                if isinstance(part, ast.AST) and not isinstance(part, ast.stmt):
+                    if (value := self.value_of(Site(source, part))) is not MISSING:
+                        if name not in ("targets", "target"):
+                            yield ast.unparse(part), value
+                    yield from self.values_in(source, part)
+
+    def lines_of(self, code: CodeType) -> set[tuple[Source, int]]:
+        places = (self.notebook.place(code, line) for _, _, line in code.co_lines() if line)
+        return {place for place in places if place}
+
+    @cached_property
+    def flow(self) -> Flow:
+        """Over the cell, and all the user's functions that it may call."""
+        bodies = [Site(p.source, p.function or p.source.tree) for _, p in self.users]
+        for code in (*self.code.behind(self.on_a_rerun.read), *self._callbacks):
+            place = self.notebook.end_of(code)
+            if place and place.statements:
+                bodies.append(Site(place.source, place.function or place.statements[-1]))
+        return Flow(dict.fromkeys(bodies))
 
     @cached_property
     def on_a_rerun(self) -> Liveness:
-        """The variables that the cell reads, and those that it replaces, when it is run again."""
+        """What the cell does with the variables when it is run again."""
         if self.cell is None:
-            return _with(Liveness(set(), {}), self._of_outer_code | self._of_callbacks)
-        found = liveness.from_the_start(self.cell, self.code.expand)
-        # What the cell has assigned by now, no unnamed code has read in its earlier form.
-        by_now = max((each.end_lineno or 0 for each in self.cell.statements[-1:]), default=0)
-        done = {name for name, line in found.replaced.items() if line <= by_now}
-        return _with(
-            found, {m for m in self._of_outer_code | self._of_callbacks if m[0] not in done}
-        )
+            return Liveness(set(self.namespace), {}, set(self.namespace))
+        return self.liveness(self.cell.source.tree.body, self.cell.line)
 
-    @cached_property
-    def at_the_failure(self) -> Liveness:
-        """The same for the rest of the run that failed."""
-        found = Liveness(set(), {})
-        if self.cell:
-            found = liveness.from_here(self.cell, self.code.expand)
-        callbacks = self._of_callbacks
-        if not self.has("_call_impl", "_engine_run_backward"):  # else a hook may be next
-            callbacks = {each for each in callbacks if each[0] not in self.on_a_rerun.replaced}
-        return _with(found, self._of_outer_code | callbacks)
-
-    @cached_property
-    def _of_outer_code(self) -> set[Mention]:
-        """What the running functions mention, and a cell that runs this one, as with `%run -i`."""
-        cells = [place for call, place in self.users if call.name == "<module>"]
-        if not cells or not all(place.statements for place in cells):
-            return {(name, Access.READ) for name in self.namespace}  # there is no telling
-        ours = [call for call in self.calls if call.frame.f_globals is self.namespace]
-        found = self.code.mentioned_by(
-            call.frame.f_code for call in ours if call.name != "<module>"
-        )
-        for call in ours:
-            if call.name == "<module>" and call.place and call.place is not self.cell:
-                others = [each for each in call.place.body if each not in call.place.statements]
-                found.update(m for each in others for m in liveness.mentions(each))
+    def liveness(self, statements: list[ast.stmt], failed_line: int) -> Liveness:
+        """Of the notebook's variables, for which hooks and the running functions count too."""
+        found = liveness.of_statements(statements, failed_line, self.code.expand)
+        for name, access in self._of_unnamed_code:
+            # A hook cannot need the old value of a variable that the cell has already reassigned.
+            if found.replaced.get(name, failed_line + 1) > failed_line:
+                found.replaced.pop(name, None)
+                found.mentioned.add(name)
+                found.read.update([name] if access is Access.READ else [])
         return found
 
-    def in_function(self, call: Call) -> Liveness | None:
-        """Of the locals of one of the user's functions."""
-        function = call.place.function if call.place else None
-        if call.place is None or function is None or function.name != call.name:
-            return None
-        return liveness.from_here(call.place, lambda mention: [mention])
-
-    def live_values(self) -> Iterator[Any]:
-        """The locals and variables that the failed code had a use for."""
-        for call in self.calls:
-            use = self.in_function(call)
-            for name, value in call.locals.items():
-                if use is None or name not in use.replaced:
-                    yield value
-            if call.name == "<module>" and call.frame.f_globals is not self.namespace:
-                yield from list(call.frame.f_globals.values())
-        yield from (self.namespace.get(name) for name in self.at_the_failure.read)
-
     @cached_property
-    def words(self) -> set[str]:
-        """The names and attributes in the failed code, which show what it uses already."""
-        found = self.code.words_in(self.at_the_failure.read | self.on_a_rerun.read)
-        for call, place in self.users:
-            found.update(call.frame.f_code.co_names)
-            for node in ast.walk(place.function or place.source.tree):
-                if isinstance(node, ast.Name | ast.Attribute):
-                    found.add(node.id if isinstance(node, ast.Name) else node.attr)
+    def _of_unnamed_code(self) -> set[Mention]:
+        """Under `%run -i`, a script's own statements use the notebook's variables too."""
+        codes: list[CodeType] = [call.position.code for call, _ in self.users]
+        found = self.code.mentioned_by([*self._callbacks, *codes])
+        for call, place in self.users[1:]:
+            if call.name == "<module>" and self.variables(call) is self.namespace:
+                found.update(liveness.mentions(place.source.tree))
         return found
 
 
-def _with(found: Liveness, more: set[Mention]) -> Liveness:
-    read = found.read | {name for name, access in more if access is Access.READ}
-    staying = {name for name, _ in more}
-    return Liveness(read, {name: n for name, n in found.replaced.items() if name not in staying})
+def _frames_or_positions(
+    errors: Sequence[BaseException], failure: Failure
+) -> list[tuple[Position, FrameType | None]]:
+    """An error that was raised from another has the outer frames, and that one has the inner."""
+    walked = [pair for error in errors for pair in traceback.walk_tb(error.__traceback__)]
+    frame_of = {frame.f_code: frame for frame, _ in walked}
+    codes = [position.code for position in failure.positions]
+    if len(set(codes) & frame_of.keys()) < 2 and walked:
+        return [(position_of(frame, line), frame) for frame, line in walked]
+    # The failure's own lines are those from before any `finally` or `except` ran.
+    waiting = list(dict.fromkeys(frame for frame, _ in walked))
+    found: list[tuple[Position, FrameType | None]] = []
+    for position in failure.positions:
+        frame = next((each for each in waiting if each.f_code is position.code), None)
+        waiting = [each for each in waiting if each is not frame]
+        found.append((position, frame))
+    return found

@@ -1,193 +1,175 @@
-"""What the program was doing when it failed, and what that is known to need."""
+"""What the program was doing when it failed, and with which models."""
 
-import ast
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import islice
+from types import CodeType, FunctionType, MethodType
 from typing import Any, Literal
 
-from ...interpreter.objects import descends_from, is_a, own_attributes, sequence_items
-from ...pytorch import calls, models, tensors
+from ...heap.snapshot import HeapSnapshot
+from ...interpreter.objects import is_a, items_of, own_attributes, sequence_items
+from ...pytorch import models, tensors
 from ...pytorch.models import OptimizerUse
-from ...pytorch.oom import Request
-from ..code.source import Place, called_name
-from . import meaning
-from .meaning import Meaning
-from .stack import Stack
+from ..code.flow import ASKS_FOR_GRADIENTS
+from .stack import Call, Stack
 
 Phase = Literal["checkpoint", "loading", "forward", "backward", "optimizer", "other"]
 
-_HALF = {"half", "float16", "bfloat16"}
-_CHECKPOINTING = {"checkpoint", "checkpoint_sequential", "gradient_checkpointing_enable"}
-_TRAINS = ("fit", "train", "train_step", "train_epoch")
-_DIFFERENTIATES = {"backward", "manual_backward", "autograd", "jacobian", "jacrev", "vjp"}
+_READS_A_FILE = ("load", "load_file")
+_MOVES_WEIGHTS = ("_apply", "load_state_dict", "from_pretrained")
+_TRAINING_LOOPS = ("training_step", "closure", "fit", "train", "train_step", "train_epoch")
+_MOST_ARGUMENTS = 24
+_NO_CODE = compile("", "<frozen>", "exec")
 
 
-@dataclass(frozen=True)
 class Step:
-    """Names and numbers only."""
+    """It refers to the user's objects, so it must not outlive the snapshot."""
 
-    phase: Phase = "other"
-    place: Place | None = None  # the innermost line of the user's
-    cell: Place | None = None
-    meaning: Meaning | None = None  # of the size that was asked for
-    batch_size: int | None = None
-    sized_call: tuple[str, str] | None = None  # `step` and `n`, where the cell has `step(n)`
-    weights: int = 0  # of its models, with those that are still to be put on the card
-    weights_are_known: bool = True  # not for a model that is being built
-    optimizer: OptimizerUse | None = None
-    trains: bool = False
-    copies_weights: bool = False  # with `load_state_dict`
-    in_eval_mode: bool = False
-    builds_a_graph: bool = False
-    # What is in use already:
-    half_weights: bool = False
-    autocast: bool = False
-    checkpointing: bool = False
-    adapters: bool = False
-    is_transformers_model: bool = False
+    def __init__(self, stack: Stack, snapshot: HeapSnapshot, device: int) -> None:
+        self._stack, self._snapshot, self._device = stack, snapshot, device
+        self._reader = tensors.reader()
+        self.phase = self._phase()
 
-
-def read(stack: Stack, request: Request) -> Step:
-    """Use it inside `undisturbed()`."""
-    reader, phase = tensors.reader(), _phase(stack)
-    in_use = models_in_use(stack, phase)
-    layers = [layer for model in in_use for _, layer in models.layers(model)]
-    weights = [
-        each for each in models.weights(in_use) if _is_here(each, phase, request.device, stack)
-    ]
-    halves = models.total_bytes(each for each in weights if reader.element_size(each) <= 2)
-    uses = [models.optimizer_use(each, request.device) for each in optimizers(stack)]
-    trains = phase in ("backward", "optimizer") or stack.has("training_step", "closure")
-    batch_size = _batch_size(stack)
-    is_loading = phase in ("loading", "checkpoint")
-    has_a_loader = any(calls.loads_weights(call.frame) for call in stack.calls)
-    # transformers first asks for all weights at once, and has not yet tied those that are one.
-    asks_for_all = stack.has("caching_allocator_warmup")
-    return Step(
-        phase=phase,
-        place=stack.place,
-        cell=stack.cell,
-        meaning=None if is_loading else meaning.of(request.size, stack, in_use),
-        batch_size=batch_size,
-        sized_call=_sized_call(stack, batch_size),
-        weights=request.size if asks_for_all else models.total_bytes(weights),
-        weights_are_known=phase != "loading" or has_a_loader,
-        optimizer=max(uses, key=lambda each: each.trained, default=None),
-        trains=trains or (request.grad_enabled and _will_differentiate(stack)),
-        copies_weights="load_state_dict" in stack.words,
-        in_eval_mode=bool(in_use) and own_attributes(in_use[0]).get("training") is False,
-        builds_a_graph=request.grad_enabled or phase == "backward",
-        half_weights=2 * halves > models.total_bytes(weights) or _converts_to_half(stack, phase),
-        autocast=request.autocast or (phase == "backward" and "autocast" in stack.words),
-        checkpointing=_uses_checkpointing(stack, layers),
-        adapters=any(descends_from(each, "peft", "BaseTunerLayer") for each in layers),
-        is_transformers_model=any(
-            descends_from(x, "transformers", "PreTrainedModel") for x in layers
-        ),
-    )
-
-
-def _phase(stack: Stack) -> Phase:
-    """The innermost that applies: a framework's optimizer runs the whole step in a closure."""
-    reader = tensors.reader()
-    if stack.has("_engine_run_backward"):
-        return "backward"
-    if any(calls.runs_model(call.frame) for call in stack.calls):
-        return "forward"
-    loaders = {call.name for call in stack.calls if calls.loads_weights(call.frame)}
-    if loaders and loaders <= {"load", "load_file"}:
-        return "checkpoint"
-    for call in reversed(stack.calls):
-        owner = call.locals.get("self")
-        if call.name in ("closure", "training_step") and not loaders:
+    def _phase(self) -> Phase:
+        """The innermost sign counts, since a closure runs the model inside an optimizer's step."""
+        names = {call.name for call in self._stack.calls if not call.place}
+        if "_engine_run_backward" in names:
+            return "backward"
+        if "_call_impl" in names:
             return "forward"
-        if is_a(owner, reader.optimizer_type):
-            return "optimizer"
-        if call.name == "__init__" and is_a(owner, reader.module_type):
+        if not names.isdisjoint(_MOVES_WEIGHTS):
             return "loading"
-    return "loading" if loaders else "other"
+        if not names.isdisjoint(_READS_A_FILE):
+            return "checkpoint"
+        for call in reversed(self._stack.calls):
+            if call.name in ("closure", "training_step"):
+                return "other"
+            if call.position.module.startswith("torch.optim."):
+                return "optimizer"
+            if call.name == "__init__" and call.position.module.startswith("torch.nn."):
+                return "loading"
+        return "other"
+
+    @cached_property
+    def model_call(self) -> Call | None:
+        """The outermost call of a module that has weights. A loss function has none."""
+        calls = (call for call in self._stack.calls if call.name == "_call_impl")
+        return next((call for call in calls if models.weights([call.owner])), None)
+
+    @cached_property
+    def inner_calls(self) -> list[Call]:
+        """Those inside the model, whose variables last for only one step."""
+        for number, call in enumerate(self._stack.calls):
+            is_inside = call.name in ("_call_impl", "generate", "__init__")
+            if is_inside and is_a(call.owner, self._reader.module_type):
+                return self._stack.calls[number:]
+        return []
+
+    @cached_property
+    def inputs(self) -> list[Any]:
+        variables = self.model_call.locals if self.model_call else {}
+        return list(tensors_in([variables.get("args"), variables.get("kwargs")]))
+
+    @cached_property
+    def forward_hooks(self) -> list[CodeType]:
+        """The code of those on the running model."""
+        layers = models.layers(self.model_call.owner) if self.model_call else ()
+        registries = [own_attributes(layer).get("_forward_hooks", {}) for _, layer in layers]
+        hooks = [hook for registry in registries for hook in registry.values()]
+        functions = [hook.__func__ if type(hook) is MethodType else hook for hook in hooks]
+        return [each.__code__ if type(each) is FunctionType else _NO_CODE for each in functions]
+
+    @cached_property
+    def values(self) -> list[Any]:
+        """The variables of the running calls, and those that the rest of the cell reads."""
+        stack, cell = self._stack, self._stack.cell
+        found = [value for call in stack.calls for value in call.locals.values()]
+        if cell:
+            rest = cell.source.tree.body[cell.source.tree.body.index(cell.statements[0]) :]
+            names = stack.liveness(rest, cell.line)
+            assigned = {name for name, line in names.replaced.items() if line < cell.line}
+            found += [stack.namespace.get(name) for name in sorted(names.read | assigned)]
+        return found
+
+    @cached_property
+    def models(self) -> list[Any]:
+        """From the outermost one that is running."""
+        owners = [call.owner for call in self._stack.calls]
+        found = [*owners, *self.values, *self._attributes_of(owners)]
+        return _distinct(value for value in found if is_a(value, self._reader.module_type))
+
+    @cached_property
+    def weights(self) -> list[Any]:
+        """Those of a model that is running, or being moved, count even while on the CPU."""
+        owners = {id(call.owner) for call in self._stack.calls}
+        if self.phase == "loading":
+            owners.update(id(value) for call in self._stack.calls for value in call.locals.values())
+        running = models.weights(model for model in self.models if id(model) in owners)
+        found = [each for each in running if self._reader.card(each) is None]
+        found += [w for w in models.weights(self.models) if self._reader.card(w) == self._device]
+        return found
+
+    @cached_property
+    def optimizers(self) -> list[Any]:
+        """Those of the weights in use. Of several for the same weights, the first found counts."""
+        owners = [call.owner for call in self._stack.calls]
+        on_the_heap = map(self._snapshot.object, self._snapshot.graph.children)
+        weights, by_first_weight = set(map(id, self.weights)), {}
+        for value in (*owners, *self.values, *self._attributes_of(owners), *on_the_heap):
+            if is_a(value, self._reader.optimizer_type):
+                optimizer = models.unwrapped(value)
+                trained = [id(weight) for weight in trained_by(optimizer)]
+                if not weights.isdisjoint(trained):
+                    by_first_weight.setdefault(trained[0], optimizer)
+        return list(by_first_weight.values())
+
+    @cached_property
+    def optimizer_use(self) -> OptimizerUse:
+        uses = [models.optimizer_use(each, self._device) for each in self.optimizers]
+        if not uses:
+            trained = filter(self._reader.requires_grad, self.weights)
+            return OptimizerUse("", models.total_bytes(trained), 0, 0)
+        trained_bytes, state = sum(use.trained for use in uses), sum(use.state for use in uses)
+        return OptimizerUse(uses[0].name, trained_bytes, state, max(u.temporary for u in uses))
+
+    @cached_property
+    def library_trains(self) -> bool:
+        """Whether a library's own code, around the model, goes on to take gradients."""
+        outer = self._stack.calls[: len(self._stack.calls) - len(self.inner_calls)]
+        calls = [call for call in outer if not call.place and call.package != "torch"]
+        if any(call.name in _TRAINING_LOOPS for call in calls):
+            return True
+        return any(not ASKS_FOR_GRADIENTS.isdisjoint(c.position.code.co_names) for c in calls)
+
+    @cached_property
+    def cell_asks_for_gradients(self) -> bool:
+        words = set().union(*(self._stack.flow.words_behind(n) for _, n in self._stack.running[:1]))
+        if cell := self._stack.cell:
+            words |= self._stack.flow.words_behind(cell.source.tree)
+        return self.library_trains or not ASKS_FOR_GRADIENTS.isdisjoint(words)
+
+    def _attributes_of(self, owners: list[Any]) -> Iterator[Any]:
+        """A trainer has its model and its optimizers there."""
+        for owner in _distinct(owners):
+            for value in list(own_attributes(owner).values()):
+                yield value
+                yield from sequence_items(value)[:_MOST_ARGUMENTS] if type(value) is list else ()
 
 
-def _will_differentiate(stack: Stack) -> bool:
-    """The user's code says so, or a library's training loop is running it."""
-    if not _DIFFERENTIATES.isdisjoint(stack.words):
-        return True
-    libraries = [call for call in stack.calls if not call.place and call.package != "torch"]
-    return any(c.name in _TRAINS or "backward" in c.frame.f_code.co_names for c in libraries)
+def trained_by(optimizer: Any) -> list[Any]:
+    groups = sequence_items(own_attributes(optimizer).get("param_groups"))
+    return [weight for group in groups for weight in group["params"]]
 
 
-def models_in_use(stack: Stack, phase: Phase) -> list[Any]:
-    """From the outermost that is running. In a backward pass none is, so the variables tell."""
-    module = tensors.reader().module_type
-    found = stack.owners(module)
-    if phase == "loading":  # `from_pretrained` has it in a local
-        found += [v for call in stack.calls for v in call.locals.values() if is_a(v, module)]
-    else:
-        found += [value for value in stack.live_values() if is_a(value, module)]
-    return list({id(each): each for each in found}.values())
+def tensors_in(values: Iterable[Any], depth: int = 3) -> Iterator[Any]:
+    """With those in tuples of arguments, and in a batch's dict."""
+    for value in values:
+        if is_a(value, tensors.reader().tensor_type):
+            yield value
+        elif depth:
+            inside = items_of(value) or items_of(own_attributes(value).get("data"))
+            yield from tensors_in(islice(inside, _MOST_ARGUMENTS), depth - 1)
 
 
-def _is_here(weight: Any, phase: Phase, device: int, stack: Stack) -> bool:
-    card = tensors.reader().card(weight)
-    return card == device or (card is None and (phase == "loading" or has_torn_down(stack)))
-
-
-def has_torn_down(stack: Stack) -> bool:
-    """Lightning moves the model and its optimizers to the CPU as an error passes through it."""
-    return stack.has("_call_and_handle_interrupt")
-
-
-def optimizers(stack: Stack) -> list[Any]:
-    """Those in the code's own variables, and in the attributes of a trainer."""
-    values = list(stack.live_values())
-    for owner in stack.owners(object):
-        own = own_attributes(owner)
-        values += [own.get("optimizer"), *sequence_items(own.get("_optimizers"))]
-    found = [models.unwrapped(v) for v in values if is_a(v, tensors.reader().optimizer_type)]
-    return list({id(each): each for each in found}.values())
-
-
-def _batch_size(stack: Stack) -> int | None:
-    """The length of the first tensor that the model was given."""
-    for call in stack.calls:
-        variables = call.locals
-        given = [variables.get("batch")] if call.package.endswith("lightning") else []
-        if call.name == "_call_impl":
-            given = [variables.get("args"), variables.get("kwargs")]
-        for tensor in meaning.tensors_in(given):
-            if len(shape := tensors.reader().shape(tensor)) > 1:
-                return shape[0]
-    return None
-
-
-def _sized_call(stack: Stack, batch_size: int | None) -> tuple[str, str] | None:
-    """A call in the cell of one of the user's functions, with just a batch size."""
-    running = {call.name for call, _ in stack.users}
-    for call in stack.cell.calls() if stack.cell else ():
-        if called_name(call) in running and len(call.args) == 1 and not call.keywords:
-            (argument,) = call.args
-            value = argument.value if isinstance(argument, ast.Constant) else None
-            if isinstance(argument, ast.Name):
-                value = stack.namespace.get(argument.id)
-            if type(value) is int and value > 1 and value == batch_size:
-                return ast.unparse(call.func), ast.unparse(argument)
-    return None
-
-
-def _converts_to_half(stack: Stack, phase: Phase) -> bool:
-    """`model.to("cuda", torch.half)` converts each weight only as it moves."""
-    if phase != "loading" or stack.place is None:
-        return False
-    return not _HALF.isdisjoint(_attributes(stack.place))
-
-
-def _attributes(place: Place) -> Iterator[str]:
-    return (n.attr for n in place.nodes if isinstance(n, ast.Attribute))
-
-
-def _uses_checkpointing(stack: Stack, layers: list[Any]) -> bool:
-    modules = {call.frame.f_globals.get("__name__") for call in stack.calls}
-    if "torch.utils.checkpoint" in modules or not _CHECKPOINTING.isdisjoint(stack.words):
-        return True
-    flags = ("gradient_checkpointing", "grad_checkpointing")  # of transformers, and of timm
-    return any(own_attributes(layer).get(flag) is True for layer in layers for flag in flags)
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    return list({id(value): value for value in values}.values())

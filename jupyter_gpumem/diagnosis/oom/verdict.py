@@ -1,207 +1,184 @@
-"""Say what filled the card, and order the remedies: first the one that makes the cell run."""
+"""Ask the questions in order, and choose the answer that explains the failure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
-from ...results.diagnoses import Explanation, Remedy
-from ...results.fixes import Wording
-from ...results.holders import MODEL_ROLES, Holder
-from ...units import GIB, MIB, listed, size
-from .. import frameworks
-from . import clearing, shrinking
-from .evidence import Evidence
-from .surplus import ACTIVATIONS, INPUTS
+from ...results.diagnoses import Explanation
+from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS, Holders
+from ...system import host_memory, nvml_thread
+from ...tracking import own_account
+from ...units import size
+from . import batch, course, graphs, growth, leftovers, outside, request, room, switches
+from .course import Course
+from .findings import Finding, Proposal
+from .room import Room
+from .scene import ACTIVATIONS, INPUTS, UNTRACED, Scene
 
-_ROLES = {
-    "parameters": "weights",
-    "gradients": "gradients",
-    "optimizer_state": "optimizer state",
+_ROWS = {
+    PARAMETERS: "weights",
+    GRADIENTS: "gradients",
+    OPTIMIZER_STATE: "optimizer state",
     INPUTS: "tensors from earlier cells",
-    ACTIVATIONS: "activations and temporaries",
+    ACTIVATIONS: "this step's activations and temporaries",
+    UNTRACED: "not traced in the time allowed",
 }
-_PHASES = {
-    "checkpoint": "Reading the file",
-    "loading": "Putting the weights on the card",
-    "forward": "The forward pass",
-    "backward": "The backward pass",
-    "optimizer": "The optimizer's step",
-    "other": "The step",
-}
-_OWN_CONTEXT = GIB  # at most
+_UNDECIDED = "the measurements do not point to one cause."
+_MOST_REMEDIES = 5
 
 
-def explanation(evidence: Evidence, wording: Wording) -> Explanation:
-    found, surplus = evidence.from_message, evidence.surplus
-    remedies = _in_order(evidence, wording)
-    if remedies[0].code is None and wording.unit == "cell":  # a script starts afresh
-        text = f"{clearing.before_a_change(evidence, wording)} Then {_lower(remedies[0].text)}"
-        remedies[0] = replace(remedies[0], text=text)
-    summary, *findings = _findings(evidence)
-    remarks = list(_remarks(evidence, wording))
-    split = {role: surplus.needed.get(role, 0) for role in MODEL_ROLES}
-    split |= {
-        "leftovers": surplus.bytes + surplus.needed.get(INPUTS, 0),
-        ACTIVATIONS: evidence.working,
-    }
-    return replace(
-        found,
-        summary=summary,
-        advice=(*remarks, *(each.text for each in remedies)),
-        while_loading=evidence.step.phase in ("loading", "checkpoint"),
-        split=split,
-        remedies=tuple(remedies),
-        traceback_holds=evidence.traceback_holds,
-        holders=evidence.holders.holders,
-        _findings=(*findings, *remarks),
-    )
+class Verdict:
+    """For one scene. `from_message` is what the error's own numbers say."""
 
+    def __init__(
+        self, scene: Scene, from_message: Explanation, handled: BaseException | None
+    ) -> None:
+        self._scene, self._from_message, self._room = scene, from_message, Room(scene)
+        self._holders = scene.search.holders(lambda address, _: address in scene.failure.sizes)
+        reading, device = nvml_thread.read(nvml_thread.BRIEF), scene.failure.request.device
+        self._cards = own_account.devices(reading)
+        card = next((card for card in self._cards if card.index == device), None)
+        neighbours = own_account.neighbours(device, reading)
+        self._others = list(outside.held_by_others(scene, card, neighbours))
+        self._unneeded = [
+            *leftovers.of_the_handled_error(scene, handled),
+            *leftovers.from_before(scene),
+            *leftovers.of_this_run(scene),
+            *switches.predictions_of_a_trainer(scene, host_memory.available().bytes / 2),
+            *growth.in_containers(scene),
+            *growth.in_long_graphs(scene),
+            *growth.in_an_unfinished_list(scene),
+        ]
+        self._unneeded.sort(key=lambda finding: -finding.bytes)
+        self._graphs = list(graphs.unneeded(scene))
 
-def _findings(evidence: Evidence) -> list[str]:
-    """The first is the headline."""
-    found, surplus, step = evidence.from_message, evidence.surplus, _the_step(evidence)
-    if not surplus.bytes:
-        return [found.summary, step]
-    unneeded = f"{evidence.sized(surplus.bytes)} on the card was of no use to the step that failed"
-    unneeded = f"{unneeded[0].upper()}{unneeded[1:]}: {_the_surplus(evidence)}."
-    if _is_enough(evidence, surplus.bytes):
-        return [unneeded, step]
-    unneeded += " Freeing that is unlikely to be enough."
-    if surplus.bytes < evidence.room / 10 or found.cause == "request_exceeds_card":
-        return [found.summary, unneeded, step]
-    return [unneeded, step] if found.cause == "tensors" else [unneeded, step, found.summary]
-
-
-def _in_order(evidence: Evidence, wording: Wording) -> list[Remedy]:
-    surplus, no_grad = evidence.surplus, list(shrinking.no_grad(evidence))
-    making_room = list(clearing.of_earlier_cells(evidence, wording))
-    for pile, saves in surplus.piles:
-        if not (no_grad and pile.is_graph and pile.is_stale):  # `no_grad` does more for that
-            making_room.append(Remedy(saves, f"{pile.change}."))
-    making_room.sort(key=lambda each: -each.saves)
-    # What a second try of the same cell adds says nothing of why the first one failed.
-    useless = surplus.old_traceback if evidence.is_repeat else 0
-    saves = sum(each.saves for each in making_room) - useless
-    for_the_cause = list(clearing.for_the_cause(evidence, wording))
-    card, smaller = list(clearing.freer_card(evidence, wording)), list(shrinking.remedies(evidence))
-    if evidence.step.phase == "checkpoint":
-        # Where the weights are copied anyway, reading them onto the CPU costs nothing.
-        return smaller + making_room if evidence.step.copies_weights else making_room + smaller
-    if _is_enough(evidence, saves, useless) and not (no_grad and surplus.new_graph > saves):
-        # A loop that has gone round has shown that its step fits. So have weights of a known size.
-        is_sure = bool(surplus.piles) or evidence.step.phase not in ("forward", "backward")
-        further = [] if is_sure else [_prefixed("If that is not enough", each) for each in smaller]
-        first, *rest = making_room
-        if first.code is None and any(not pile.is_stale for pile, _ in surplus.piles):
-            # Room alone only lets a pile grow for longer.
-            rest = [_prefixed("If that is not enough", r) if r.code else r for r in rest]
-        return [first, *rest, *no_grad, *further, *card]
-    if evidence.from_message.cause == "fragmentation" and not _would_fit_without_gaps(evidence):
-        for_the_cause, smaller = smaller[:1] + for_the_cause, smaller[1:]
-    elif evidence.from_message.cause != "outside_pytorch":
-        card, smaller = smaller[:1] + card, smaller[1:]
-    helps = [_prefixed(f"For {size(each.saves)} more", each) for each in making_room if saves]
-    return [*no_grad, *for_the_cause, *card, *smaller, *helps]
-
-
-def _is_enough(evidence: Evidence, saves: int, already_gone: int = 0) -> bool:
-    """It must cover the shortfall. Part way through a model, the rest will want more."""
-    if saves <= 0 or saves + already_gone < evidence.shortfall:
-        return False
-    step, spare = evidence.step, saves + already_gone - evidence.shortfall
-    is_near_the_peak = step.phase == "backward" or bool(step.meaning and step.meaning.is_logits)
-    if is_near_the_peak and spare >= 2 * evidence.requested:
-        return True
-    return step.phase not in ("forward", "backward") or saves >= evidence.working / 4
-
-
-def _would_fit_without_gaps(evidence: Evidence) -> bool:
-    """In a model, a layer's output is usually followed by another as large."""
-    spare = evidence.room - evidence.least_need - evidence.surplus.bytes
-    return evidence.step.phase not in ("forward", "backward") or spare >= evidence.requested
-
-
-def _prefixed(condition: str, remedy: Remedy) -> Remedy:
-    return replace(remedy, text=f"{condition}: {_lower(remedy.text)}")
-
-
-def _lower(sentence: str) -> str:
-    return sentence[0].lower() + sentence[1:]
-
-
-def _the_surplus(evidence: Evidence) -> str:
-    surplus = evidence.surplus
-    parts = [(amount, pile.what) for pile, amount in surplus.piles]
-    parts += [(each.bytes, _idle(each, evidence)) for each in surplus.idle]
-    if surplus.gradients:
-        parts.append((surplus.gradients[1], f"the gradients of `{surplus.gradients[0]}`"))
-    if surplus.old_traceback:
-        parts.append((surplus.old_traceback, "the traceback of the error before this one"))
-    parts.sort(key=lambda part: -part[0])
-    if len(parts) == 1:
-        return parts[0][1]
-    return listed([f"{size(amount)} in {what}" for amount, what in parts])
-
-
-def _idle(holder: Holder, evidence: Evidence) -> str:
-    name = holder.path if holder.path == "unreachable cycles" else f"`{holder.path}`"
-    if holder._root in evidence.surplus.replaced.names:
-        name = f"the earlier {name}"
-    return name if holder.origin is None else f"{name} from In[{holder.origin}]"
-
-
-def _the_step(evidence: Evidence) -> str:
-    step, needed = evidence.step, evidence.surplus.needed
-    where = f", on {step.place} ({step.place.quoted})," if step.place else ""
-    if step.cell and step.cell != step.place:
-        where += f" called from {step.cell},"
-    parts = [
-        f"{evidence.sized(n)} of {_ROLES[role]}"
-        for role, n in needed.items()
-        if n >= max(MIB, evidence.room / 200)
-    ]
-    had = f" had {listed(parts, len(parts))}, and" if parts else ""
-    what = f": the size of {step.meaning}" if step.meaning else ""
-    more = " more" if parts else ""
-    return f"{_PHASES[step.phase]}{where}{had} asked for {size(evidence.requested)}{more}{what}."
-
-
-def _remarks(evidence: Evidence, wording: Wording) -> Iterator[str]:
-    step, found = evidence.step, evidence.from_message
-    need, room = size(evidence.fixed_need), size(evidence.room)
-    if "outside_pytorch" in (found.cause, *found.also):
-        yield from _outsiders(evidence, wording)
-    if evidence.surplus.untraced > evidence.room / 20:
-        yield (
-            f"{size(evidence.surplus.untraced)} from earlier cells could not be traced in the time "
-            f"allowed. Run {wording.mention('why')} first."
+    @property
+    def blames_the_last_error(self) -> bool:
+        largest = self._unneeded[0] if self._unneeded else None
+        return bool(
+            largest and leftovers.OLD_TRACEBACK in largest.headline and self._is_enough([largest])
         )
-    if found.cause == "card_had_room":
-        yield from found.advice
-    if evidence.surplus.bytes >= evidence.shortfall:
-        return
-    is_known = step.weights_are_known and evidence.fixed_need > evidence.room
-    sizes = f": they take {need} of the {room} there is" if is_known else ""
-    if step.phase == "loading":
-        yield f"The weights do not fit, so no batch size will help{sizes}."
-    elif shrinking.weights_do_not_fit(evidence):
-        what = "The weights, gradients and optimizer state"
-        if step.optimizer and step.optimizer.temporary:
-            what += ", with the temporaries of its step,"
-        yield f"{what} do not fit, so no batch size will help{sizes}."
+
+    def explain(self) -> tuple[Explanation, list[Course]]:
+        scene = self._scene
+        cause = next(self._causes())
+        planned = (course.plan(scene, self._room, each) for each in self._proposals(cause))
+        courses = [each for each in planned if each][:_MOST_REMEDIES]
+        needed = scene.needed
+        needed[ACTIVATIONS] += needed[GRAPH]
+        split = {role: needed[role] for role in MODEL_ROLES}
+        split["leftovers"] = needed[INPUTS] + sum(finding.bytes for finding in self._unneeded)
+        split[ACTIVATIONS] = needed[ACTIVATIONS] + sum(finding.bytes for finding in self._graphs)
+        rows = [
+            (each.bytes, each.label) for each in (*self._unneeded, *self._graphs, *self._others)
+        ]
+        rows += [(needed[role], label) for role, label in _ROWS.items()]
+        rows = sorted((row for row in rows if row[0] >= scene.room / 200), reverse=True)
+        free = size(scene.facts.get("free"))
+        rows.append((scene.requested, f"requested{_where(scene)}, with {free} free"))
+        remedies = tuple(each.remedy for each in courses)
+        explanation = replace(
+            self._without_own_context(self._from_message),
+            summary=f"Out of GPU memory: {cause.headline}",
+            advice=(*cause.notes, *(remedy.text for remedy in remedies)),
+            while_loading=scene.step.phase in ("loading", "checkpoint"),
+            split=split,
+            remedies=remedies,
+            traceback_holds=_in_the_traceback(self._holders),
+            holders=self._holders.holders,
+            _findings=tuple(cause.notes),
+            _account=tuple(rows),
+        )
+        return explanation, courses
+
+    def _causes(self) -> Iterator[Finding]:
+        """The first is the answer."""
+        scene, cause = self._scene, self._from_message.cause
+        if cause == "card_had_room":
+            yield Finding(f"{size(scene.facts['free'])} was free.", notes=self._from_message.advice)
+        if cause == "limit":
+            yield from outside.limit(scene)
+        recurring = [each for each in self._unneeded if each.recurs]
+        largest = [each for each in recurring if each.bytes >= scene.room / 4] + self._unneeded
+        if self._is_enough(self._unneeded) and not self._has_a_larger_graph():
+            yield largest[0]
+        yield from self._graphs
+        if self._others and scene.least_need <= scene.room + self._others[0].bytes:
+            yield from self._others
+        yield from request.out_of_proportion(scene)
+        if cause == "fragmentation":
+            yield from outside.fragmentation(scene, self._holders)
+        yield from batch.weights_do_not_fit(scene)
+        yield from batch.too_large(scene, self._room)
+        if scene.requested > scene.room:
+            text = "Check the shapes on that line for a broadcast, or do the work in parts."
+            headline = f"one request, of {size(scene.requested)}, is more than the GPU has."
+            yield Finding(headline, [Proposal(scene.requested // 2, text)])
+        text = f"See what holds the memory, with {scene.wording.mention('why')}."
+        yield Finding(_UNDECIDED, [Proposal(0, text)])
+
+    def _is_enough(self, findings: Sequence[Finding]) -> bool:
+        """Part way through a model, the rest of it will want more."""
+        scene, saves = self._scene, sum(finding.bytes for finding in findings)
+        if not saves or scene.least_need > scene.room:
+            return any(each.recurs and each.bytes > scene.room / 2 for each in findings)
+        if all(each.recurs for each in findings) and saves < scene.room / 10:
+            return False
+        if scene.step.phase == "backward":
+            return saves >= min(scene.working / 4, 3 * scene.requested)
+        return scene.step.phase != "forward" or saves >= scene.working / 4
+
+    def _has_a_larger_graph(self) -> bool:
+        return bool(self._graphs) and self._graphs[0].bytes > self._unneeded[0].bytes
+
+    def _proposals(self, cause: Finding) -> Iterator[Proposal]:
+        scene, own = self._scene, list(cause.proposals)
+        others = [each for each in self._unneeded if each is not cause]
+        if cause.label.startswith("graphs") and (splices := graphs.no_grad(scene)):
+            no_grad = Proposal(
+                cause.bytes, "Run it under `torch.no_grad()`.", splices, own[0].steps
+            )
+            is_local = all(each.source is scene.stack.notebook.running for each in own[0].splices)
+            is_only_detached = not any(".cpu()" in each.text for each in own[0].splices)
+            comes_second = own[0].splices and (is_local or not is_only_detached)
+            own.insert(1 if comes_second else 0, no_grad)
+        if own and not own[0].is_advice:
+            own[0] = self._joined(own[0], cause, others)
+        helping = [each.proposals[0] for each in (*others, *self._others) if each.proposals]
+        helping = [each for each in helping if each.saves >= scene.room / 10 and each not in own]
+        yield from chain(own[:1], outside.freer_gpu(scene, self._cards), own[1:])
+        if not cause.bytes:
+            yield from (
+                replace(each, text=f"For {size(each.saves)} more: {each.text}") for each in helping
+            )
+
+    def _joined(self, first: Proposal, cause: Finding, others: Sequence[Finding]) -> Proposal:
+        """With the other large findings' own remedies, and a check that the batch then fits."""
+        scene = self._scene
+        large = [each for each in others if each.bytes >= scene.room / 10 and each.proposals]
+        joining = [each.proposals[0] for each in large if not each.proposals[0].is_advice]
+        may_not_do = first.mends and cause in self._unneeded and scene.step.model_call
+        return replace(
+            first,
+            saves=first.saves + sum(each.saves for each in joining),
+            splices=[*first.splices, *(splice for each in joining for splice in each.splices)],
+            steps=room.merged(each.steps for each in (first, *joining)),
+            batch=batch.describe(scene, self._room) if may_not_do else first.batch,
+        )
+
+    def _without_own_context(self, found: Explanation) -> Explanation:
+        """The message alone cannot tell this kernel's context from another process."""
+        if self._others:
+            return found
+        also = tuple(each for each in found.also if each != "outside_pytorch")
+        if found.cause != "outside_pytorch":
+            return replace(found, also=also)
+        return replace(found, cause="tensors", also=tuple(c for c in also if c != "tensors"))
 
 
-def _outsiders(evidence: Evidence, wording: Wording) -> Iterator[str]:
-    named, facts = [], evidence.from_message.facts
-    for each in evidence.neighbours:
-        name = "orphan" if each.kind == "orphan" else each.notebook or each.name
-        named.append(f"{name or 'process'} (pid {each.pid}, {size(each.bytes)})")
-    if named:
-        yield f"Also on the card: {listed(named)}. See {wording.mention('processes')}."
-    own_share = facts.get("process", 0) - facts.get("reserved", 0)
-    if own_share > _OWN_CONTEXT:
-        suspects = listed(frameworks.imported()) or "a library with its own allocator"
-        yield f"{size(own_share)} is in this same process, outside PyTorch: {suspects}."
-    elif not named:
-        yield f"See who has the rest of the card with {wording.mention('processes')}."
-    if own_share > _OWN_CONTEXT or not named:
-        yield from frameworks.greedy()[:1]
+def _where(scene: Scene) -> str:
+    return f" by {scene.stack.users[-1][1]}" if scene.stack.users else ""
+
+
+def _in_the_traceback(holders: Holders) -> int:
+    return sum(holder.bytes for holder in holders.holders if holder._in_traceback)

@@ -49,6 +49,12 @@ class ShellFrontend:
     def cells(self) -> list[str]:
         return list(self.shell.history_manager.input_hist_parsed)
 
+    def typed_cells(self) -> list[str]:
+        return list(self.shell.history_manager.input_hist_raw)
+
+    def offer_cell(self, source: str) -> None:
+        self.shell.set_next_input(source, replace=False)
+
     def identity(self) -> Identity:
         namespace = self.shell.user_ns
         file = connection_file(self.shell)

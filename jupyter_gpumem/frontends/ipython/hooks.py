@@ -10,7 +10,7 @@ from ...interpreter import frames
 from ...interpreter.frame_locals import local_variables
 from ...tracking.span import Span
 from ...tracking.watch import Detail
-from . import watch
+from . import command_output, watch
 from .frontend import ShellFrontend
 from .wake_hook import WakeHook
 
@@ -95,7 +95,8 @@ class Hooks:
             self._session.abandon(unfinished)
         self._last_error = _last_error_id()
         cell_id = getattr(info, "cell_id", None)
-        self._session.begin(info.raw_cell, _count_of(_running_result()), cell_id)
+        span = self._session.begin(info.raw_cell, _count_of(_running_result()), cell_id)
+        command_output.listen(span)
         if self._frontend.panel.widget:
             self._frontend.panel.widget.before_cell()
 

@@ -65,6 +65,7 @@ class GpuMemMagics(Magics):
         %gpumem processes        Who is on the cards
         %gpumem explain [FILE]   The cause of the last GPU error, or of one in a log or notebook
         %%gpumem explain         The cause of a pasted error
+        %gpumem fix [N]          Carry out the last diagnosis's first remedy, or its Nth
         %gpumem doctor           Check the set-up
         %gpumem pick [N]         Choose the N freest cards, before CUDA starts
         %gpumem widget           A live view with buttons, for front ends without the sidebar

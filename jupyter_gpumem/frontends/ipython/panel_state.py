@@ -103,5 +103,5 @@ def _in_brief(found: Explanation | None) -> dict[str, Any] | None:
         "cell": found.cell,
         "summary": found.summary,
         "remedy": first.text if first else "".join(found.advice[:1]),
-        "code": first.code if first else None,
+        "code": "%gpumem fix" if first and not first._is_advice else None,
     }

@@ -1,0 +1,148 @@
+"""Find where the user typed the size of the batch."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .flow import Site
+from .source import Function, Loop, Source, called_name, identifier, words_in
+
+_BATCH_SIZE = re.compile(r"(?i:batch.?s(ize|z)|chunk_?size|(^|_)(batch|bsz?)$|^bs_)|^B$")
+_FOR_EVALUATION = re.compile(r"eval|val|test|infer", re.IGNORECASE)
+# These calls take the size at this position. A model's batch may be a few times what they got.
+_POSITIONS = {"DataLoader": 1, "split": 0, "range": 2, "batched": 1}
+_MOST_VIEWS = 8
+_MAKE_A_SHAPE = re.compile(r"(rand|randn|randint|zeros|ones|empty|full|view|reshape|expand)$")
+
+
+class Number(NamedTuple):
+    """A whole number in the user's code, with the name that it is given there."""
+
+    source: Source
+    node: ast.Constant
+    value: int
+    label: str
+
+
+class BatchSize(NamedTuple):
+    """The numbers that must change together, and the length of the batch that they gave."""
+
+    numbers: list[Number]
+    length: int
+
+
+def find(
+    sites: Sequence[Site], running: Sequence[Site], lengths: Sequence[int], trains: bool
+) -> BatchSize | None:
+    """`running` has the statements that were running, and `lengths` the likeliest first."""
+    functions = {node.name: node for _, node in sites if isinstance(node, Function)}
+    labelled = [(site, _label(*site, functions)) for site in sites if _is_a_value(site.node)]
+    aliases = {identifier(node) for (_, node), label in labelled if _BATCH_SIZE.search(label)}
+    numbers = [
+        Number(source, node, node.value, label)
+        for (source, node), label in labelled
+        if isinstance(node, ast.Constant) and type(node.value) is int and node.value > 1
+    ]
+    named = [n for n in numbers if _BATCH_SIZE.search(n.label) or n.label in aliases - {""}]
+    for length in lengths:
+        on_the_spot = _on_the_spot(numbers, running, length)
+        if chosen := _for_the_purpose([n for n in named if n.value == length], trains):
+            return BatchSize(list(dict.fromkeys(chosen + on_the_spot)), length)
+    length = lengths[0] if lengths else 0
+    if on_the_spot := _on_the_spot(numbers, running, length):
+        return BatchSize(on_the_spot, length)
+    named = _for_the_purpose(named, trains)
+    value = max((number.value for number in named), default=0)
+    is_a_multiple = value and length % value == 0 and length <= _MOST_VIEWS * value
+    if length and (is_a_multiple or value > length):
+        return BatchSize([number for number in named if number.value == value], length)
+    return None
+
+
+def is_also_in_a_shape(sites: Sequence[Site], size: BatchSize) -> bool:
+    """Whether a function spells the batch's length out, as in `x.view(64, -1)`."""
+    changing = {number.node for number in size.numbers}
+    for source, node in sites:
+        is_equal = isinstance(node, ast.Constant) and node.value == size.length
+        if is_equal and node not in changing and source.function_of(node):
+            if any(_cuts_or_makes(node, list(source.around(node)))):
+                return True
+    return False
+
+
+def _is_a_value(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant | ast.Name | ast.Attribute | ast.Subscript)
+
+
+def _label(source: Source, node: ast.AST, functions: dict[str, Function]) -> str:
+    """The variable, key or parameter that gets this value."""
+    parent = source.parents[node]
+    if isinstance(parent, ast.keyword):
+        call = source.parents[parent]
+        is_an_option = isinstance(call, ast.Call) and called_name(call) == "add_argument"
+        return ast.unparse(call).partition(",")[0] if is_an_option else parent.arg or ""
+    if isinstance(parent, ast.Assign | ast.AnnAssign) and node is parent.value:
+        return identifier(next(ast.iter_child_nodes(parent)))
+    if isinstance(parent, ast.Dict) and node in parent.values:
+        return str(getattr(parent.keys[parent.values.index(node)], "value", ""))
+    if isinstance(parent, ast.arguments) and node in parent.defaults:
+        names = [*parent.posonlyargs, *parent.args][-len(parent.defaults) :]
+        return names[parent.defaults.index(node)].arg
+    if isinstance(parent, ast.Tuple) and node in parent.elts:
+        outer = source.parents[parent]
+        if isinstance(outer, ast.Assign) and parent is outer.value:
+            targets = dict(zip(parent.elts, getattr(outer.targets[0], "elts", ()), strict=False))
+            return identifier(targets.get(node, parent))
+    if isinstance(parent, ast.Call) and node in parent.args:
+        return _parameter(parent, parent.args.index(node), functions)
+    return ""
+
+
+def _parameter(call: ast.Call, position: int, functions: dict[str, Function]) -> str:
+    name = called_name(call)
+    if name in functions:
+        names = [each.arg for each in functions[name].args.args if each.arg != "self"]
+        return "".join(names[position : position + 1])
+    if name == "split" and ast.unparse(call.func) == "torch.split":
+        position -= 1
+    return "batch size" if _POSITIONS.get(name) == position else ""
+
+
+def _for_the_purpose(numbers: list[Number], trains: bool) -> list[Number]:
+    """Training and evaluation may each have a size of their own."""
+    suited = []
+    for number in numbers:
+        statement = number.source.statement_of(number.node)
+        names = words_in(statement.targets[0]) if isinstance(statement, ast.Assign) else ()
+        is_for_evaluation = bool(_FOR_EVALUATION.search(" ".join([number.label, *names])))
+        if is_for_evaluation != trains:
+            suited.append(number)
+    return suited or numbers
+
+
+def _on_the_spot(numbers: list[Number], running: Sequence[Site], length: int) -> list[Number]:
+    """Those with which the running loops and calls cut or make each batch.
+
+    A number that sets the size of the data itself is not among them: a smaller one loses data.
+    """
+    functions = {getattr(source.function_of(node), "name", None) for source, node in running}
+    innermost = {node for _, node in running if not hasattr(node, "body")}
+    repeated = {node for _, node in running if isinstance(node, Loop)}
+    found = []
+    for number in (each for each in numbers if each.value == length):
+        around = list(number.source.around(number.node))
+        is_an_argument = isinstance(around[0], ast.Call) and called_name(around[0]) in functions
+        if (is_an_argument and not innermost.isdisjoint(around) and len(around[0].args) == 1) or (
+            not repeated.isdisjoint(around) and any(_cuts_or_makes(number.node, around))
+        ):
+            found.append(number)
+    return found
+
+
+def _cuts_or_makes(node: ast.AST, around: list[ast.AST]) -> Iterator[bool]:
+    parent, outer = around[:2]
+    yield isinstance(parent, ast.BinOp) and isinstance(outer, ast.Slice)
+    sizes, call = (parent.elts, outer) if isinstance(parent, ast.Tuple) else ([], parent)
+    if isinstance(call, ast.Call) and _MAKE_A_SHAPE.match(called_name(call)):
+        yield (sizes or call.args)[0] is node and (bool(sizes) or called_name(call) != "randint")

@@ -1,0 +1,162 @@
+"""The fourth question: is one request out of all proportion?"""
+
+import ast
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import combinations, zip_longest
+from typing import Any, NamedTuple
+
+from ...interpreter.objects import descends_from, is_a, own_attributes
+from ...pytorch import memory_map, models, tensors
+from ...units import size
+from ..code.source import identifier, words_in
+from .findings import Finding, Proposal
+from .scene import Scene
+from .step import tensors_in
+
+Shape = tuple[int, ...]
+
+_MOST_OPERANDS = 8
+_IN_PARTS = "Work through `torch.split` of the input, and keep only what you need of each part."
+
+
+class _Operand(NamedTuple):
+    name: str
+    shape: Shape
+    element_size: int
+    is_on_the_gpu: bool
+
+    def __str__(self) -> str:
+        return f"{self.name} {list(self.shape)}"
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.element_size
+
+
+def out_of_proportion(scene: Scene) -> Iterator[Finding]:
+    """A size that matches to the allocator's 2 MiB shows what the request was for."""
+    if scene.requested < scene.room / 10 or not memory_map.has_own_segment(scene.requested):
+        return
+    if scene.step.phase not in ("forward", "other"):
+        return
+    operands = _operands(scene)
+    for first, second in combinations(operands, 2):
+        yield from _of_two(scene, first, second)
+    if not scene.step.model_call:
+        for operand in operands:
+            yield from _of_one(scene, operand)
+
+
+def longer_than_the_last(scene: Scene) -> tuple[Shape, Shape] | None:
+    """This batch's usual activation, and the last one's. A spent graph still has its shapes."""
+    if not scene.step.inputs:
+        return None
+    length, nodes = tensors.reader().shape(scene.step.inputs[0])[:1], scene.graph.autograd_nodes
+    now, before = (
+        _shapes(scene, nodes & scene.in_the_model),
+        _shapes(scene, nodes - scene.in_the_model),
+    )
+    usual = [shape for shape, _ in now.most_common() if shape[:1] == length and len(shape) > 2]
+    if not usual or usual[0] in before:
+        return None
+    smaller = [s for s in before if len(s) == len(usual[0]) and s[:1] == length]
+    smaller = [s for s in smaller if all(a <= b for a, b in zip(s, usual[0], strict=True))]
+    last = max(smaller, key=math.prod, default=None)
+    return (usual[0], last) if last and math.prod(usual[0]) >= 2 * math.prod(last) else None
+
+
+def what_it_was_for(scene: Scene) -> Iterator[str]:
+    """A note on a large request inside a model, if a shape there has just its size."""
+    if scene.requested < scene.room / 8:
+        return
+    layers = [call.owner for call in scene.step.inner_calls if call.name == "_call_impl"]
+    width = own_attributes(layers[-1]).get("out_features") if layers else None
+    for operand in _operands(scene):
+        shape, candidates = operand.shape, {}
+        if type(width) is int:
+            candidates[(*shape[:-1], width)] = f"the output of a `{type(layers[-1]).__name__}`"
+        if len(shape) == 4:
+            candidates[(*shape[:3], shape[2])] = "attention scores"
+        candidates[shape] = "a tensor"
+        for shape, what in candidates.items():
+            if shape and _matches(scene, shape, operand):
+                is_logits = shape[-1] >= models.SMALLEST_VOCABULARY and what != "attention scores"
+                yield f"The request has the size of {'logits' if is_logits else what}, {list(shape)}."
+                return
+
+
+def _shapes(scene: Scene, nodes: set[int]) -> Counter[Shape]:
+    values = map(scene.snapshot.object, list(nodes)[:5000])
+    inputs = (each for value in values for each in getattr(value, "_input_metadata", ()))
+    return Counter(tuple(each.shape) for each in inputs if not each.is_nested_tensor)
+
+
+def _operands(scene: Scene) -> list[_Operand]:
+    """Those of the user's innermost statement, and then those of the innermost call."""
+    named: list[tuple[str, Any]] = []
+    for _, place in scene.stack.users[-1:]:
+        values = scene.stack.values_in(place.source, place.statement)
+        named += [(f"`{code}`", value) for code, value in values]
+    named += [("a tensor", each) for each in tensors_in(scene.stack.calls[-1].locals.values(), 0)]
+    reader, found = tensors.reader(), {}
+    for name, value in named:
+        if is_a(value, reader.tensor_type) and not is_a(value, reader.parameter_type):
+            is_on_the_gpu = reader.card(value) is not None
+            operand = _Operand(name, reader.shape(value), reader.element_size(value), is_on_the_gpu)
+            found.setdefault((id(value), len(found) * (name != "a tensor")), operand)
+        elif descends_from(value, "numpy", "ndarray"):
+            found[id(value), 0] = _Operand(name, value.shape, value.itemsize, False)
+    return list(found.values())[:_MOST_OPERANDS]
+
+
+def _of_two(scene: Scene, first: _Operand, second: _Operand) -> Iterator[Finding]:
+    if scene.requested < 4 * max(first.bytes, second.bytes) or not (first.shape and second.shape):
+        return
+    both = _broadcast(first.shape, second.shape)
+    if both and _matches(scene, both, first):
+        headline = f"{first} and {second} broadcast to {list(both)} ({size(scene.requested)})."
+        text = "If you did not mean that, give both the same shape, as with `.squeeze(-1)`."
+        saves = scene.requested
+        yield Finding(headline, [Proposal(saves, text), Proposal(saves // 2, _IN_PARTS)])
+    rows, columns = first.shape[:-1] or first.shape, second.shape[-2:-1] or second.shape
+    for shape in ((*rows, *columns), (*rows, *columns, first.shape[-1])):
+        if _matches(scene, shape, first) and not scene.step.model_call:
+            what = f"{list(shape)} ({size(scene.requested)})"
+            headline = f"all pairs of rows of {first} and {second} broadcast to {what}."
+            if len(shape) == len(rows) + 1:
+                headline = f"all pairs of rows of {first} and {second} make one tensor of {what}."
+            yield Finding(headline, [Proposal(scene.requested // 2, _IN_PARTS)])
+
+
+def _of_one(scene: Scene, operand: _Operand) -> Iterator[Finding]:
+    statement = scene.stack.users[-1][1].statement if scene.stack.users else None
+    is_joined = isinstance(statement, ast.Assign) and "cat" in words_in(statement.value)
+    if is_joined and f"`{identifier(statement.targets[0])}`" == operand.name:  # type: ignore[union-attr]
+        text = "Append each part's `.detach().cpu()` to a list, and join them after the loop."
+        headline = f"{operand} grows in every round, and `torch.cat` needs a second copy of it."
+        yield Finding(headline, [Proposal(scene.requested, text)])
+    elif not _matches(scene, operand.shape, operand) or 2 * scene.needed["graph"] > scene.working:
+        return
+    elif operand.is_on_the_gpu:
+        text = "Take one batch of it at a time. To shuffle, index it with parts of a permutation."
+        headline = f"one line makes a second copy of {operand} ({size(scene.requested)})."
+        yield Finding(headline, [Proposal(scene.requested, text)])
+    elif scene.requested > scene.room / 3:
+        text = "Leave it in CPU RAM, and move one batch at a time."
+        headline = f"all of {operand} goes to the GPU at once ({size(scene.requested)})."
+        yield Finding(headline, [Proposal(scene.requested, text)])
+
+
+def _matches(scene: Scene, shape: Shape, operand: _Operand) -> bool:
+    """The result may have been converted to float32."""
+    sizes = (math.prod(shape) * element_size for element_size in (operand.element_size, 4))
+    return any(memory_map.reserved_for([each]) == scene.requested for each in sizes)
+
+
+def _broadcast(first: Shape, second: Shape) -> Shape | None:
+    pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))
+    if any(a != b and 1 not in (a, b) for a, b in pairs):
+        return None
+    return tuple(max(pair) for pair in reversed(pairs))
