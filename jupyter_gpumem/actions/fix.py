@@ -44,7 +44,8 @@ class Mender:
 
     def carry_out(self, number: int) -> Fixed:
         course = self._course(number)
-        rerun, splices, notes = course.rerun, list(course.splices), []
+        rerun, splices = course.rerun, list(course.splices)
+        notes: list[str] = []
         if course.batch:
             resizing = Resizing(course.batch, self._diagnoser, bool(course.remedy.code))
             self._run(rerun.steps, but_not=course.after_trials)

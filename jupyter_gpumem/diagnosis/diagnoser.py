@@ -82,8 +82,8 @@ class Diagnoser:
             summary, steps = undoing
             cell = self._notebook(span).running
             resuming = course.of_commands(0, "Bring them back.", steps, cell, self._wording)
-            advice = (f"Run {self._wording.in_a_sentence(steps)}, and then the cell again.",)
-            found = replace(found, summary=summary, advice=advice, remedies=(resuming.remedy,))
+            text = f"Run {self._wording.in_a_sentence(steps)}, and then the cell again."
+            found = replace(found, summary=summary, advice=(text,), remedies=(resuming.remedy,))
             return self._remember(span, found, [resuming])
         advice = (*_present_state(found.family), *found.advice)
         return self._remember(span, replace(found, advice=advice), [])

@@ -104,7 +104,7 @@ def _diffs(edits: Sequence[Edit]) -> Iterator[Block]:
     for edit in edits:
         where = os.path.basename(edit.file) if edit.file else cell_name(edit.cell) or "The cell"
         old, new = edit.old.split("\n"), edit.new.split("\n")
-        lines = [line for line in difflib.unified_diff(old, new, lineterm="", n=1)][3:]
+        lines = list(difflib.unified_diff(old, new, lineterm="", n=len(old)))[3:]
         shown = [f"{line[0]} {line[1:]}" for line in lines]
         removed = [line for line in shown if line[0] == "-"]
         if len(removed) > _MOST_CHANGED_LINES:  # A long statement has been indented.

@@ -65,9 +65,9 @@ def is_also_in_a_shape(sites: Sequence[Site], size: BatchSize) -> bool:
     changing = {number.node for number in size.numbers}
     for source, node in sites:
         is_equal = isinstance(node, ast.Constant) and node.value == size.length
-        if is_equal and node not in changing and source.function_of(node):
-            if any(_cuts_or_makes(node, list(source.around(node)))):
-                return True
+        stays = is_equal and node not in changing and source.function_of(node)
+        if stays and any(_cuts_or_makes(node, list(source.around(node)))):
+            return True
     return False
 
 
@@ -132,10 +132,13 @@ def _on_the_spot(numbers: list[Number], running: Sequence[Site], length: int) ->
     found = []
     for number in (each for each in numbers if each.value == length):
         around = list(number.source.around(number.node))
-        is_an_argument = isinstance(around[0], ast.Call) and called_name(around[0]) in functions
-        if (is_an_argument and not innermost.isdisjoint(around) and len(around[0].args) == 1) or (
-            not repeated.isdisjoint(around) and any(_cuts_or_makes(number.node, around))
-        ):
+        call = around[0]
+        is_the_argument = isinstance(call, ast.Call) and call.args == [number.node]
+        is_running = isinstance(call, ast.Call) and called_name(call) in functions
+        if is_the_argument and is_running and not innermost.isdisjoint(around):
+            found.append(number)
+            continue
+        if not repeated.isdisjoint(around) and any(_cuts_or_makes(number.node, around)):
             found.append(number)
     return found
 

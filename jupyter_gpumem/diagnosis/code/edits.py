@@ -118,7 +118,7 @@ def _is_sound(source: Source, typed: list[str], splices: list[Splice]) -> bool:
 
 def _spliced(lines: list[str], splices: list[Splice]) -> list[str]:
     lines = list(lines)
-    for splice in reversed(sorted(splices, key=lambda splice: splice.start)):
+    for splice in sorted(splices, key=lambda splice: splice.start)[::-1]:
         line = lines[splice.line - 1].encode()
         before, after = line[: splice.start].decode(), line[splice.end :].decode()
         lines[splice.line - 1] = before + splice.text + after

@@ -16,6 +16,7 @@ _LEAVES_THE_TENSOR = frozenset(
 )
 _ENDS_THE_GRAPH = _LEAVES_THE_TENSOR | {"detach", "data", "argmax"}
 _SETS_THE_DEVICE = _LEAVES_THE_TENSOR | {"cpu", "cuda"}
+_WITH_A_TARGET = (ast.AugAssign, ast.AnnAssign, ast.NamedExpr, ast.For, ast.comprehension)
 _COLLECTS = ("append", "extend", "insert", "add", "put", "appendleft", "update", "setdefault")
 
 Variable = tuple[Function | None, str]  # An attribute's name starts with a dot, and has no scope.
@@ -60,6 +61,9 @@ class Flow:
                 return outer, node.id
         return None, node.id
 
+    def mentions_of(self, names: Container[str]) -> list[Site]:
+        return [site for site in self.sites if identifier(site.node) in names]
+
     def is_users_function(self, name: str) -> bool:
         return name in self._functions
 
@@ -93,9 +97,9 @@ class Flow:
                 others = _reaching(node, moved, _LEAVES_THE_TENSOR | {"cpu"})
                 if any(is_on_the_gpu(Site(source, other)) for other in others):
                     return True
-            elif isinstance(node, ast.AugAssign) and node.target not in moved:
-                if is_on_the_gpu(Site(source, node.target)):
-                    return True
+            target = node.target if isinstance(node, ast.AugAssign) else None
+            if target and target not in moved and is_on_the_gpu(Site(source, target)):
+                return True
         return False
 
     def _uses(self, starts: Iterable[Site], ends: Container[str]) -> Iterator[tuple[Site, ast.AST]]:
@@ -122,9 +126,7 @@ class Flow:
         targets: list[ast.expr] = []
         if isinstance(node, ast.Assign):
             targets = node.targets
-        elif isinstance(node, ast.AugAssign | ast.AnnAssign | ast.NamedExpr) or isinstance(
-            node, ast.For | ast.comprehension
-        ):
+        elif isinstance(node, _WITH_A_TARGET):
             targets = [node.target]
         elif isinstance(node, ast.Call) and part is not node.func:
             targets = _receivers(node, source)

@@ -1,8 +1,10 @@
 """The cells that have run, as Python whose lines have the numbers that the editor shows."""
 
+import contextlib
 import linecache
 import os
 import re
+import sys
 from collections.abc import Container, Iterator, Sequence
 from types import CodeType
 
@@ -47,7 +49,7 @@ class Notebook:
             source = self._files[name]
         else:
             source = self._files[name] = self._read(name)
-        return source and Place(source, line + _header_lines(source))
+        return Place(source, line + _header_lines(source)) if source else None
 
     def end_of(self, code: CodeType) -> Place | None:
         return self.place(code, max(line or 0 for _, _, line in code.co_lines()))
@@ -75,14 +77,13 @@ class Notebook:
 
 
 def _cell(name: str, typed: str) -> Source:
-    from IPython.core.inputtransformer2 import TransformerManager  # A script may never need it.
-
+    """Only IPython has cells, so it has been imported wherever there is one."""
+    transformers = sys.modules.get("IPython.core.inputtransformer2")
     header = HEADER.findall(typed)[0]
-    body = typed.removeprefix(header)
-    try:
-        python = TransformerManager().transform_cell(body)  # type: ignore[no-untyped-call]
-    except (SyntaxError, RuntimeError):
-        python = ""
+    python = typed.removeprefix(header)
+    if transformers:
+        with contextlib.suppress(SyntaxError, RuntimeError):
+            python = transformers.TransformerManager().transform_cell(python)
     return Source(name, "\n" * header.count("\n") + python, typed)
 
 

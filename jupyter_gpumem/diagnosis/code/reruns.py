@@ -66,7 +66,8 @@ class Reruns:
 
     def _outdated(self, cells: set[Source], edited: dict[str, str]) -> set[Source]:
         """`edited` has each changed variable, with the key under which it changed, if any."""
-        found, changed, remade = set(), dict(edited), set()
+        found, changed = set(), dict(edited)
+        remade: set[str] = set()
         for cell in reversed(list(self._notebook.earlier_cells())):
             for provider in (each for each in self.providers if each.cell is cell):
                 words = self._words_behind(provider.statement, provider.reads) | {""}

@@ -8,11 +8,15 @@ from typing import Any
 from ...interpreter.objects import descends_from, is_a, own_attributes
 from ...pytorch import runtime
 from .flow import Site
-from .source import Source, called_name
+from .source import Loop, Source, called_name
 
 ValueOf = Callable[[Site], Any]
 
 _PASS_THROUGH = ("enumerate", "zip", "tqdm", "iter", "items", "values", "reversed", "list")
+
+
+def of_a_loop(value_of: ValueOf, source: Source, loop: Loop) -> float:
+    return of(value_of, source, loop.iter) if isinstance(loop, ast.For) else math.inf
 
 
 def of(value_of: ValueOf, source: Source, node: ast.expr) -> float:

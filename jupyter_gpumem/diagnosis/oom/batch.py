@@ -98,7 +98,7 @@ def _smaller_batch(batch: Batch) -> str:
     if batch.typed:
         return "Use a smaller batch."
     if batch.trains:
-        return "Train on parts of it, from a `DataLoader` or `jupyter_gpumem.micro_batches`."
+        return "Take it in parts, from a `DataLoader` or `jupyter_gpumem.micro_batches`."
     return "Run the model on parts of it, from `torch.split`, and join the results."
 
 
@@ -181,7 +181,7 @@ def _estimate(scene: Scene, length: int) -> int:
 
 def _calls_left(scene: Scene) -> int:
     """A contrastive or a siamese step calls its model again before the backward pass."""
-    outside = [place for call, place in scene.stack.users if call not in scene.step.inner_calls]
+    outside = scene.step.outer_places
     if not (outside and scene.trains and scene.step.model_call):
         return 1
     place, count = outside[-1], 0

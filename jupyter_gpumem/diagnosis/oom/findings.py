@@ -53,3 +53,5 @@ class Finding:
     label: str = ""  # It names them in the account.
     recurs: bool = False  # Another run would fill the GPU again, however much room it got.
     notes: Sequence[str] = ()
+    is_a_graph: bool = False
+    is_the_last_error: bool = False  # Most of it is the traceback of the previous error.

@@ -51,9 +51,8 @@ def no_grad(scene: Scene, statement: Site | None = None) -> list[Splice]:
         return []
     if step.library_trains or not is_for_inference:
         return []
-    outside = [place for call, place in scene.stack.users if call not in step.inner_calls]
-    running = [Site(p.source, node) for p in outside for node in p.statements_in_scope]
-    for source, node in running if statement in (None, *running) else [statement]:
+    running = [Site(p.source, node) for p in step.outer_places for node in p.statements_in_scope]
+    for source, node in [statement] if statement and statement not in running else running:
         vetoes = _MAY_TRAIN if hasattr(node, "body") else _MAY_TRAIN - {"step"}
         if not isinstance(node, ast.stmt) or not vetoes.isdisjoint(flow.words_behind(node)):
             continue
@@ -90,7 +89,7 @@ def _is_shown(scene: Scene, source: Source, statement: ast.stmt) -> bool:
 def _graphs(scene: Scene) -> Iterator[tuple[str, Site | None, set[int]]]:
     """That of the running call, and those of the variables that the running code has assigned."""
     step, stack = scene.step, scene.stack
-    outside = [(call, place) for call, place in stack.users if call not in step.inner_calls]
+    outside = [(call, call.place) for call in step.outer_calls if call.place]
     if step.model_call and outside:
         name = f"the `{class_name(type(step.model_call.owner))}`"
         yield name, Site(outside[-1][1].source, outside[-1][1].statement), scene.in_the_model

@@ -17,7 +17,7 @@ from .findings import Finding, Proposal
 from .scene import Scene
 from .stack import Call
 
-OLD_TRACEBACK = "the traceback of the previous error"
+_OLD_TRACEBACK = "the traceback of the previous error"
 _LOSE_NOTHING = ("clean", "offload", "detach", "compact")
 _END_THE_ERROR = "import sys, traceback; traceback.clear_frames(sys.exc_info()[2])"
 _COLLECT = "import gc; gc.collect()"
@@ -28,7 +28,7 @@ def from_before(scene: Scene) -> Iterator[Finding]:
     parts: list[tuple[int, str]] = []
     fixes, notes = [], []
     if amount := scene.claim(_old_traceback(scene)):
-        parts.append((amount, OLD_TRACEBACK))
+        parts.append((amount, _OLD_TRACEBACK))
     stuck = 0
     for holder in _idle_holders(scene):
         parts.append((holder.bytes, _name_of(holder, scene)))
@@ -57,12 +57,15 @@ def from_before(scene: Scene) -> Iterator[Finding]:
         )
         proposals.insert(len(proposals) if 2 * stuck > total else 0, freeing)
     headline = f"{names} still {verb} {size(total)}, which this {scene.wording.unit} does not need."
-    yield Finding(headline, proposals, total, f"left over in {names}")
+    is_the_last_error = max(parts)[1] == _OLD_TRACEBACK
+    yield Finding(headline, proposals, total, names, is_the_last_error=is_the_last_error)
 
 
 def of_the_handled_error(scene: Scene, handled: BaseException | None) -> Iterator[Finding]:
     """Inside `except`, the error keeps all the variables of the calls that it ended."""
-    frames = [frame for frame, _ in traceback.walk_tb(handled and handled.__traceback__)]
+    if handled is None:
+        return
+    frames = [frame for frame, _ in traceback.walk_tb(handled.__traceback__)]
     ended = {id(frame) for frame in frames} - {id(call.frame) for call in scene.stack.calls}
     in_use = scene.under(scene.step.values) | scene.model_blocks.keys()
     amount = scene.claim((scene.graph.blocks_under(ended) - in_use) & scene.new)
@@ -84,11 +87,10 @@ def of_the_handled_error(scene: Scene, handled: BaseException | None) -> Iterato
 
 def of_this_run(scene: Scene) -> Iterator[Finding]:
     """The variables that the running code was done with, or was about to assign again."""
-    for call, place in reversed(scene.stack.users):
-        if (
-            call not in scene.step.inner_calls and call.name[0] != "<"
-        ) or place is scene.stack.cell:
-            yield from _finished_with(scene, call, place)
+    for call in reversed(scene.step.outer_calls):
+        is_a_function = not call.name.startswith("<")
+        if call.place and (is_a_function or call.place is scene.stack.cell):
+            yield from _finished_with(scene, call, call.place)
     yield from _garbage(scene)
 
 
@@ -117,7 +119,7 @@ def _idle_holders(scene: Scene) -> Sequence[Holder]:
 
 def _name_of(holder: Holder, scene: Scene) -> str:
     if holder._in_traceback:
-        return OLD_TRACEBACK
+        return _OLD_TRACEBACK
     if holder.path == "unreachable cycles":
         return "garbage that Python has not collected"
     name = f"`{holder._root}`" if "._" in holder.path else f"`{holder.path}`"
@@ -209,7 +211,7 @@ def _garbage(scene: Scene) -> Iterator[Finding]:
     """With the blocks that have gone, up to the bytes that have been collected since."""
     blocks, collected = scene.attributed_to(Source.GARBAGE), scene.failure.collected
     loops = [place for _, place in scene.stack.users if place.loops]
-    if not loops or scene.stack.calls[-1].frame is None:
+    if not loops or not scene.stack.has_frames:
         return
     for address in sorted(scene.gone, key=lambda each: -scene.size([each])):
         if scene.size([address]) <= collected:

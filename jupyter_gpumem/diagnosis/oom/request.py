@@ -82,8 +82,9 @@ def what_it_was_for(scene: Scene) -> Iterator[str]:
         candidates[shape] = "a tensor"
         for shape, what in candidates.items():
             if shape and _matches(scene, shape, operand):
-                is_logits = shape[-1] >= models.SMALLEST_VOCABULARY and what != "attention scores"
-                yield f"The request has the size of {'logits' if is_logits else what}, {list(shape)}."
+                if shape[-1] >= models.SMALLEST_VOCABULARY and what != "attention scores":
+                    what = "the logits"
+                yield f"The request has the size of {what}, {list(shape)}."
                 return
 
 
@@ -100,7 +101,8 @@ def _operands(scene: Scene) -> list[_Operand]:
         values = scene.stack.values_in(place.source, place.statement)
         named += [(f"`{code}`", value) for code, value in values]
     named += [("a tensor", each) for each in tensors_in(scene.stack.calls[-1].locals.values(), 0)]
-    reader, found = tensors.reader(), {}
+    reader = tensors.reader()
+    found: dict[tuple[int, int], _Operand] = {}
     for name, value in named:
         if is_a(value, reader.tensor_type) and not is_a(value, reader.parameter_type):
             is_on_the_gpu = reader.card(value) is not None

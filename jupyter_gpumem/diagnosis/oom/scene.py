@@ -59,6 +59,10 @@ class Scene:
     def under_variables(self, names: Iterable[str]) -> set[int]:
         return self.under(self.stack.namespace.get(name) for name in names)
 
+    def parent_of(self, node: int) -> Any:
+        """The object through which a node was given to its holder."""
+        return self.snapshot.object(self.search.attribution.parent.get(node, 0))
+
     def attributed_to(self, source: Source) -> set[int]:
         shares = self.search.attribution.shares
         return {at for share in shares if share.root.source is source for at in share.blocks}

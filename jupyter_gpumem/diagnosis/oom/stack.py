@@ -69,6 +69,10 @@ class Stack:
         place = self.notebook.place(position.code, position.line) if is_users else None
         return Call(position, frame, place if place and place.statements else None)
 
+    @property
+    def has_frames(self) -> bool:
+        return bool(self.calls and self.calls[-1].frame)
+
     def has(self, *functions: str) -> bool:
         return any(call.name in functions for call in self.calls)
 
@@ -103,13 +107,12 @@ class Stack:
 
     def values_in(self, source: Source, node: ast.AST) -> Iterator[tuple[str, Any]]:
         """With their code, for the variables and attributes in a statement or its header."""
-        for name, child in ast.iter_fields(node):
-            for part in child if isinstance(child, list) else [child]:
-                if isinstance(part, ast.AST) and not isinstance(part, ast.stmt):
-                    if (value := self.value_of(Site(source, part))) is not MISSING:
-                        if name not in ("targets", "target"):
-                            yield ast.unparse(part), value
-                    yield from self.values_in(source, part)
+        for part in ast.iter_child_nodes(node):
+            if isinstance(part, ast.stmt) or type(getattr(part, "ctx", None)) is ast.Store:
+                continue
+            if (value := self.value_of(Site(source, part))) is not MISSING:
+                yield ast.unparse(part), value
+            yield from self.values_in(source, part)
 
     def lines_of(self, code: CodeType) -> set[tuple[Source, int]]:
         places = (self.notebook.place(code, line) for _, _, line in code.co_lines() if line)

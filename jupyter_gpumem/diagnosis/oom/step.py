@@ -11,6 +11,7 @@ from ...interpreter.objects import is_a, items_of, own_attributes, sequence_item
 from ...pytorch import models, tensors
 from ...pytorch.models import OptimizerUse
 from ..code.flow import ASKS_FOR_GRADIENTS
+from ..code.source import Place
 from .stack import Call, Stack
 
 Phase = Literal["checkpoint", "loading", "forward", "backward", "optimizer", "other"]
@@ -66,6 +67,15 @@ class Step:
         return []
 
     @cached_property
+    def outer_calls(self) -> list[Call]:
+        return self._stack.calls[: len(self._stack.calls) - len(self.inner_calls)]
+
+    @cached_property
+    def outer_places(self) -> list[Place]:
+        """The user's lines that were running, outside the model."""
+        return [call.place for call in self.outer_calls if call.place]
+
+    @cached_property
     def inputs(self) -> list[Any]:
         variables = self.model_call.locals if self.model_call else {}
         return list(tensors_in([variables.get("args"), variables.get("kwargs")]))
@@ -114,7 +124,8 @@ class Step:
         """Those of the weights in use. Of several for the same weights, the first found counts."""
         owners = [call.owner for call in self._stack.calls]
         on_the_heap = map(self._snapshot.object, self._snapshot.graph.children)
-        weights, by_first_weight = set(map(id, self.weights)), {}
+        weights = set(map(id, self.weights))
+        by_first_weight: dict[int, Any] = {}
         for value in (*owners, *self.values, *self._attributes_of(owners), *on_the_heap):
             if is_a(value, self._reader.optimizer_type):
                 optimizer = models.unwrapped(value)
@@ -135,17 +146,16 @@ class Step:
     @cached_property
     def library_trains(self) -> bool:
         """Whether a library's own code, around the model, goes on to take gradients."""
-        outer = self._stack.calls[: len(self._stack.calls) - len(self.inner_calls)]
-        calls = [call for call in outer if not call.place and call.package != "torch"]
+        calls = [call for call in self.outer_calls if not call.place and call.package != "torch"]
         if any(call.name in _TRAINING_LOOPS for call in calls):
             return True
         return any(not ASKS_FOR_GRADIENTS.isdisjoint(c.position.code.co_names) for c in calls)
 
     @cached_property
     def cell_asks_for_gradients(self) -> bool:
-        words = set().union(*(self._stack.flow.words_behind(n) for _, n in self._stack.running[:1]))
-        if cell := self._stack.cell:
-            words |= self._stack.flow.words_behind(cell.source.tree)
+        stack = self._stack
+        outermost = [stack.cell.source.tree] if stack.cell else [n for _, n in stack.running[:1]]
+        words = set().union(*map(stack.flow.words_behind, outermost))
         return self.library_trains or not ASKS_FOR_GRADIENTS.isdisjoint(words)
 
     def _attributes_of(self, owners: list[Any]) -> Iterator[Any]:

@@ -9,7 +9,18 @@ from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, P
 from ...system import host_memory, nvml_thread
 from ...tracking import own_account
 from ...units import size
-from . import batch, course, graphs, growth, leftovers, outside, request, room, switches
+from . import (
+    batch,
+    course,
+    graphs,
+    growth,
+    leftovers,
+    long_graphs,
+    outside,
+    request,
+    room,
+    switches,
+)
 from .course import Course
 from .findings import Finding, Proposal
 from .room import Room
@@ -46,7 +57,7 @@ class Verdict:
             *leftovers.of_this_run(scene),
             *switches.predictions_of_a_trainer(scene, host_memory.available().bytes / 2),
             *growth.in_containers(scene),
-            *growth.in_long_graphs(scene),
+            *long_graphs.find(scene),
             *growth.in_an_unfinished_list(scene),
         ]
         self._unneeded.sort(key=lambda finding: -finding.bytes)
@@ -54,10 +65,8 @@ class Verdict:
 
     @property
     def blames_the_last_error(self) -> bool:
-        largest = self._unneeded[0] if self._unneeded else None
-        return bool(
-            largest and leftovers.OLD_TRACEBACK in largest.headline and self._is_enough([largest])
-        )
+        largest = self._unneeded[:1]
+        return any(each.is_the_last_error for each in largest) and self._is_enough(largest)
 
     def explain(self) -> tuple[Explanation, list[Course]]:
         scene = self._scene
@@ -134,7 +143,7 @@ class Verdict:
     def _proposals(self, cause: Finding) -> Iterator[Proposal]:
         scene, own = self._scene, list(cause.proposals)
         others = [each for each in self._unneeded if each is not cause]
-        if cause.label.startswith("graphs") and (splices := graphs.no_grad(scene)):
+        if cause.is_a_graph and (splices := graphs.no_grad(scene)):
             no_grad = Proposal(
                 cause.bytes, "Run it under `torch.no_grad()`.", splices, own[0].steps
             )

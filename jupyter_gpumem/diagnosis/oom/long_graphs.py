@@ -1,0 +1,144 @@
+"""A graph that uses the same weights many times has been kept over many steps."""
+
+import ast
+import statistics
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...interpreter.objects import is_a
+from ...pytorch import tensors
+from ...results.holders import GRAPH
+from ...units import size
+from ..code import edits
+from ..code.edits import Splice
+from ..code.flow import Site, unpacked
+from ..code.source import Loop, Source, identifier, words_in
+from . import stores
+from .findings import Finding, Proposal
+from .grown import Grown, name_of
+from .lightening import BACKWARD_IN_THE_LOOP
+from .scene import Scene
+
+_MANY_STEPS, _MOST_CARRIERS = 8, 40
+
+
+class _Carry(NamedTuple):
+    """A statement that makes a value from its own last one."""
+
+    source: Source
+    statement: ast.stmt
+    target: ast.expr
+
+
+def find(scene: Scene) -> Iterator[Finding]:
+    """Several tensors may lead to the graph. The one that is carried from step to step keeps it."""
+    candidates = list(_candidates(scene))
+    carried = [grown for grown in candidates if _carries(grown)]
+    long = [each for each in candidates if each.count >= _MANY_STEPS]
+    long = [each for each in long if each.node not in scene.in_the_model]
+    grown = min(carried or long, key=_rank, default=None)
+    if grown is None:
+        return
+    is_of_a_pair = type(scene.parent_of(grown.node)) is tuple  # An LSTM's state is one.
+    name = name_of(
+        scene, scene.search.attribution.parent[grown.node] if is_of_a_pair else grown.node
+    )
+    if proposal := _proposal(grown, name):
+        headline = f"{name} keeps the autograd graph of every step ({size(grown.bytes)} so far)."
+        label = f"graphs kept by {name}"
+        yield Finding(headline, [proposal], scene.claim(grown.blocks), label, True, is_a_graph=True)
+
+
+def _candidates(scene: Scene) -> Iterator[Grown]:
+    graph, uses = scene.graph, _uses_of_weights(scene)
+    above = graph.above(node for node, count in uses.items() if count > 1)
+    nodes = sorted(scene.snapshot.index.tensors_with_graphs & above)
+    nodes = [node for node in nodes if scene.search.attribution.role.get(node) != GRAPH]
+    if len(nodes) > _MOST_CARRIERS:
+        nodes = [node for node in nodes if not is_a(scene.parent_of(node), list, deque)]
+    for node in nodes[:_MOST_CARRIERS]:
+        below = graph.below([node])
+        blocks = graph.blocks_of(below) - scene.model_blocks.keys()
+        steps = statistics.median_high(uses[weight] for weight in below & uses.keys())
+        if steps > 1 and scene.size(blocks & scene.new) >= scene.least:
+            yield Grown(scene, node, [], blocks, steps)
+
+
+def _uses_of_weights(scene: Scene) -> dict[int, int]:
+    """By each weight's node in the graphs. Under autocast, all uses go through one cast."""
+    graph, found = scene.graph, {}
+    for node in graph.autograd_nodes:
+        if type(scene.snapshot.object(node)).__name__ == "AccumulateGrad":
+            users = [each for each in graph.parents[node] if each in graph.autograd_nodes]
+            if len(users) == 1 and "ToCopy" in type(scene.snapshot.object(users[0])).__name__:
+                users = graph.parents[users[0]]
+            found[node] = len(set(users))
+    return found
+
+
+def _rank(grown: Grown) -> tuple[bool, int]:
+    """The running model's own variables have all that the carried one has, and a little more."""
+    return grown.node in grown.scene.in_the_model and grown.root.is_traceback, -grown.bytes
+
+
+def _carries(grown: Grown) -> list[_Carry]:
+    """A local variable of the running model lasts for only one step, so it is in none."""
+    in_the_model = {call.place.function for call in grown.scene.step.inner_calls if call.place}
+    found = []
+    for source, target in grown.mentions:
+        statement = source.statement_of(target)
+        if isinstance(target, ast.Name) and source.function_of(target) in in_the_model:
+            continue
+        if isinstance(statement, ast.AugAssign) and statement.target is target:
+            found.append(_Carry(source, statement, statement.target))
+        elif isinstance(statement, ast.Assign) and identifier(target) in words_in(statement.value):
+            targets = [each for each in unpacked(statement.targets[0]) if each is target]
+            found += [_Carry(source, statement, each) for each in targets]
+    return found
+
+
+def _proposal(grown: Grown, name: str) -> Proposal | None:
+    """There is none if one backward pass needs all of the graph."""
+    carries, backward = _carries(grown), grown.differentiations
+    if backward and not carries:
+        return None
+    splices: list[Splice] = []
+    for carry in carries:
+        loops = [outer for outer in carry.source.around(carry.statement) if isinstance(outer, Loop)]
+        around_backward = {outer for source, node in backward for outer in source.around(node)}
+        if backward and not (loops and loops[0] in around_backward):
+            return _in_words(grown, name, carry.statement)
+        if not stores.also_takes_numbers(grown.scene, grown.node, Site(carry.source, carry.target)):
+            splices += _detaching(grown, carry, loops[0].body if backward else None)
+    splices = splices or stores.with_calls(stores.stored_in(grown), ".detach()")
+    text = "End each step's graph, with `.detach()`."
+    return Proposal(grown.bytes, text, splices, grown.emptying)
+
+
+def _in_words(grown: Grown, name: str, statement: ast.stmt) -> Proposal | None:
+    is_a_number = not tensors.reader().shape(grown.scene.snapshot.object(grown.node))
+    if is_a_number and any(isinstance(node, ast.Add) for node in ast.walk(statement)):
+        return Proposal(grown.bytes, BACKWARD_IN_THE_LOOP)
+    if any(getattr(node, "arg", "") == "retain_graph" for _, node in grown.scene.stack.flow.sites):
+        text = f"Detach {name} at the start of each step, and drop `retain_graph`."
+        return Proposal(grown.bytes, text)
+    return None
+
+
+def _detaching(grown: Grown, carry: _Carry, block: list[ast.stmt] | None) -> list[Splice]:
+    """If a `block` is given, its backward pass needs the graph until the block ends."""
+    source, statement, target = carry
+    if isinstance(statement, ast.AugAssign) and block is None:
+        return edits.add_calls(source, statement.value, ".detach()")
+    code, parent = ast.unparse(target), grown.scene.parent_of(grown.node)
+    is_one_tensor = id(grown.scene.stack.value_of(Site(source, target))) == grown.node
+    if is_one_tensor or not is_a(parent, tuple, list):
+        detaching = f"{code} = {code}.detach()"
+    elif type(parent) in (tuple, list) and all(map(stores.is_a_gpu_tensor, parent)):
+        detaching = f"{code} = {type(parent).__name__}(each.detach() for each in {code})"
+    else:
+        return []
+    if block is None:
+        return edits.add_after(source, statement, detaching)
+    return edits.add_after_block(source, block, detaching) if statement in block else []
