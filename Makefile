@@ -30,7 +30,7 @@ test-long: $(VENV)/.dev $(VENV)/.package
 	$(PYTEST) -m "long and not slow"
 
 # All that `test` leaves out to stay short.
-test-slow: test-long test-newer
+test-slow: test-long test-newer $(VENV)/.tutorials
 	$(RUN) mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(PYTEST) -m slow
 
@@ -87,7 +87,7 @@ $(VENV)/.pip:
 	@touch $@
 
 # One stamp for each dependency group in pyproject.toml.
-$(addprefix $(VENV)/.,demo dev test colab oldest peers): $(VENV)/.%: pyproject.toml $(VENV)/.pip
+$(addprefix $(VENV)/.,demo dev test colab oldest tutorials peers): $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	$(VENV)/bin/pip install -q --group $*
 	@touch $@
 

@@ -53,8 +53,10 @@ class Resizing:
         if largest is None:
             notes = [f"The step could not be measured, so {chosen:,} is an estimate."]
         if batch.trains:
-            how = f"accumulate gradients over {math.ceil(typed / chosen)} times as many batches"
-            how += f", with `{batch.accumulation}`" if batch.accumulation else ""
+            factor = math.ceil(typed / chosen)
+            how = f"accumulate gradients over {factor} batches"
+            if batch.accumulation:
+                how = f"make `{batch.accumulation}` {factor} times what it is"
             notes.append(f"To keep the effective batch of {typed:,}, {how}.")
         return [s for n in numbers for s in edits.replace(n.source, n.node, str(chosen))], notes
 

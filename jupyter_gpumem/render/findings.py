@@ -89,8 +89,10 @@ def _advice(result: Explanation, most: int, wording: Wording) -> Iterator[Block]
         command = wording.mention("fix", *([number] if number > 1 else []))
         if remedy.code:
             yield Code(remedy.code)
-        if wording.unit == "cell" and (number == 1 or not remedy._is_advice):
+        if wording.unit == "cell" and not remedy._is_advice:
             yield Text(f"{command} {remedy._outcome}", indented=True)
+        elif wording.unit == "cell" and number == 1:
+            yield Text(f"Before you try again: {command} {remedy._outcome}", indented=True)
 
 
 def _account(result: Explanation) -> Iterator[Block]:

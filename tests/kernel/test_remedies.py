@@ -1,13 +1,13 @@
-"""Ordinary notebooks get the right answer, and run once the first remedy has been followed."""
+"""Ordinary notebooks get the right answer, and run once `fix` has carried out the remedy."""
 
 import pytest
 from support.leaks import load
 from support.machine import Machine
-from support.remedies import CASES, LIBRARY_SETTINGS, play
+from support.remedies import CASES, LIBRARY_SETTINGS, follow, misses, play
 
 pytestmark = [pytest.mark.cuda, pytest.mark.simulated, pytest.mark.long]
 
-LIBRARIES = ("transformers", "peft", "lightning", "torchmetrics")
+LIBRARIES = ("transformers", "peft", "lightning", "torchmetrics", "diffusers", "optuna")
 USUAL_CARD = "3072"
 
 
@@ -15,7 +15,11 @@ def cases(found):
     """Those without libraries first, since a larger heap makes every search slower."""
     plain, others = [], []
     for case in found:
-        if any(name in "".join(case["cells"]) for name in LIBRARIES):
+        code = "".join(case["cells"])
+        if "fastai" in code:
+            marks = [pytest.mark.libraries, pytest.mark.slow]
+            others.append(pytest.param(case, id=case["name"], marks=marks))
+        elif any(name in code for name in LIBRARIES):
             others.append(pytest.param(case, id=case["name"], marks=pytest.mark.libraries))
         else:
             plain.append(pytest.param(case, id=case["name"]))
@@ -49,17 +53,25 @@ def assert_words(case, shown):
     assert [word for word in case.get("never", []) if word in shown] == [], shown
 
 
+def assert_played(kernel, case):
+    played = play(kernel, case)
+    assert misses(case, played) == [], played.shown
+    if case.get("fixed") or played.after:  # Cells that `fix` lists must run, expected or not.
+        assert played.runs, (played.shown, played.after and played.after.error)
+        assert kernel.value(f"bool({case.get('check', True)})")
+
+
 @pytest.mark.parametrize("case", cases(CASES))
 @pytest.mark.since_torch(2, 10)
-def test_the_first_remedy_makes_the_cell_run(notebook, case):
-    shown, remedy, after = play(notebook, case)
-    assert_words(case, shown)
-    assert case["first"] in (remedy["code"] or remedy["text"]), shown
-    assert after.status == "ok" and "OutOfMemory" not in after.error, (
-        shown,
-        after.text,
-        after.error,
-    )
+def test_fix_gets_the_cell_running(notebook, case):
+    assert_played(notebook, case)
+
+
+@pytest.mark.slow
+@pytest.mark.libraries
+@pytest.mark.parametrize("case", load("tutorials.toml"), ids=lambda case: case["name"])
+def test_fix_breaks_no_tutorial(machine, case):
+    assert_played(machine.kernel(SIMGPU_MIB=USUAL_CARD, **LIBRARY_SETTINGS), case)
 
 
 @pytest.mark.parametrize("case", cases(load("diagnoses.toml")))
@@ -78,5 +90,4 @@ def test_the_answer_is_right(notebook, case):
     if "check" in case:
         assert notebook.value(case["check"]) is True, output.text
     if case.get("mended"):
-        notebook.run(notebook.json("explain")["remedies"][0]["code"])
-        notebook.run(cell)
+        assert follow(notebook)[1].status == "ok"

@@ -13,12 +13,18 @@ torch.optim.Adam([torch.ones(1)]); gc.collect(); gc.freeze()  # it imports much
 
 
 @pytest.mark.parametrize(
-    "check", ["check_parking", pytest.param("check_keeping", marks=pytest.mark.long)]
+    ("check", "seeds"),
+    [
+        ("check_parking", range(12)),
+        pytest.param("check_keeping", range(3), marks=pytest.mark.long),
+        pytest.param("check_keeping", range(3, 8), marks=pytest.mark.slow),
+        pytest.param("check_keeping", range(8, 12), marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.since_torch(2, 10)
-def test_every_value_and_every_sharing(kernel, folder, check):
+def test_every_value_and_every_sharing(kernel, folder, check, seeds):
     kernel.run(LOAD)
-    for seed in range(12):
+    for seed in seeds:
         kernel.run(f"random_tensors.{check}(globals(), {seed})")
     kernel.run("%gpumem clean")
     assert kernel.allocated() == 0 and kernel.json()["devices"][0]["parked"] == 0

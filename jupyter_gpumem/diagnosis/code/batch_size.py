@@ -48,7 +48,7 @@ def find(
     for length in lengths:
         on_the_spot = _on_the_spot(numbers, running, length)
         if chosen := _for_the_purpose([n for n in named if n.value == length], trains):
-            return BatchSize(list(dict.fromkeys(chosen + on_the_spot)), length)
+            return BatchSize(list(dict.fromkeys(_latest(chosen) + on_the_spot)), length)
     length = lengths[0] if lengths else 0
     if on_the_spot := _on_the_spot(numbers, running, length):
         return BatchSize(on_the_spot, length)
@@ -56,7 +56,7 @@ def find(
     value = max((number.value for number in named), default=0)
     is_a_multiple = value and length % value == 0 and length <= _MOST_VIEWS * value
     if length and (is_a_multiple or value > length):
-        return BatchSize([number for number in named if number.value == value], length)
+        return BatchSize(_latest([n for n in named if n.value == value]), length)
     return None
 
 
@@ -119,6 +119,13 @@ def _for_the_purpose(numbers: list[Number], trains: bool) -> list[Number]:
         if is_for_evaluation != trains:
             suited.append(number)
     return suited or numbers
+
+
+def _latest(numbers: list[Number]) -> list[Number]:
+    """Of the cells that set the size, the last one has replaced what the others did."""
+    outside = [number for number in numbers if not number.source.function_of(number.node)]
+    last = max((number.source.count or 0 for number in outside), default=0)
+    return [n for n in numbers if n not in outside or (n.source.count or 0) == last]
 
 
 def _on_the_spot(numbers: list[Number], running: Sequence[Site], length: int) -> list[Number]:

@@ -15,7 +15,7 @@ _LEAVES_THE_TENSOR = frozenset(
     ("item", "tolist", "numpy", "len", "int", "print", "shape", "size", "dtype", "clear")
 )
 _ENDS_THE_GRAPH = _LEAVES_THE_TENSOR | {"detach", "data", "argmax"}
-_SETS_THE_DEVICE = _LEAVES_THE_TENSOR | {"cpu", "cuda"}
+_SETS_THE_DEVICE = _LEAVES_THE_TENSOR | {"cpu", "cuda", "load_state_dict", "save"}
 _WITH_A_TARGET = (ast.AugAssign, ast.AnnAssign, ast.NamedExpr, ast.For, ast.comprehension)
 _COLLECTS = ("append", "extend", "insert", "add", "put", "appendleft", "update", "setdefault")
 

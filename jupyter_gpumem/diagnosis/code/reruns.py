@@ -36,6 +36,14 @@ class Reruns:
 
     @cached_property
     def providers(self) -> list[Provider]:
+        return self._find_providers(_TRAINS)
+
+    @cached_property
+    def providers_of_data(self) -> list[Provider]:
+        """Without those that only trained a model, whose batches are not this cell's."""
+        return self._find_providers(frozenset())
+
+    def _find_providers(self, training_words: frozenset[str]) -> list[Provider]:
         """In the order in which they ran."""
         needed, found, seen = self._code.without_modules(self._needed), [], set()
         for cell in self._notebook.earlier_cells():
@@ -44,8 +52,10 @@ class Reruns:
             seen.add(cell.text)
             for statement in reversed(cell.tree.body):
                 assigned, reads = assigned_by(statement), self._read_by(statement)
-                writes = assigned | set(_changed_in_place(statement))
-                if not _TRAINS.isdisjoint(self._words_behind(statement, reads)):
+                writes = set(assigned)
+                if training_words or not hasattr(statement, "body"):
+                    writes.update(_changed_in_place(statement))
+                if not training_words.isdisjoint(self._words_behind(statement, reads)):
                     writes |= reads.intersection(self._stateful)
                 if writes & needed:
                     found.append(Provider(cell, statement, writes & needed, reads))

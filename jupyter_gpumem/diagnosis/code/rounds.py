@@ -31,6 +31,8 @@ def of(value_of: ValueOf, source: Source, node: ast.expr) -> float:
     if name in ("range", "trange") and numbers:
         start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
         return _known((stop - start) / step)
+    if name == "split" and receiver and (folds := _folds(value_of, source, receiver[0])):
+        return folds
     if name == "split" and receiver and numbers:
         return _known(of(value_of, source, receiver[0]) / numbers[0])
     if name in ("zeros", "ones", "empty", "rand", "randn") and numbers:
@@ -38,6 +40,15 @@ def of(value_of: ValueOf, source: Source, node: ast.expr) -> float:
     if name in _PASS_THROUGH and (node.args or receiver):
         return of(value_of, source, (node.args or receiver)[0])
     return math.inf
+
+
+def _folds(value_of: ValueOf, source: Source, splitter: ast.expr) -> float | None:
+    """Those of a cross-validation."""
+    if isinstance(splitter, ast.Call) and called_name(splitter).endswith("KFold"):
+        given = [*splitter.args, *(k.value for k in splitter.keywords if k.arg == "n_splits")]
+        return _known(_number(value_of, source, given[0])) if given else math.inf
+    folds = own_attributes(value_of(Site(source, splitter))).get("n_splits")
+    return folds if type(folds) is int else None
 
 
 def _known(count: float) -> float:

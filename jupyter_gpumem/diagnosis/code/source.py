@@ -67,6 +67,13 @@ class Source:
     def function_of(self, node: ast.AST) -> Function | None:
         return next((outer for outer in self.around(node) if isinstance(outer, Function)), None)
 
+    def rest_of_the_block(self, statement: ast.stmt) -> list[ast.stmt]:
+        """From this statement on."""
+        for _, block in ast.iter_fields(self.parents[statement]):
+            if isinstance(block, list) and statement in block:
+                return block[block.index(statement) :]
+        return [statement]
+
     def statement_of(self, node: ast.AST) -> ast.stmt:
         return next(outer for outer in (node, *self.around(node)) if isinstance(outer, ast.stmt))
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...heap import targets
-from ...interpreter.objects import is_a, items_of
-from ...pytorch import tensors
+from ...interpreter.objects import items_of
 from ...results.diagnoses import CellToRun, Edit, Remedy
 from ...results.fixes import CLEAN, Fix, Wording
 from ...units import listed
@@ -14,7 +13,7 @@ from ..code import edits
 from ..code.edits import Splice
 from ..code.reruns import assigned_by
 from ..code.source import Source, words_in
-from . import room
+from . import hooks, room
 from .findings import NO_STEPS, Batch, Proposal
 from .room import Room
 from .scene import Scene
@@ -57,7 +56,10 @@ def mark_of(value: object) -> tuple[int, int]:
 
 def plan(scene: Scene, space: Room, proposal: Proposal) -> Course | None:
     """None if its edit cannot be made."""
-    changes, unhooking = edits.as_edits(proposal.splices), _unhooking(scene, proposal.splices)
+    changes, unhooking = (
+        edits.as_edits(proposal.splices),
+        hooks.before_an_edit(scene, proposal.splices),
+    )
     if changes is None or unhooking is None:
         return None
     own_steps = room.merged([Fix((), unhooking), proposal.steps])
@@ -120,6 +122,8 @@ def _outcome(proposal: Proposal, steps: Fix, changes: Sequence[Edit]) -> str:
     effects = [_EFFECTS[verb].format(room.quoted(names)) for verb, names in steps.commands if names]
     if proposal.mends and not changes:
         return " ".join(["runs this.", *([f"It {listed(effects, 9)}."] if effects else [])])
+    if proposal.is_advice:
+        return f"{listed(effects or ['frees what the error still holds'], 9)}."
     if steps.statements:
         effects.insert(0, f"runs {room.quoted(steps.statements)}")
     effects = effects or ["frees the memory"]
@@ -127,7 +131,7 @@ def _outcome(proposal: Proposal, steps: Fix, changes: Sequence[Edit]) -> str:
         effects.append("measures the largest batch that fits")
     if (proposal.batch and proposal.batch.typed) or any(edit.file is None for edit in changes):
         effects.append("gives you the corrected cell")
-    return listed(effects, 9) + (", for your next try." if proposal.is_advice else ".")
+    return f"{listed(effects, 9)}."
 
 
 def _about_files(splices: Sequence[Splice]) -> Iterator[str]:
@@ -139,20 +143,7 @@ def _about_files(splices: Sequence[Splice]) -> Iterator[str]:
 
 
 def _about_models(scene: Scene, cells: Sequence[Source]) -> Iterator[str]:
-    module = tensors.reader().module_type
     for cell in cells[:-1]:
         names = sorted(set().union(*map(assigned_by, cell.tree.body)))
-        if models := [name for name in names if is_a(scene.stack.namespace.get(name), module)]:
+        if models := [name for name in names if scene.has_a_model(name)]:
             yield f"{cell.name} must run again, and that makes a new {room.quoted(models)}."
-
-
-def _unhooking(scene: Scene, splices: Sequence[Splice]) -> tuple[str, ...] | None:
-    """A hook stays on its model when its cell is changed and run again. None if it cannot go."""
-    lines, hooks = {(splice.source, splice.line) for splice in splices}, scene.step.forward_hooks
-    edited = [hook for hook in hooks if lines & scene.stack.lines_of(hook)]
-    if not edited:
-        return ()
-    is_registered_there = all("register_forward_hook" in source.text for source, _ in lines)
-    if not scene.code_for_the_model or len(edited) < len(hooks) or not is_registered_there:
-        return None
-    return (f"for layer in {scene.code_for_the_model}.modules(): layer._forward_hooks.clear()",)

@@ -35,6 +35,8 @@ def unneeded(scene: Scene) -> Iterator[Finding]:
             continue
         what = f"`{model}`" if model else name
         headline = f"{what} builds an autograd graph that nothing needs ({size(proposal.saves)})."
+        if proposal.is_advice:
+            headline = f"layers that no optimizer trains build a graph ({size(proposal.saves)})."
         reason = "It is in eval mode" if _is_in_eval_mode(scene) else "No optimizer trains it"
         notes = [f"{reason}, but only `torch.no_grad()` stops the graph."] if splices else []
         amount = scene.claim(blocks)
@@ -133,7 +135,7 @@ def _freezing(scene: Scene, statement: Site | None, model: str, saves: int) -> P
         code = f"{model}.requires_grad_(False)"
         splices = edits.add_before(statement.source, statement.node, code) or ()
         return Proposal(saves, f"Freeze `{model}`, which is in no optimizer.", splices)
-    text = "Freeze the layers that are in no optimizer, with `requires_grad_(False)`."
+    text = "Their `requires_grad` is still `True`. Freeze them, with `requires_grad_(False)`."
     return Proposal(saves, text)
 
 

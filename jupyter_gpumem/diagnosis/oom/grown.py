@@ -82,9 +82,13 @@ class Grown:
     @cached_property
     def rounds_in_all(self) -> float:
         """Those of the running loops that fill it, from the innermost to one that makes it anew."""
-        stack, total = self.scene.stack, 1.0
-        for place in reversed(self.scene.step.outer_places):
-            for loop in reversed(place.loops):
+        stack, places = self.scene.stack, self.scene.step.outer_places
+        loops = [loop for place in places for loop in place.loops]
+        # A hook fills it in every loop, although none of them mentions it.
+        filling = [loop for loop in loops if self.names & stack.flow.words_behind(loop)] or loops
+        total = 1.0
+        for place in reversed(places):
+            for loop in (loop for loop in reversed(place.loops) if loop in filling):
                 if self._is_made_in(loop):
                     return total
                 total *= rounds.of_a_loop(stack.value_of, place.source, loop)

@@ -12,7 +12,7 @@ from ...interpreter.objects import is_a, items_of, own_attributes
 from ...pytorch import tensors
 from ...results.holders import GRAPH, MODEL_ROLES
 from ...units import counted, size
-from . import lightening, stores
+from . import hooks, lightening, stores
 from .findings import Finding, Proposal
 from .grown import Grown, name_of
 from .scene import Scene
@@ -132,25 +132,32 @@ def _finding(grown: Grown, smaller: list[Grown]) -> Finding:
     if is_a_graph:
         headline = f"{name} keeps the autograd graph of every step ({so_far})."
     elif 2 * sum(by_role[role] for role in MODEL_ROLES) > total:
-        headline = f"{name} keeps the models of earlier rounds ({so_far})."
+        headline = f"{name} keeps every model that the loop has made ({so_far})."
     elif 4 * grown.visible_bytes < total:
         headline = f"{name} keeps small slices, and each holds its whole tensor ({so_far})."
     else:
         headline = f"{name} has grown to {size(total)} on the GPU ({counted(grown.count, 'item')})."
-    proposals = [*_settings_of(grown), lightening.for_a_container(grown, smaller)]
-    proposals.sort(key=lambda proposal: proposal.is_advice)
+    proposals = [lightening.for_a_container(grown, smaller), *_lower_limit(grown)]
+    proposals = list(_for_a_metric(grown)) or proposals
+    if hooks.fill(grown):
+        headline = f"a forward hook adds to {name} at every call of the model ({so_far})."
+        proposals.insert(0 if hooks.are_forgotten(grown) else 1, hooks.removal(grown))
     label = f"graphs kept by {name}" if is_a_graph else f"kept by {name}"
     return Finding(
         headline, proposals, scene.claim(grown.blocks), label, True, is_a_graph=is_a_graph
     )
 
 
-def _settings_of(grown: Grown) -> Iterator[Proposal]:
-    scene = grown.scene
-    value = scene.snapshot.object(grown.node)
+def _lower_limit(grown: Grown) -> Iterator[Proposal]:
+    value = grown.scene.snapshot.object(grown.node)
     if type(value) is deque and value.maxlen and not grown.has_graphs:
-        text = f"Lower its `maxlen` from {value.maxlen:,}. About {len(value) * 4 // 5:,} items fit."
+        fitting = len(value) * 4 // 5
+        text = f"Lower the deque's `maxlen` from {value.maxlen:,}. About {fitting:,} items fit."
         yield Proposal(grown.bytes // 5, text)
+
+
+def _for_a_metric(grown: Grown) -> Iterator[Proposal]:
+    scene = grown.scene
     _, chain = scene.search.attribution.chain_to(grown.node)
     for metric in [node for node in chain if is_metric(scene.snapshot.object(node))][-1:]:
         yield Proposal(grown.bytes, f"Make {name_of(scene, metric)} with `compute_on_cpu=True`.")

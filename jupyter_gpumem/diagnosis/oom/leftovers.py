@@ -122,6 +122,8 @@ def _name_of(holder: Holder, scene: Scene) -> str:
         return _OLD_TRACEBACK
     if holder.path == "unreachable cycles":
         return "garbage that Python has not collected"
+    if holder._root.startswith("Out["):
+        return f"the displayed result `{holder._root}`"
     name = f"`{holder._root}`" if "._" in holder.path else f"`{holder.path}`"
     if holder._root in scene.stack.on_a_rerun.replaced:
         name = f"the earlier {name}"
@@ -140,7 +142,8 @@ def _for_the_user_to_decide(holder: Holder, scene: Scene) -> str:
 
 def _unused_gradients(scene: Scene) -> Iterator[tuple[int, str]]:
     """With code for their model."""
-    model = None if scene.step.cell_asks_for_gradients else scene.code_for_the_model
+    is_inference = scene.step.model_call and not scene.step.cell_asks_for_gradients
+    model = scene.code_for_the_model if is_inference else None
     blocks = {at for at, role in scene.failure.roles.items() if role == GRADIENTS} - scene.new
     if model and "grad" not in scene.stack.flow.words and (amount := scene.claim(blocks)):
         yield amount, model
@@ -191,8 +194,8 @@ def _about_to_be_replaced(
         code += f"; {_COLLECT}"
     splices = edits.add_before(place.source, place.statement, code)
     text = "Let the old values go first." if splices else f"Run `{code}` before {place}."
-    what = f"the {'last round' if place.loops else 'last step'}'s {room.quoted(names)}"
-    headline = f"{what} still holds {size(amount)} while the next one is made."
+    what = f"the old value of {room.quoted(names)}"
+    headline = f"{what} still holds {size(amount)} while the new one is made."
     return Finding(headline, [Proposal(amount, text, splices or ())], amount, what, True)
 
 
@@ -219,6 +222,6 @@ def _garbage(scene: Scene) -> Iterator[Finding]:
             collected -= scene.size([address])
     if amount := scene.claim(blocks & scene.new):
         splices = edits.add_before(loops[0].source, loops[0].loops[0].body[0], _COLLECT) or ()
-        proposal = Proposal(amount, "Run `gc.collect()` in each round.", splices)
-        headline = f"earlier rounds left {size(amount)} of garbage that Python has not collected."
-        yield Finding(headline, [proposal], amount, "garbage from earlier rounds", True)
+        proposal = Proposal(amount, "Run `gc.collect()` each time round the loop.", splices)
+        headline = f"the loop has left {size(amount)} of garbage that Python has not collected."
+        yield Finding(headline, [proposal], amount, "garbage that the loop has left", True)

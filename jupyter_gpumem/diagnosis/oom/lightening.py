@@ -19,11 +19,11 @@ from .grown import Grown
 from .scene import Scene
 
 BACKWARD_IN_THE_LOOP = (
-    "Call `backward()` on each step's loss inside the loop. The gradients add up the same."
+    "Call `backward()` on each loss as soon as you have it. The gradients add up the same."
 )
 _TO_THE_CPU = "Collect the results in CPU RAM."
 _BY_HAND = (
-    "Store each result with `.detach().cpu()`, and move it back with `.cuda()` where it is used."
+    "Store each tensor with `.detach().cpu()`, and move it back with `.cuda()` where it is used."
 )
 _FEW_ROUNDS = 20
 _GIVE_A_TENSOR = ("mean", "sum", "argmax", "softmax", "sigmoid", "flatten", "squeeze", "logits")
@@ -48,7 +48,8 @@ def for_a_container(grown: Grown, smaller: list[Grown]) -> Proposal:
         text = "Store less, or write it to disk. All of it would not fit in CPU RAM either."
         return Proposal(grown.bytes, text)
     if any(map(scene.snapshot.is_module, grown.inside)):
-        return Proposal(grown.bytes, "Keep only each model's score, or store `model.cpu()`.")
+        text = "When you are done with a model, call `.cpu()` on it, and drop its optimizer."
+        return Proposal(grown.bytes, text)
     if 4 * grown.visible_bytes < own_bytes:
         return Proposal(grown.bytes, "Store a `.clone()` of each slice.")
     return Proposal(grown.bytes, _BY_HAND)
@@ -90,7 +91,12 @@ def _in_ram(grown: Grown, smaller: list[Grown]) -> Proposal | None:
             splices = stores.with_calls(sites, ".detach().cpu()" if grown.has_graphs else ".cpu()")
             return Proposal(grown.bytes, _TO_THE_CPU, splices, steps)
         if splices := _offloading_in_each_round(grown):
-            return Proposal(grown.bytes, "Let earlier rounds wait in CPU RAM.", splices, steps)
+            return Proposal(
+                grown.bytes,
+                "Move what it has collected to CPU RAM, each time round the loop.",
+                splices,
+                steps,
+            )
     return None
 
 

@@ -105,22 +105,42 @@ def _proposal(grown: Grown, name: str) -> Proposal | None:
         return None
     splices: list[Splice] = []
     for carry in carries:
-        loops = [outer for outer in carry.source.around(carry.statement) if isinstance(outer, Loop)]
-        around_backward = {outer for source, node in backward for outer in source.around(node)}
-        if backward and not (loops and loops[0] in around_backward):
+        block = _block_with_a_backward_pass(grown, carry) if backward else None
+        if backward and block is None:
             return _in_words(grown, name, carry.statement)
         if not stores.also_takes_numbers(grown.scene, grown.node, Site(carry.source, carry.target)):
-            splices += _detaching(grown, carry, loops[0].body if backward else None)
+            splices += _detaching(grown, carry, block)
     splices = splices or stores.with_calls(stores.stored_in(grown), ".detach()")
-    text = "End each step's graph, with `.detach()`."
+    text = f"Detach {name}, so that it does not keep the graphs of earlier steps."
     return Proposal(grown.bytes, text, splices, grown.emptying)
+
+
+def _block_with_a_backward_pass(grown: Grown, carry: _Carry) -> list[ast.stmt] | None:
+    """The carrying loop's body, if each round ends with a backward pass that has kept the graph.
+
+    Without `retain_graph`, the graph is still there because its backward pass is yet to come.
+    """
+    loop = carry.source.parents[carry.statement]
+    if not isinstance(loop, Loop) or not _retains_graphs(grown.scene):
+        return None
+    passes = [source.statement_of(node) for source, node in grown.differentiations]
+    assignments = [
+        node for _, node in grown.mentions if type(getattr(node, "ctx", None)) is ast.Store
+    ]
+    in_the_loop = [node for node in assignments if loop in carry.source.around(node)]
+    is_plain = all(each in loop.body for each in passes) and len(in_the_loop) == 1
+    return loop.body if is_plain else None
+
+
+def _retains_graphs(scene: Scene) -> bool:
+    return any(getattr(node, "arg", "") == "retain_graph" for _, node in scene.stack.flow.sites)
 
 
 def _in_words(grown: Grown, name: str, statement: ast.stmt) -> Proposal | None:
     is_a_number = not tensors.reader().shape(grown.scene.snapshot.object(grown.node))
     if is_a_number and any(isinstance(node, ast.Add) for node in ast.walk(statement)):
         return Proposal(grown.bytes, BACKWARD_IN_THE_LOOP)
-    if any(getattr(node, "arg", "") == "retain_graph" for _, node in grown.scene.stack.flow.sites):
+    if _retains_graphs(grown.scene):
         text = f"Detach {name} at the start of each step, and drop `retain_graph`."
         return Proposal(grown.bytes, text)
     return None
@@ -141,4 +161,4 @@ def _detaching(grown: Grown, carry: _Carry, block: list[ast.stmt] | None) -> lis
         return []
     if block is None:
         return edits.add_after(source, statement, detaching)
-    return edits.add_after_block(source, block, detaching) if statement in block else []
+    return edits.add_after_block(source, block, detaching)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from ...interpreter.objects import descends_from, is_a, own_attributes
 from ...pytorch import memory_map, models, tensors
+from ...results.holders import GRAPH
 from ...units import size
-from ..code.source import identifier, words_in
+from ..code.source import words_in
 from .findings import Finding, Proposal
 from .scene import Scene
 from .step import tensors_in
@@ -18,7 +19,8 @@ from .step import tensors_in
 Shape = tuple[int, ...]
 
 _MOST_OPERANDS = 8
-_IN_PARTS = "Work through `torch.split` of the input, and keep only what you need of each part."
+_JOINS = {"cat", "concat", "vstack", "hstack"}
+_IN_PARTS = "Loop over parts of {}, from `.split(n)`, and keep only what you need of each result."
 
 
 class _Operand(NamedTuple):
@@ -68,24 +70,24 @@ def longer_than_the_last(scene: Scene) -> tuple[Shape, Shape] | None:
 
 
 def what_it_was_for(scene: Scene) -> Iterator[str]:
-    """A note on a large request inside a model, if a shape there has just its size."""
+    """A note on a large request that grows with the inputs' length, if a shape has its size."""
     if scene.requested < scene.room / 8:
         return
     layers = [call.owner for call in scene.step.inner_calls if call.name == "_call_impl"]
     width = own_attributes(layers[-1]).get("out_features") if layers else None
-    for operand in _operands(scene):
-        shape, candidates = operand.shape, {}
-        if type(width) is int:
-            candidates[(*shape[:-1], width)] = f"the output of a `{type(layers[-1]).__name__}`"
-        if len(shape) == 4:
-            candidates[(*shape[:3], shape[2])] = "attention scores"
-        candidates[shape] = "a tensor"
-        for shape, what in candidates.items():
-            if shape and _matches(scene, shape, operand):
-                if shape[-1] >= models.SMALLEST_VOCABULARY and what != "attention scores":
-                    what = "the logits"
-                yield f"The request has the size of {what}, {list(shape)}."
-                return
+    takes_images = any(len(tensors.reader().shape(each)) == 4 for each in scene.step.inputs)
+    for operand in (each for each in _operands(scene) if len(each.shape) > 1):
+        logits = (*operand.shape[:-1], width) if type(width) is int else operand.shape
+        scores = (*operand.shape[:-1], operand.shape[-2])
+        if logits[-1] >= models.SMALLEST_VOCABULARY and _matches(scene, logits, operand):
+            yield f"The request was for the logits, {list(logits)}."
+            return
+        if len(scores) > 2 and not takes_images and _matches(scene, scores, operand):
+            yield (
+                f"The request was for attention scores, {list(scores)}. They grow with the "
+                "square of the inputs' length."
+            )
+            return
 
 
 def _shapes(scene: Scene, nodes: set[int]) -> Counter[Shape]:
@@ -119,9 +121,11 @@ def _of_two(scene: Scene, first: _Operand, second: _Operand) -> Iterator[Finding
     both = _broadcast(first.shape, second.shape)
     if both and _matches(scene, both, first):
         headline = f"{first} and {second} broadcast to {list(both)} ({size(scene.requested)})."
-        text = "If you did not mean that, give both the same shape, as with `.squeeze(-1)`."
+        text = "If the broadcast is a mistake, give both the same shape, as with `.squeeze(-1)`."
         saves = scene.requested
-        yield Finding(headline, [Proposal(saves, text), Proposal(saves // 2, _IN_PARTS)])
+        yield Finding(
+            headline, [Proposal(saves, text), Proposal(saves // 2, _IN_PARTS.format(first.name))]
+        )
     rows, columns = first.shape[:-1] or first.shape, second.shape[-2:-1] or second.shape
     for shape in ((*rows, *columns), (*rows, *columns, first.shape[-1])):
         if _matches(scene, shape, first) and not scene.step.model_call:
@@ -129,17 +133,16 @@ def _of_two(scene: Scene, first: _Operand, second: _Operand) -> Iterator[Finding
             headline = f"all pairs of rows of {first} and {second} broadcast to {what}."
             if len(shape) == len(rows) + 1:
                 headline = f"all pairs of rows of {first} and {second} make one tensor of {what}."
-            yield Finding(headline, [Proposal(scene.requested // 2, _IN_PARTS)])
+            yield Finding(headline, [Proposal(scene.requested // 2, _IN_PARTS.format(first.name))])
 
 
 def _of_one(scene: Scene, operand: _Operand) -> Iterator[Finding]:
     statement = scene.stack.users[-1][1].statement if scene.stack.users else None
-    is_joined = isinstance(statement, ast.Assign) and "cat" in words_in(statement.value)
-    if is_joined and f"`{identifier(statement.targets[0])}`" == operand.name:  # type: ignore[union-attr]
+    if statement and _joins_to_itself(statement, operand):
         text = "Append each part's `.detach().cpu()` to a list, and join them after the loop."
-        headline = f"{operand} grows in every round, and `torch.cat` needs a second copy of it."
+        headline = f"{operand} grows in the loop, and joining needs a second copy of it."
         yield Finding(headline, [Proposal(scene.requested, text)])
-    elif not _matches(scene, operand.shape, operand) or 2 * scene.needed["graph"] > scene.working:
+    elif not _matches(scene, operand.shape, operand) or 2 * scene.needed[GRAPH] > scene.working:
         return
     elif operand.is_on_the_gpu:
         text = "Take one batch of it at a time. To shuffle, index it with parts of a permutation."
@@ -149,6 +152,12 @@ def _of_one(scene: Scene, operand: _Operand) -> Iterator[Finding]:
         text = "Leave it in CPU RAM, and move one batch at a time."
         headline = f"all of {operand} goes to the GPU at once ({size(scene.requested)})."
         yield Finding(headline, [Proposal(scene.requested, text)])
+
+
+def _joins_to_itself(statement: ast.stmt, operand: _Operand) -> bool:
+    if not isinstance(statement, ast.Assign) or not words_in(statement.value) & _JOINS:
+        return False
+    return f"`{ast.unparse(statement.targets[0])}`" == operand.name
 
 
 def _matches(scene: Scene, shape: Shape, operand: _Operand) -> bool:

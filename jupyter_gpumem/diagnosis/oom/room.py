@@ -61,7 +61,7 @@ class Room:
         """A small tensor can keep a large segment from being given back."""
         memory = self._scene.snapshot.blocks
         unreleasable = sum(memory.stragglers.get(address, 0) for address in blocks)
-        return memory.bytes_of(blocks) + unreleasable >= self._scene.least
+        return memory.bytes_of(blocks) + unreleasable >= self._scene.room / 30
 
     def _leads_to(self, target: targets.Target, blocks: set[int]) -> bool:
         snapshot = self._scene.snapshot

@@ -4,10 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 from ...heap.holders import Search
 from ...heap.roots import Source
+from ...interpreter.objects import is_a, own_attributes
 from ...pytorch import models, tensors
 from ...results.fixes import Wording
 from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS
@@ -59,6 +61,12 @@ class Scene:
     def under_variables(self, names: Iterable[str]) -> set[int]:
         return self.under(self.stack.namespace.get(name) for name in names)
 
+    def has_a_model(self, variable: str) -> bool:
+        """Whether it is a model, or a trainer that has one as an attribute."""
+        value = self.stack.namespace.get(variable)
+        inside = () if is_a(value, ModuleType, type) else own_attributes(value).values()
+        return any(is_a(each, tensors.reader().module_type) for each in (value, *inside))
+
     def parent_of(self, node: int) -> Any:
         """The object through which a node was given to its holder."""
         return self.snapshot.object(self.search.attribution.parent.get(node, 0))
@@ -69,11 +77,9 @@ class Scene:
 
     @cached_property
     def code_for_the_model(self) -> str | None:
-        """An expression that gives the running model."""
-        call, attribution = self.step.model_call, self.search.attribution
-        if call is None or id(call.owner) not in attribution.parent:
-            return None
-        return attribution.paths_to(id(call.owner))[-1].code
+        """An expression that gives the main model."""
+        node, attribution = id(self.step.main_model), self.search.attribution
+        return attribution.paths_to(node)[-1].code if node in attribution.parent else None
 
     @cached_property
     def longest_loader(self) -> float:

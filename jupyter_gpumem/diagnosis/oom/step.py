@@ -81,9 +81,16 @@ class Step:
         return list(tensors_in([variables.get("args"), variables.get("kwargs")]))
 
     @cached_property
+    def main_model(self) -> Any:
+        """The one that is running, or else the largest in use."""
+        if self.model_call:
+            return self.model_call.owner
+        return max(self.models, key=lambda m: models.total_bytes(models.weights([m])), default=None)
+
+    @cached_property
     def forward_hooks(self) -> list[CodeType]:
-        """The code of those on the running model."""
-        layers = models.layers(self.model_call.owner) if self.model_call else ()
+        """The code of those on the main model."""
+        layers = models.layers(self.main_model) if self.main_model is not None else ()
         registries = [own_attributes(layer).get("_forward_hooks", {}) for _, layer in layers]
         hooks = [hook for registry in registries for hook in registry.values()]
         functions = [hook.__func__ if type(hook) is MethodType else hook for hook in hooks]

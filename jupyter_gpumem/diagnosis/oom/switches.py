@@ -10,7 +10,16 @@ from ..code.edits import Splice
 from .findings import Finding, Proposal
 from .scene import Scene
 
-Saves = Literal["weights", "activations", "precision", "state", "temporaries", "predictions"]
+Saves = Literal[
+    "weights",
+    "resident weights",
+    "all samples but one",
+    "activations",
+    "precision",
+    "state",
+    "temporaries",
+    "predictions",
+]
 
 
 class Switch(NamedTuple):
@@ -27,18 +36,23 @@ class Switch(NamedTuple):
 _PIPELINE, _TRAINER = "diffusers DiffusionPipeline", "transformers Trainer"
 _ADAM, _ENCODER = "torch Optimizer", "sentence_transformers SentenceTransformer"
 _TRAINING, _EVALUATION = ("training_step",), ("evaluation_loop", "prediction_loop")
+_VAE, _IN_A_VAE = "diffusers ModelMixin", ("decode", "encode")
+_SLICING = "Let the VAE take one image at a time, with `enable_slicing()`."
+_TILING = "Let the VAE work in tiles, with `enable_tiling()`."
 # fmt: off
 SWITCHES = (
-    Switch("weights", _PIPELINE, "enable_model_cpu_offload",
+    Switch("resident weights", _PIPELINE, "enable_model_cpu_offload",
            'In place of `.to("cuda")`, call `.enable_model_cpu_offload()` on the pipeline.'),
-    Switch("weights", _PIPELINE, "enable_sequential_cpu_offload",
+    Switch("resident weights", _PIPELINE, "enable_sequential_cpu_offload",
            "If that is not enough, call `.enable_sequential_cpu_offload()`, which is slow."),
     Switch("weights", "transformers PreTrainedModel", "from_pretrained",
            'Load it with `device_map="auto"`, or with `BitsAndBytesConfig(load_in_4bit=True)`.'),
-    Switch("activations", _PIPELINE, "vae.use_slicing", "Decode one image at a time.",
-           "{0}.vae.enable_slicing(); {0}.vae.enable_tiling()", ("decode",)),
-    Switch("activations", _PIPELINE, "vae.use_tiling", "Decode the image in tiles.",
-           "{}.vae.enable_tiling()", ("decode",)),
+    Switch("all samples but one", _PIPELINE, "vae.use_slicing", _SLICING,
+           "{}.vae.enable_slicing()", _IN_A_VAE),
+    Switch("all samples but one", _VAE, "use_slicing", _SLICING, "{}.enable_slicing()", _IN_A_VAE),
+    Switch("activations", _PIPELINE, "vae.use_tiling", _TILING,
+           "{}.vae.enable_tiling()", _IN_A_VAE),
+    Switch("activations", _VAE, "use_tiling", _TILING, "{}.enable_tiling()", _IN_A_VAE),
     Switch("activations", _PIPELINE, "enable_model_cpu_offload",
            'In place of `.to("cuda")`, call `.enable_model_cpu_offload()` on the pipeline.'),
     Switch("activations", "sentence_transformers SentenceTransformerTrainer", "loss.similarity_fct",
@@ -76,15 +90,16 @@ SWITCHES = (
 _ACCUMULATION = {
     _TRAINER: "gradient_accumulation_steps",
     "lightning Trainer": "accumulate_grad_batches",
-    "fastai Learner": "GradientAccumulation",
 }
 
 
 def that_apply(scene: Scene, saves: Saves, amount: int) -> Iterator[Proposal]:
+    offered = set()
     for switch in SWITCHES:
         is_the_time = not switch.during or scene.stack.has(*switch.during)
         owner = _running(scene, switch.owner) if switch.saves == saves and is_the_time else None
-        if owner is not None and _is_off(owner, switch.attribute):
+        if owner is not None and _is_off(owner, switch.attribute) and switch.text not in offered:
+            offered.add(switch.text)
             yield Proposal(amount, switch.text, _turning_on(scene, switch, owner))
 
 

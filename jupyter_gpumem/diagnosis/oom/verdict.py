@@ -20,6 +20,7 @@ from . import (
     request,
     room,
     switches,
+    weights,
 )
 from .course import Course
 from .findings import Finding, Proposal
@@ -117,8 +118,12 @@ class Verdict:
         yield from request.out_of_proportion(scene)
         if cause == "fragmentation":
             yield from outside.fragmentation(scene, self._holders)
-        yield from batch.weights_do_not_fit(scene)
-        yield from batch.too_large(scene, self._room)
+        too_large = list(batch.too_large(scene, self._room))
+        for data in weights.data_on_the_gpu(scene):
+            smaller = [each.proposals[0] for each in too_large]
+            yield replace(data, proposals=[*data.proposals, *smaller])
+        yield from weights.do_not_fit(scene)
+        yield from too_large
         if scene.requested > scene.room:
             text = "Check the shapes on that line for a broadcast, or do the work in parts."
             headline = f"one request, of {size(scene.requested)}, is more than the GPU has."
