@@ -6,7 +6,7 @@ import warnings
 
 from support.machine import Machine
 
-from . import cells, keeping, leaks, models, outside, peaks, remedies, reports, training
+from . import cells, keeping, leaks, models, outside, peaks, reports, training
 
 BENCHMARKS = {
     "cells": cells.run,
@@ -17,13 +17,13 @@ BENCHMARKS = {
     "why": reports.run,
     "models": models.run,
     "warnings": reports.warnings,
+    "diagnoses": reports.diagnoses,
     "detach": reports.detach,
     "keeping": keeping.run,
     "parked": keeping.cells_while_parked,
     "variables": keeping.many_variables,
     "outside": outside.run,
     "leaks": leaks.run,
-    "remedies": remedies.run,
 }
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():

@@ -32,6 +32,20 @@ HIDING_PLACES = {
         10,
     ),
 }
+ERRORS = (
+    ("a list of losses", "kept = []\nwhile True: kept.append(net(rows(2)).mean())", "`kept`"),
+    (
+        "a batch",
+        "bs = 2**18\nfor _ in [0]: net(torch.ones(bs, 1024).cuda()).sum().backward()",
+        "`bs`",
+    ),
+)
+TIME_THE_END = """
+net = nn.Sequential(*[m for _ in range(4) for m in (nn.Linear(1024, 1024), nn.Tanh())]).cuda()
+ends, hooks = [], get_ipython().events.callbacks["post_run_cell"]
+hooks.insert(0, lambda _: ends.append(time.perf_counter()))
+hooks.append(lambda _: ends and ends.append(time.perf_counter() - ends.pop()))
+"""
 CHAIN = """
 chain = [torch.ones(4, device="cuda", requires_grad=True) * 2]
 for _ in range({}): chain.append(chain[-1].sin().view(4))
@@ -102,6 +116,22 @@ def warnings(machine: Machine) -> Rows:
             yield [label, f"{ms:.0f} ms", f"{ms / collection:.1f}×", named, verdict(ms, 2000)]
             kernel.run("kept = json.kept = None; gc.collect();")
         machine.close()
+
+
+def diagnoses(machine: Machine) -> Rows:
+    yield ["An error, caused by", "Time", "Against `gc.collect()`", "Names it", "Target"]
+    for objects in (0, 2_000_000):
+        for cause, cell, name in ERRORS:
+            kernel = machine.kernel(hurried=True, SIMGPU_MIB=3072)
+            fill_heap(kernel, objects, 10_000)
+            kernel.run(TIME_THE_END)
+            collection = inside_ms(kernel, "gc.collect()")
+            text = kernel.run(cell, check=False).text
+            ms = kernel.value("ends[-1]") * 1000
+            label = f"{cause}, beside 10,000 tensors and {objects:,} other objects"
+            named = "yes" if name in text else "no"
+            yield [label, f"{ms:.0f} ms", f"{ms / collection:.1f}×", named, verdict(ms, 2000)]
+            machine.close()
 
 
 def detach(machine: Machine) -> Rows:

@@ -53,7 +53,7 @@ class Mender:
             splices += resized
             if resized:
                 rerun = course.if_resized
-            elif not resizing.fits_as_it_is:
+            elif not course.remedy.code:
                 rerun = replace(rerun, cells=())
         self._run(rerun.steps)
         changes, done = tuple(edits.as_edits(splices) or ()), room.merged(self._done)

@@ -25,7 +25,6 @@ class Resizing:
     def __init__(self, batch: Batch, diagnoser: Diagnoser, is_only_a_check: bool) -> None:
         self._batch, self._is_only_a_check = batch, is_only_a_check
         self._replay = _replay_of(batch, diagnoser)
-        self.fits_as_it_is = False
 
     def measure(self, namespace: dict[str, Any]) -> tuple[list[Splice], list[str]]:
         """The change, and what to tell the user."""
@@ -33,7 +32,6 @@ class Resizing:
         replay, self._replay = self._replay, None
         largest = replay.largest(namespace) if replay else None
         if self._is_only_a_check and largest in (None, batch.length):
-            self.fits_as_it_is = True
             return [], [f"The batch of {batch.length:,} fits now."] if largest else []
         if largest == batch.length:  # The real step must need more than this one call does.
             largest = None

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import GpumemError
 from ..heap.plans import Plan
-from ..pytorch import allocator, memory_map, runtime, transfers
+from ..pytorch import allocator, memory_map, oom, runtime, transfers
 from ..pytorch.card_names import card_name
 from ..pytorch.memory_map import MemoryMap
 from ..results.accounts import Resident
@@ -85,6 +85,7 @@ def give_back() -> None:
     allocator.empty_cache()
 
 
+@oom.expected()
 def _allocate(card: int, sizes: list[int]) -> list[Any]:
     """Largest first, so that small blocks fill the gaps."""
     out_of_memory = runtime.loaded().cuda.OutOfMemoryError

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from . import memory_map, runtime
@@ -20,6 +20,7 @@ class Request(NamedTuple):
 
 Listener = Callable[[Request, dict[int, int]], None]  # with that card's blocks' sizes by address
 _listeners: list[Listener] = []
+_expecting: list[None] = []  # It has an entry for each block of ours that may run out of memory.
 
 
 def listen(listener: Listener) -> None:
@@ -32,6 +33,16 @@ def stop_listening(listener: Listener) -> None:
     """An observer cannot be detached, but with no listeners it does nothing."""
     with contextlib.suppress(ValueError):
         _listeners.remove(listener)
+
+
+@contextlib.contextmanager
+def expected() -> Iterator[None]:
+    """Our own trials run out of memory on purpose, which is no error of the user's."""
+    _expecting.append(None)
+    try:
+        yield
+    finally:
+        _expecting.pop()
 
 
 def listen_for_exceptions(listener: Callable[[str], None]) -> Patch:
@@ -58,7 +69,7 @@ def _attach() -> None:
 def _observe(device: int, size: int, *_: int) -> None:
     with contextlib.suppress(Exception):  # an error of ours would take the place of theirs
         torch = runtime.loaded()
-        for listener in _listeners:
+        for listener in () if _expecting else _listeners:
             blocks = memory_map.read()
             on_card = {at: n for at, n in blocks.sizes.items() if blocks.device_of[at] == device}
             dtype = str(torch.get_autocast_dtype("cuda")).removeprefix("torch.")

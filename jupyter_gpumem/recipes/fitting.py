@@ -14,7 +14,7 @@ from ..errors import GpumemError
 from ..heap import snapshot as snapshots
 from ..heap.roots import RootProvider
 from ..move import placing
-from ..pytorch import allocator, peaks
+from ..pytorch import allocator, oom, peaks
 from ..units import size
 from . import gradients, training_state
 
@@ -229,7 +229,7 @@ def _measure(step: Callable[[], object]) -> dict[int, int] | None:
     """The peak on each card that the step uses, or None if it ran out of memory."""
     gc.collect()
     allocator.empty_cache()
-    with peaks.keeper.installed():
+    with peaks.keeper.installed(), oom.expected():
         recorder = peaks.PeakRecorder()
         try:
             step()

@@ -52,7 +52,9 @@ class Replay:
         """None if the model's own code refuses a part of its batch, or RAM is short."""
         try:
             with self._on_the_gpu(), _unchanged(namespace), _silent():
-                return fit_batch(self._step, self._batch.length, progress=False).batch_size
+                return fit_batch(
+                    self._step, self._batch.length, headroom=0, progress=False
+                ).batch_size
         except NothingFits:
             return 0
         except Exception:

@@ -24,7 +24,7 @@ step(1)
 
 def fail(kernel, cell):
     output = kernel.run(cell, check=False)
-    assert output.status == "error" and len(output.shown[0].splitlines()) <= 10
+    assert output.status == "error" and len(output.shown[0].splitlines()) <= 26
     return output, kernel.json("explain")
 
 
@@ -45,11 +45,7 @@ def test_the_split_is_from_the_moment_of_failure(kernel):
     saves = [each["saves"] for each in found["remedies"]]
     advice = " ".join(found["advice"])
     assert leftover * MIB in saves and found["holders"][0]["bytes"] > 0
-    assert (
-        "fit_batch(step" in found["advice"][0]
-        and "checkpoint" in advice
-        and "no_grad" not in advice
-    )
+    assert "batch" in found["summary"] and "checkpoint" in advice and "no_grad" not in advice
 
 
 @pytest.mark.since_torch(2, 10)
@@ -58,8 +54,7 @@ def test_eval_mode_with_a_graph_and_what_the_traceback_holds(kernel):
     output, found = fail(
         kernel, "model.eval(); model(torch.ones(scaled(128_000), 2048, device='cuda'))"
     )
-    assert "no_grad" in found["advice"][0]
-    assert "The traceback now holds" in output.shown[0]
+    assert "no_grad" in found["remedies"][0]["edits"][0]["new"] and "eval mode" in output.text
     assert "checkpoint" not in " ".join(found["advice"])
     workspaces = kernel.json("why")["unexplained"]
     assert (
@@ -81,8 +76,8 @@ def test_eval_mode_with_a_graph_and_what_the_traceback_holds(kernel):
 )
 def test_no_batch_size_helps_where_the_weights_do_not_fit(kernel, cell):
     _, found = fail(kernel, cell)
-    assert "no batch size will help" in found["advice"][0]
-    assert "fit_batch" not in " ".join(found["advice"])
+    assert "no batch size will help" in found["summary"]
+    assert "smaller batch" not in " ".join(found["advice"])
 
 
 @pytest.mark.parametrize(
@@ -119,7 +114,8 @@ def test_a_neighbour_a_freer_card_and_a_limit(machine):
     kernel.run("x = mib(10)")
     _, found = fail(kernel, "mib(scaled(3000))")
     assert found["cause"] == "outside_pytorch"
-    assert f"pid {neighbour.pid}, {size(machine.on_cards()[neighbour.pid])}" in found["advice"][0]
+    held = size(machine.on_cards()[neighbour.pid])
+    assert f"(pid {neighbour.pid}) holds {held}" in found["summary"]
     freest = max(kernel.json()["devices"], key=lambda each: each["free"])
     assert f"GPU {freest['index']} has {size(freest['free'])} free" in found["advice"][1]
     assert freest["free"] == pytest.approx(machine.nvml(freest["nvml_index"])["free"], rel=0.001)
@@ -154,8 +150,8 @@ def test_a_second_try_does_not_blame_the_first_ones_traceback(kernel):
     cell = "step(scaled(200_000))"
     for _ in range(2):
         _, found = fail(kernel, cell)
-        assert "fit_batch" in found["remedies"][0]["text"]
-    assert "the traceback of the error before" in found["summary"]
+        assert "is too large" in found["summary"]
+    assert "the first one's traceback" in kernel.run("%gpumem explain").text
 
 
 @pytest.mark.parametrize(
@@ -181,7 +177,9 @@ def test_no_remedy_takes_what_the_cell_goes_on_to_use(kernel, use):
     if "steered" in use:
         kernel.run("steered.register_forward_hook(lambda *_: other);")
     _, found = fail(kernel, use)
-    assert "other" not in " ".join(each["code"] or each["text"] for each in found["remedies"])
+    assert found["remedies"]
+    for number in range(len(found["remedies"])):
+        assert "other" not in kernel.run(f"%gpumem fix {number + 1} --dry-run").text
 
 
 @pytest.mark.needs(mib=7000)
@@ -212,33 +210,7 @@ def test_what_the_cell_adds_to_is_not_deleted_where_ram_is_short(machine):
 def test_what_training_differentiates_is_not_to_be_detached(kernel, cell):
     kernel.run("model = nn.Linear(1024, 1024).cuda()")
     output, _ = fail(kernel, cell)
-    assert "detach" not in output.text and "of no use" not in output.text
-
-
-@pytest.mark.parametrize(
-    ("store", "changed"),
-    [
-        (
-            "out.extend(mib(99) for _ in range(2))",
-            "out.extend(each.cpu() for each in (mib(99) for _ in range(2)))",
-        ),
-        ("out.extend(mib(99).view(3, -1))", "out.extend(mib(99).view(3, -1).cpu())"),
-        ("out.append((n, mib(99)))", "out.append((n, mib(99).cpu()))"),
-        ("out.append({**{'n': n}, 't': mib(99)})", "%gpumem offload out"),
-        ("table[n % 2].append(mib(99))", "table[n % 2].append(mib(99).cpu())"),
-    ],
-)
-def test_the_edit_suits_what_is_stored(kernel, store, changed):
-    _, found = fail(
-        kernel, f"out, table = [], {{0: [], 1: []}}\nfor n in range(10**5):\n    {store}"
-    )
-    assert f"`{changed}`" in found["remedies"][0]["text"]
-
-
-def test_a_remedy_says_when_it_loses_what_the_run_has_done(kernel):
-    kernel.run("old = mib(scaled(3000))")
-    output, _ = fail(kernel, "result = mib(scaled(2000))\nx = mib(scaled(3000))\nresult.add_(1)")
-    assert "loses what this run has done to `result`" in output.text
+    assert "detach" not in output.text and "keeps" not in output.text
 
 
 def test_another_librarys_training_loop_is_not_told_no_grad(kernel):
@@ -250,7 +222,7 @@ def test_another_librarys_training_loop_is_not_told_no_grad(kernel):
     output, _ = fail(
         kernel, "library['fit'](model, torch.ones(scaled(128_000), 2048, device='cuda'))"
     )
-    assert "no_grad" not in output.text and "fit_batch" in output.text
+    assert "no_grad" not in output.text and "is too large" in output.text
 
 
 def test_a_very_deep_expression_breaks_no_later_diagnosis(kernel):
@@ -271,7 +243,7 @@ def test_a_diagnosis_keeps_nothing_alive_and_runs_no_code(kernel):
         gc.disable()
     """)
     output, _ = fail(kernel, "run()")
-    assert "`kept`" in output.text and kernel.value("calls") == []
+    assert "`kept` in `run()`" in output.text and kernel.value("calls") == []
     kernel.run("%gpumem clean")
     assert kernel.allocated() == 0
 

@@ -64,16 +64,17 @@ def add_after_block(source: Source, block: list[ast.stmt], code: str) -> list[Sp
 
 
 def put_under(source: Source, statement: ast.stmt, header: str) -> list[Splice] | None:
-    """Indent a statement under a `with`. The lines inside a string stay as they are."""
+    """Indent a statement, with the rest of its line. The lines inside a string stay as they are."""
     splices = add_before(source, statement, header)
     if not splices or _text_before(source, statement).strip():
         return None
-    if _shares_its_last_line(source, statement):
-        return None
-    strings = [n for n in ast.walk(statement) if isinstance(n, ast.Constant | ast.JoinedStr)]
+    parts = [
+        part for each in source.with_the_rest_of_its_line(statement) for part in ast.walk(each)
+    ]
+    strings = [part for part in parts if isinstance(part, ast.Constant | ast.JoinedStr)]
     inside = {line for n in strings for line in range(n.lineno + 1, (n.end_lineno or 0) + 1)}
     indent = "\t" if "\n\t" in source.text else "    "
-    for line in range(statement.lineno, (statement.end_lineno or 0) + 1):
+    for line in range(statement.lineno, max(getattr(part, "end_lineno", 0) for part in parts) + 1):
         is_indented = line not in inside and source.lines[line - 1].strip()
         splices.append(Splice(source, line, 0, 0, indent if is_indented else ""))
     return splices

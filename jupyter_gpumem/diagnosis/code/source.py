@@ -74,6 +74,13 @@ class Source:
                 return block[block.index(statement) :]
         return [statement]
 
+    def with_the_rest_of_its_line(self, statement: ast.stmt) -> list[ast.stmt]:
+        found = [statement]
+        for following in self.rest_of_the_block(statement)[1:]:
+            if following.lineno == found[-1].end_lineno:
+                found.append(following)
+        return found
+
     def statement_of(self, node: ast.AST) -> ast.stmt:
         return next(outer for outer in (node, *self.around(node)) if isinstance(outer, ast.stmt))
 

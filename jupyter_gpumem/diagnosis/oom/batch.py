@@ -129,15 +129,19 @@ def _lighter_steps(scene: Scene, working: int) -> Iterator[Proposal]:
 def _lengths(scene: Scene) -> list[int]:
     """What the batch's length may be, the likeliest first."""
     call = scene.step.model_call
-    first = call.locals.get("args", ())[:1] if call else ()
-    if first and type(first[0]) is list and len(first[0]) > 1:
-        return [len(first[0])]
+    for images in call.locals.get("args", ())[:1] if call else ():
+        if type(images) is list and len(images) > 1 and all(map(_is_an_image, images)):
+            return [len(images)]  # A detection model takes a list of them.
     shapes = [shape for shape in map(tensors.reader().shape, scene.step.inputs) if len(shape) > 1]
     if not call or not shapes:
         return _common_lengths(scene)
     settings = (own_attributes(layer).get("batch_first") for _, layer in models.layers(call.owner))
     may_be_second = any(setting is False for setting in settings)
     return list(shapes[0][: 2 if may_be_second else 1])
+
+
+def _is_an_image(value: object) -> bool:
+    return any(len(tensors.reader().shape(tensor)) == 3 for tensor in tensors_in([value], 0))
 
 
 def _common_lengths(scene: Scene) -> list[int]:

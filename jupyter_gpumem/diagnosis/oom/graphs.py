@@ -55,24 +55,28 @@ def no_grad(scene: Scene, statement: Site | None = None) -> list[Splice]:
         return []
     running = [Site(p.source, node) for p in step.outer_places for node in p.statements_in_scope]
     for source, node in [statement] if statement and statement not in running else running:
+        line = source.with_the_rest_of_its_line(source.statement_of(node))
         vetoes = _MAY_TRAIN if hasattr(node, "body") else _MAY_TRAIN - {"step"}
-        if not isinstance(node, ast.stmt) or not vetoes.isdisjoint(flow.words_behind(node)):
+        if any(vetoes & flow.words_behind(each) for each in line):
             continue
-        results = [Site(source, part) for part in ast.walk(node) if isinstance(part, ast.Call)]
-        if not flow.differentiations(results, False) and (splices := _wrapped(scene, source, node)):
+        parts = Site.all_in(Site(source, each) for each in line)
+        results = [site for site in parts if isinstance(site.node, ast.Call)]
+        if not flow.differentiations(results, False) and (splices := _wrapped(scene, source, line)):
             return splices
     return []
 
 
-def _wrapped(scene: Scene, source: Source, statement: ast.stmt) -> list[Splice]:
-    torch = "torch" if source.file else scene.snapshot.code_for_torch
-    if source.file and "import torch\n" not in source.text:
-        torch = "__import__('torch')"
-    splices = edits.put_under(source, statement, f"with {torch}.no_grad():") or []
-    if splices and _is_shown(scene, source, statement):
-        name = next(n for n in ("result", "result_", "result__") if n not in scene.stack.namespace)
-        splices.append(Splice(source, statement.lineno, 0, 0, f"{name} = "))
-        splices += edits.add_after(source, statement, name)
+def _wrapped(scene: Scene, source: Source, line: list[ast.stmt]) -> list[Splice]:
+    torch = scene.snapshot.code_for_torch
+    if source.file:
+        torch = "torch" if "import torch\n" in source.text else "__import__('torch')"
+    splices, last = edits.put_under(source, line[0], f"with {torch}.no_grad():") or [], line[-1]
+    if splices and _is_shown(scene, source, last):
+        name = "result"
+        while name in scene.stack.namespace:
+            name += "_"
+        splices.append(Splice(source, last.lineno, last.col_offset, last.col_offset, f"{name} = "))
+        splices += edits.add_after_block(source, [line[0], last], name)
     return splices
 
 

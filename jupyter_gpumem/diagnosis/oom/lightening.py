@@ -127,6 +127,8 @@ def _is_on_the_gpu(scene: Scene, site: Site) -> bool:
     value, parent = scene.stack.value_of(site), source.parents[node]
     if value is MISSING:
         return _will_be_on_the_gpu(scene, identifier(node))
+    if isinstance(parent, ast.AugAssign) and is_a(value, list):
+        return False
     word = f".{parent.attr}" if isinstance(parent, ast.Attribute) else None
     if word and any(member.word == word for member in members(value)):
         return False  # That attribute's own value decides.

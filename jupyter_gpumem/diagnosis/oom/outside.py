@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ...pytorch import allocator_settings
 from ...results.accounts import DeviceAccount, Resident
 from ...results.fixes import Command, Fix
-from ...results.holders import Holders
+from ...results.holders import GRAPH, Holders
 from ...units import GIB, listed, size
 from .. import frameworks
 from .findings import Finding, Proposal
@@ -48,9 +48,9 @@ def limit(scene: Scene) -> Iterator[Finding]:
 
 
 def fragmentation(scene: Scene, holders: Holders) -> Iterator[Finding]:
-    """Only if the step would fit without it. Part way through a model, it needs as much again."""
+    """Only if the step would fit without it. Part way through, it may need as much again."""
     unused = scene.facts["reserved"] - scene.facts["allocated"]
-    to_come = scene.working if scene.step.model_call else 0
+    to_come = scene.working if scene.step.model_call or scene.needed[GRAPH] else 0
     if scene.step.phase == "backward":
         to_come = scene.requested
     if scene.least_need + to_come > scene.room:

@@ -127,12 +127,16 @@ class Scene:
         role = self.model_blocks.get(address) or self._role_by_attribution.get(address)
         if role in MODEL_ROLES and (address in self.model_blocks or address in self.new):
             return role
-        if address not in self.new:
-            return INPUTS if role or self.snapshot.complete else UNTRACED
+        if address not in self.new and (role or not self.snapshot.complete):
+            return INPUTS if role else UNTRACED
         if role == GRAPH:
             return GRAPH
         # A model that was being built has gone with the error.
-        return PARAMETERS if role is None and self.step.phase == "loading" else ACTIVATIONS
+        return (
+            PARAMETERS
+            if role is None and self.step.phase == "loading" and address in self.new
+            else ACTIVATIONS
+        )
 
     @property
     def needed(self) -> Counter[str]:

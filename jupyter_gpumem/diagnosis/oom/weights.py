@@ -18,7 +18,9 @@ _MOST_OF_THE_WEIGHTS = 0.7
 def data_on_the_gpu(scene: Scene) -> Iterator[Finding]:
     """A variable that the cell reads has most of the GPU, and the step only takes parts of it."""
     given = tensors.reader().visible_bytes
-    if not scene.step.models or any(given(each) > scene.room / 4 for each in scene.step.inputs):
+    if not scene.step.models or scene.step.phase in ("loading", "checkpoint"):
+        return
+    if any(given(each) > scene.room / 4 for each in scene.step.inputs):
         return
     for share in scene.search.attribution.shares:
         blocks = [at for at in share.blocks if scene.role_of(at) not in (*MODEL_ROLES, GRAPH)]
