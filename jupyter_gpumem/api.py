@@ -282,7 +282,7 @@ def fix(number: int = 1, *, dry_run: bool = False) -> Fixed:
     frontend = session.frontend
     mender = fixing.Mender(session.diagnoser, frontend.roots.namespace, _run, frontend.wording)
     result = mender.preview(number) if dry_run else mender.carry_out(number)
-    if not dry_run and any(edit.file is None for edit in result.edits):
+    if not dry_run and result.cells and result._is_new:
         frontend.offer_cell(fixing.as_one_cell(result.cells))
     return result
 

@@ -39,7 +39,7 @@ class Mender:
         if course.batch:
             notes.append("It would measure the largest batch that fits.")
         changes = course.remedy.edits
-        cells = courses.cells_to_run(rerun.cells, changes)
+        cells = courses.cells_to_run(rerun.parts, changes)
         return Fixed(course.remedy, None, changes, cells, True, (*notes, *rerun.notes))
 
     def carry_out(self, number: int) -> Fixed:
@@ -54,15 +54,16 @@ class Mender:
             if resized:
                 rerun = course.if_resized
             elif not course.remedy.code:
-                rerun = replace(rerun, cells=())
+                rerun = replace(rerun, parts=())
         self._run(rerun.steps)
         changes, done = tuple(edits.as_edits(splices) or ()), room.merged(self._done)
         return Fixed(
             replace(course.remedy, edits=changes),
             self._wording.code(done) if any(done) else None,
             changes,
-            courses.cells_to_run(rerun.cells, changes),
+            courses.cells_to_run(rerun.parts, changes),
             _notes=(*notes, *rerun.notes, *self._ways_back(course, done)),
+            _is_new=any(e.file is None for e in changes) or any(p.left_out for p in rerun.parts),
         )
 
     def _course(self, number: int) -> Course:
@@ -95,7 +96,7 @@ class Mender:
         done = room.merged(self._done)
         for statement in steps.statements:
             if statement not in done.statements:
-                exec(statement, self._namespace, {})
+                exec(statement, self._namespace, self._scope_for(statement))
                 self._done.append(Fix((), (statement,)))
         for verb, wanted in steps.commands:
             earlier = dict(done.commands).get(verb)
@@ -104,6 +105,10 @@ class Mender:
             if names or (not wanted and earlier is None):
                 self._run_command(Command(verb, tuple(names)))
                 self._done.append(Fix((Command(verb, tuple(names)),)))
+
+    def _scope_for(self, statement: str) -> dict[str, Any]:
+        """A loop's variable must not replace one of the user's."""
+        return {} if statement.startswith("for ") else self._namespace
 
     def _is_there(self, target: object, but_not: frozenset[str]) -> bool:
         if not isinstance(target, str):

@@ -37,8 +37,6 @@ class Resizing:
             largest = None
         if largest == 0:
             return [], ["Not even a batch of 1 fits. Use smaller inputs, or a smaller model."]
-        if largest is None and batch.is_in_a_shape:
-            return [], [f"Your code also has {batch.length:,} in a shape. Change both together."]
         numbers = batch.typed.numbers if batch.typed else []
         typed = numbers[0].value if numbers else batch.length
         most = max(1, (largest or batch.estimate) * min(typed, batch.length) // batch.length)
@@ -56,6 +54,8 @@ class Resizing:
             if batch.accumulation:
                 how = f"make `{batch.accumulation}` {factor} times what it is"
             notes.append(f"To keep the effective batch of {typed:,}, {how}.")
+        if batch.obstacle:
+            return [], [*notes, batch.obstacle]
         return [s for n in numbers for s in edits.replace(n.source, n.node, str(chosen))], notes
 
 

@@ -108,7 +108,7 @@ class Diagnoser:
         passing = {id(each) for error in errors[:1] for each in causes_of(error)}
         with self._finder.automatic_search(passing=passing) as search:
             stack = Stack(errors, failure, search.snapshot, self._notebook(span))
-            scene = Scene(failure, found.facts, search, stack, self._wording)
+            scene = Scene(failure, found.facts, search, stack, self._wording, span.lengths)
             verdict = Verdict(scene, found, handled)
             explained, courses = verdict.explain()
             if verdict.blames_the_last_error and (first := self._of_the_first_try(span)):

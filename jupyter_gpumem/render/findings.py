@@ -67,10 +67,12 @@ def fixed(result: Fixed, _: Wording) -> Document:
         )
     elif result.dry_run:
         blocks.append(Text(f"You would then run {names}."))
-    elif any(edit.file is None for edit in result.edits):
-        blocks.append(Text(f"Run the new cell below. It is {names}, with the change.", "strong"))
-        originals = listed(list(dict.fromkeys(changed))) or "your own cell"
-        blocks.append(Text(f"To keep the change, make it in {originals} too.", "muted"))
+    elif result._is_new:
+        blocks.append(
+            Text(f"Run the new cell below. It has what must run again of {names}.", "strong")
+        )
+        if originals := listed(list(dict.fromkeys(changed))):
+            blocks.append(Text(f"To keep the change, make it in {originals} too.", "muted"))
     else:
         blocks.append(Text(f"Now run {names} again.", "strong"))
     return Document(blocks)

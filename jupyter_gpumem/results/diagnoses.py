@@ -49,6 +49,7 @@ class Fixed:
     cells: tuple[CellToRun, ...]
     dry_run: bool = False
     _notes: tuple[str, ...] = field(default=(), repr=False)
+    _is_new: bool = field(default=False, repr=False)  # The cells differ from the user's own.
 
 
 @dataclass(frozen=True)

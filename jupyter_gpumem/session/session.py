@@ -117,6 +117,8 @@ class Session:
             self._note_levels(span.peaks.before, self._running_count())
         self.origins.catch_up()
         self.origins.before_cell(source)
+        if self.levels:
+            span.note_lengths(self.frontend.roots.namespace)
         self._open[span] = Reporter(span, self.frontend, self.warner)
         self._sampler.reschedule()
         self.warner.deletions.before_cell(source)

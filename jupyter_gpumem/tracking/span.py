@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
+import re
 import threading
 import time
 from collections import deque
+from typing import Any
 
 from ..pytorch import allocator
 from ..pytorch.allocator import Counters
@@ -19,6 +21,7 @@ from .watch import Watch
 
 _LONGEST_TITLE = 36
 _MOST_WRITES = 500
+_NAME = re.compile(r"[^\W\d]\w*")
 
 
 class Span:
@@ -35,6 +38,7 @@ class Span:
         self.failed_allocation: Failure | None = None  # It has not become an exception yet.
         self.failure: Failure | None = None  # This is the last one that did.
         self.failures = 0
+        self.lengths: dict[str, int] = {}  # The lists that it mentions had these at its start.
         self.printed: deque[str] = deque(maxlen=_MOST_WRITES)  # This is its commands' output.
         self.at_the_end = contextlib.ExitStack()
         self.warnings: list[CellWarning] = []
@@ -54,6 +58,12 @@ class Span:
                 line = secrets.masked_line(line)
                 return line if len(line) <= _LONGEST_TITLE else line[: _LONGEST_TITLE - 1] + "…"
         return ""
+
+    def note_lengths(self, namespace: dict[str, Any]) -> None:
+        """After a failure, `fix` can then take out what the span has added."""
+        for name in set(_NAME.findall(self.source)):
+            if type(value := namespace.get(name)) is list:
+                self.lengths[name] = len(value)
 
     def note_exception(self, message: str) -> None:
         """Only the last out-of-memory error is kept: the code may have caught the others."""

@@ -237,10 +237,7 @@ def test_an_error_that_a_library_replaced_is_diagnosed(kernel, raising):
 
 
 def test_a_workspace_that_cudnn_does_without_is_no_error(machine):
-    kernel = machine.kernel(SIMGPU_MIB=2048, SIMGPU_CUDNN_FFT_MIB=1000)
-    kernel.run(
-        "torch.cuda.set_per_process_memory_fraction(0.3); torch.backends.cudnn.benchmark = True"
-    )
+    kernel = machine.kernel(SIMGPU_MIB=2048, SIMGPU_CUDNN_FFT_MIB=3000)
     output = kernel.run("nn.Conv2d(8, 8, 3).cuda()(torch.zeros(4, 8, 64, 64).cuda());")
     assert kernel.value("torch.cuda.memory_stats()['num_ooms']") > 0
     assert "caught" not in output.text

@@ -3,10 +3,11 @@
 import ast
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from .flow import Site
-from .source import Function, Loop, Source, called_name, identifier, words_in
+from .liveness import names_assigned
+from .source import Function, Loop, Place, Source, called_name, identifier, words_in
 
 _BATCH_SIZE = re.compile(r"(?i:batch.?s(ize|z)|chunk_?size|(^|_)(batch|bsz?)$|^bs_)|^B$")
 _FOR_EVALUATION = re.compile(r"eval|val|test|infer", re.IGNORECASE)
@@ -60,15 +61,55 @@ def find(
     return None
 
 
-def is_also_in_a_shape(sites: Sequence[Site], size: BatchSize) -> bool:
-    """Whether a function spells the batch's length out, as in `x.view(64, -1)`."""
-    changing = {number.node for number in size.numbers}
+def obstacle(sites: Sequence[Site], running: Sequence[Site], size: BatchSize, trains: bool) -> str:
+    """Why a smaller number alone would break the code or change its result. It may be empty."""
+    first, changing = size.numbers[0], {number.node for number in size.numbers}
+    cut = {identifier(node.value) for _, node in sites if _is_a_slice(node)}
     for source, node in sites:
-        is_equal = isinstance(node, ast.Constant) and node.value == size.length
-        stays = is_equal and node not in changing and source.function_of(node)
-        if stays and any(_cuts_or_makes(node, list(source.around(node)))):
-            return True
-    return False
+        is_equal = isinstance(node, ast.Constant) and node.value == first.value
+        if is_equal and node not in changing and _may_count_samples(source, node, cut):
+            place = Place(source, getattr(node, "lineno", 0))
+            return f"{place} also has {first.value:,}, which may have to change with it."
+    for source, loop in [site for site in running if isinstance(site.node, ast.For)][-1:]:
+        if isinstance(loop, ast.For) and _has_a_fixed_count(sites, loop, size, trains):
+            return f"The loop on {Place(source, loop.lineno)} would then cover fewer samples."
+    return ""
+
+
+def _is_a_slice(node: ast.AST) -> TypeGuard[ast.Subscript]:
+    return isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice)
+
+
+def _may_count_samples(source: Source, node: ast.AST, cut: set[str]) -> bool:
+    """As in `x.view(64, -1)` or `i * 64`. A layer's width does not, nor does the length of a data
+    set, which the code cuts into batches."""
+    if not cut.isdisjoint(names_assigned(source.statement_of(node))):
+        return False
+    around = list(source.around(node))
+    calls = [ast.unparse(outer.func) for outer in around if isinstance(outer, ast.Call)]
+    if any("nn." in call or "Data" in call for call in calls):
+        return False
+    is_a_factor = isinstance(around[0], ast.BinOp) and bool(words_in(around[0]))
+    is_in_a_class = any(isinstance(outer, ast.ClassDef) for outer in around)
+    return (is_a_factor and not is_in_a_class) or any(_cuts_or_makes(node, around))
+
+
+def _has_a_fixed_count(sites: Sequence[Site], loop: ast.For, size: BatchSize, trains: bool) -> bool:
+    """Whether its rounds do not follow the batch size, although what it gets through does."""
+    if not isinstance(loop.iter, ast.Call) or called_name(loop.iter) not in ("range", "trange"):
+        return False
+    labels = {number.label for number in size.numbers} - {""}
+    derived = set(labels)
+    for _, node in sites:
+        if isinstance(node, ast.Assign) and words_in(node.value) & derived:
+            derived |= words_in(node.targets[0])
+    in_the_header = {number.node for number in size.numbers} & set(ast.walk(loop.iter))
+    if in_the_header or derived & words_in(loop.iter):
+        return False
+    products = [words_in(node) for node in ast.walk(loop) if isinstance(node, ast.BinOp)]
+    is_an_offset = any(words & labels and words & words_in(loop.target) for words in products)
+    collects = not trains and not words_in(loop).isdisjoint(("append", "extend", "cat"))
+    return is_an_offset or collects
 
 
 def _is_a_value(node: ast.AST) -> bool:

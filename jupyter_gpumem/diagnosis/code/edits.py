@@ -1,7 +1,7 @@
 """The few kinds of change to the user's code. Each gives None where it cannot be made safely."""
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from ...results.diagnoses import Edit
@@ -98,16 +98,31 @@ def as_edits(splices: Iterable[Splice]) -> list[Edit] | None:
     return edits
 
 
-def edited(typed: str, edits: Iterable[Edit]) -> str:
-    lines = typed.split("\n")
+def edited(typed: str, edits: Iterable[Edit], left_out: Container[int]) -> str:
+    numbered = enumerate(typed.split("\n"), start=1)
+    lines = [None if number in left_out else line for number, line in numbered]
     for edit in sorted(edits, key=lambda edit: -edit.line):
         lines[edit.line - 1 : edit.line + edit.old.count("\n")] = [edit.new]
-    return "\n".join(lines)
+    return "\n".join(line for line in lines if line is not None)
+
+
+def lines_of(statements: Iterable[ast.stmt]) -> set[int]:
+    """With those of their decorators."""
+    found: set[int] = set()
+    for statement in statements:
+        first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
+        found.update(range(first, (statement.end_lineno or 0) + 1))
+    return found
+
+
+def has_the_same_lines(source: Source) -> bool:
+    """A magic that goes on over several lines becomes one line of Python."""
+    return source.text.rstrip().count("\n") == source.typed.rstrip().count("\n")
 
 
 def _is_sound(source: Source, typed: list[str], splices: list[Splice]) -> bool:
     """A magic's line differs from the Python that it stands for, so only its start can change."""
-    if source.text.rstrip().count("\n") != source.typed.rstrip().count("\n"):
+    if not has_the_same_lines(source):
         return False
     for splice in splices:
         as_typed, as_python = typed[splice.line - 1], source.lines[splice.line - 1]

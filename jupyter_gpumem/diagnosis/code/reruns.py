@@ -1,151 +1,103 @@
-"""Which earlier cells the failed one rests on, and which of those an edit makes out of date."""
+"""What must run again after an edit, without undoing anything else that the notebook has done."""
 
 import ast
-from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from . import liveness
 from .edits import Splice
-from .liveness import Access
-from .notebook import Notebook
-from .source import Function, Source, identifier, spans, words_in
-from .user_code import UserCode
-
-_TRAINS = frozenset(("backward", "fit", "train", "fit_one_cycle", "fine_tune", "load_state_dict"))
+from .history import History, Ran
+from .source import Source, identifier, spans
 
 
-class Provider(NamedTuple):
-    """A statement of an earlier cell that has made or changed what the failed cell needs."""
+class Part(NamedTuple):
+    """The statements of one cell that are to run."""
 
     cell: Source
-    statement: ast.stmt
-    writes: set[str]
-    reads: set[str]
+    statements: list[ast.stmt]
+
+    @property
+    def left_out(self) -> list[ast.stmt]:
+        return [statement for statement in self.cell.tree.body if statement not in self.statements]
 
 
-class Reruns:
-    """`stateful` has the variables with models, optimizers or GPU memory, which cannot be swapped
-    for new ones unless all that was made from them is made again too."""
-
-    def __init__(
-        self, notebook: Notebook, code: UserCode, needed: set[str], stateful: Collection[str]
-    ) -> None:
-        self._notebook, self._code = notebook, code
-        self._needed, self._stateful = needed, stateful
-
-    @cached_property
-    def providers(self) -> list[Provider]:
-        return self._find_providers(_TRAINS)
-
-    @cached_property
-    def providers_of_data(self) -> list[Provider]:
-        """Without those that only trained a model, whose batches are not this cell's."""
-        return self._find_providers(frozenset())
-
-    def _find_providers(self, training_words: frozenset[str]) -> list[Provider]:
-        """In the order in which they ran."""
-        needed, found, seen = self._code.without_modules(self._needed), [], set()
-        for cell in self._notebook.earlier_cells():
-            if cell.text in seen:
-                continue
-            seen.add(cell.text)
-            for statement in reversed(cell.tree.body):
-                assigned, reads = assigned_by(statement), self._read_by(statement)
-                writes = set(assigned)
-                if training_words or not hasattr(statement, "body"):
-                    writes.update(_changed_in_place(statement))
-                if not training_words.isdisjoint(self._words_behind(statement, reads)):
-                    writes |= reads.intersection(self._stateful)
-                if writes & needed:
-                    found.append(Provider(cell, statement, writes & needed, reads))
-                    if not hasattr(statement, "orelse"):  # A branch or a loop may assign nothing.
-                        needed -= assigned
-                    needed |= reads
-        return found[::-1]
-
-    def after(self, splices: Iterable[Splice]) -> list[Source]:
-        """The cells to run, in order, which end with the one that failed."""
-        running = self._notebook.running
-        edited = [splice for splice in splices if splice.source is not running]
-        cells = {splice.source for splice in edited if not splice.source.file}
-        changed = {name: _key_at(splice) for splice in edited for name in _assigned_at(splice)}
-        while more := self._outdated(cells, changed) - cells:
-            cells |= more
-        return [*sorted(cells, key=lambda cell: cell.count or 0), running]
-
-    def _outdated(self, cells: set[Source], edited: dict[str, str]) -> set[Source]:
-        """`edited` has each changed variable, with the key under which it changed, if any."""
-        found, changed = set(), dict(edited)
-        remade: set[str] = set()
-        for cell in reversed(list(self._notebook.earlier_cells())):
-            for provider in (each for each in self.providers if each.cell is cell):
-                words = self._words_behind(provider.statement, provider.reads) | {""}
-                keys = [changed[name] for name in provider.reads & changed.keys()]
-                is_affected = any(key in words or "**" in words for key in keys)
-                if is_affected and not isinstance(provider.statement, Function | ast.ClassDef):
-                    changed |= dict.fromkeys(assigned_by(provider.statement), "")
-                    if provider.writes - (provider.reads & set(self._stateful)) - remade:
-                        found.add(cell)
-                if provider.writes & remade:
-                    found.add(cell)
-            if cell in cells:
-                assigned = set().union(*map(assigned_by, cell.tree.body))
-                remade |= assigned - _imported(cell)
-                changed |= dict.fromkeys(assigned.intersection(self._stateful), "")
-        return found
-
-    def _read_by(self, statement: ast.stmt) -> set[str]:
-        names = liveness.names_read(statement)
-        if isinstance(statement, Function):
-            names -= liveness.locals_of(statement)
-        found = {found for name in names for found, _ in self._code.expand((name, Access.READ))}
-        return self._code.without_modules(found)
-
-    def _words_behind(self, statement: ast.stmt, reads: set[str]) -> set[str]:
-        if isinstance(statement, Function | ast.ClassDef):
-            return set()
-        words = words_in(statement)
-        if any(isinstance(node, ast.keyword) and not node.arg for node in ast.walk(statement)):
-            words.add("**")
-        for code in self._code.behind(reads):
-            words.update(code.co_names, (each for each in code.co_consts if type(each) is str))
-        return words
+def after(history: History, splices: Iterable[Splice], has_trained: bool) -> list[Part] | None:
+    """In order, ending with the failed cell. None if no rerun would give what the user had."""
+    providers = history.providers(history.uses.mentioned, with_training=True)
+    outdated = _outdated(history, providers, list(splices))
+    if not all(_would_read_the_same(history, outdated, each) for each in outdated):
+        return None
+    is_fresh = not has_trained and not any(each.trains for each in providers)
+    chosen = [*outdated, *history.rest]
+    parts = []
+    for cell in dict.fromkeys([*(each.cell for each in outdated), history.running]):
+        others = [each for each in history.statements if each.cell is cell and each not in chosen]
+        harmful = [each for each in others if not _can_repeat(history, each, is_fresh)]
+        kept = [each.statement for each in chosen if each.cell is cell]
+        if _share_a_line(kept, [each.statement for each in harmful]):
+            return None
+        parts.append(Part(cell, kept if harmful else cell.tree.body))
+    return parts
 
 
-def assigned_by(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, Function | ast.ClassDef):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
-    return set(liveness.names_assigned(statement))
+def _outdated(history: History, providers: list[Ran], splices: list[Splice]) -> list[Ran]:
+    """The edited statements, and the providers that have used what those make."""
+    changed: dict[str, str] = {}  # Each variable has the key under which it changed, if any.
+    found = []
+    for each in history.statements:
+        own = [s for s in splices if s.source is each.cell and spans(each.statement, s.line)]
+        if own:
+            changed |= dict.fromkeys(each.assigns or each.changes, _key_at(own[0]))
+        elif each in providers and _is_affected(each, changed):
+            changed |= dict.fromkeys(each.assigns, "")
+        else:
+            continue
+        found.append(each)
+    return found
 
 
-def _imported(cell: Source) -> set[str]:
-    imports = [node for node in cell.tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
-    return set().union(*map(assigned_by, imports))
+def _is_affected(each: Ran, changed: dict[str, str]) -> bool:
+    """A function sees the new value when it is called. Only a new model is trained again."""
+    if each.is_a_definition:
+        return False
+    if each.trains:
+        return any(map(each.code.has_a_model, each.reads & changed.keys()))
+    keys = [changed[name] for name in (each.reads | each.assigns) & changed.keys()]
+    return any(not key or not {key, "**"}.isdisjoint(each.words) for key in keys)
 
 
-def _changed_in_place(statement: ast.stmt) -> Iterator[str]:
-    """As by `model.fc = …` or `model.eval()`."""
-    for node in () if isinstance(statement, Function | ast.ClassDef) else ast.walk(statement):
-        target: ast.AST | None = None
-        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
-            target = node
-        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            target = node.value.func if isinstance(node.value.func, ast.Attribute) else None
-        elif isinstance(node, ast.For) and isinstance(node.iter, ast.Call):
-            target = node.iter.func  # It may go through a model's layers, and change them.
-            target = target if isinstance(target, ast.Attribute) else None
-        while isinstance(target, ast.Attribute | ast.Subscript | ast.Call):
-            target = target.func if isinstance(target, ast.Call) else target.value
-        if isinstance(target, ast.Name):
-            yield target.id
+def _would_read_the_same(history: History, outdated: list[Ran], each: Ran) -> bool:
+    """Not if a variable that it reads has been given another value since."""
+    if each.is_a_definition:
+        return True
+    made_again = set().union(*(earlier.assigns for earlier in outdated[: outdated.index(each)]))
+    later = [other for other in history.after(each) if not other.is_a_definition]
+    reassigned = each.adds_to.union(*(other.assigns & other.adds_to for other in later))
+    reassigned = reassigned.union(*(other.assigns - other.reads for other in later))
+    first_uses = liveness.of_statements([each.statement], 0, lambda mention: [mention])
+    return (first_uses.mentioned - made_again).isdisjoint(reassigned)
 
 
-def _assigned_at(splice: Splice) -> set[str]:
-    statements = [node for node in splice.source.tree.body if spans(node, splice.line)]
-    return {name for node in statements for name in (*assigned_by(node), *_changed_in_place(node))}
+def _can_repeat(history: History, each: Ran, is_fresh: bool) -> bool:
+    """Whether running it again along with its cell changes nothing that matters."""
+    later = [other for other in history.after(each) if other.cell is not each.cell]
+    if any(each.assigns & (other.assigns | other.changes) for other in later):
+        return isinstance(each.statement, ast.Import | ast.ImportFrom)
+    if each.is_a_definition or _is_a_constant(each.statement):
+        return True
+    stateful = each.assigns & history.stateful
+    is_built_on = any(stateful & other.reads for other in later)
+    return is_fresh and not (each.trains or each.adds_to or is_built_on)
+
+
+def _is_a_constant(statement: ast.stmt) -> bool:
+    made = (ast.Call, ast.List, ast.Dict, ast.Set, ast.Name)
+    value = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign) else None
+    return value is not None and not any(isinstance(node, made) for node in ast.walk(value))
+
+
+def _share_a_line(some: Sequence[ast.stmt], others: Sequence[ast.stmt]) -> bool:
+    return any(spans(a, b.lineno) or spans(b, a.lineno) for a in some for b in others)
 
 
 def _key_at(splice: Splice) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...interpreter import libraries
 from ...interpreter.objects import ancestry, is_a, own_attributes
+from ...pytorch import tensors
 from .liveness import Access, Mention, names_read
 from .notebook import Notebook
 
@@ -45,6 +46,15 @@ class UserCode:
 
     def without_modules(self, names: Iterable[str]) -> set[str]:
         return {name for name in names if not is_a(self._namespace.get(name), types.ModuleType)}
+
+    def is_a_model(self, name: str) -> bool:
+        return is_a(self._namespace.get(name), tensors.reader().module_type)
+
+    def has_a_model(self, name: str) -> bool:
+        """Whether the variable is a model, or a trainer that has one as an attribute."""
+        value = self._namespace.get(name)
+        inside = () if is_a(value, types.ModuleType, type) else own_attributes(value).values()
+        return any(is_a(each, tensors.reader().module_type) for each in (value, *inside))
 
     def behind(self, names: Iterable[str]) -> list[types.CodeType]:
         """The functions and methods that these variables have."""

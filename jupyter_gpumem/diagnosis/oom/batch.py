@@ -42,12 +42,16 @@ def too_large(scene: Scene, room: Room) -> Iterator[Finding]:
 def describe(scene: Scene, room: Room) -> Batch | None:
     """None if the step shows no batch of more than one sample."""
     stack, lengths = scene.stack, _lengths(scene)
-    earlier = [Site(each.cell, each.statement) for each in room.reruns.providers_of_data]
+    providers = room.history.providers(stack.on_a_rerun.mentioned, with_training=False)
+    earlier = [Site(each.cell, each.statement) for each in providers]
     sites = list(dict.fromkeys([*stack.flow.sites, *Site.all_in(earlier)]))
     typed = batch_size.find(sites, stack.running, lengths, scene.trains)
     length = typed.length if typed else next(iter(lengths), 0)
     if length < 2 or not (typed or scene.step.model_call):
         return None
+    direct = [Site(p.cell, p.statement) for p in providers if p.assigns & stack.on_a_rerun.read]
+    nearby = [*stack.flow.sites, *Site.all_in(direct)]
+    obstacle = batch_size.obstacle(nearby, stack.running, typed, scene.trains) if typed else ""
     outside_the_model = scene.unclaimed.keys() - scene.graph.blocks_of(scene.in_the_model)
     elsewhere = [at for at in outside_the_model - scene.gone if scene.role_of(at) == GRAPH]
     return Batch(
@@ -59,7 +63,7 @@ def describe(scene: Scene, room: Room) -> Batch | None:
         autocast=scene.failure.request.autocast,
         missing_state=_missing_state(scene) if scene.trains else 0,
         held_elsewhere=scene.size(elsewhere),
-        is_in_a_shape=bool(typed and batch_size.is_also_in_a_shape(sites, typed)),
+        obstacle=obstacle,
         calls_left=_calls_left(scene),
         accumulation=switches.accumulation(scene),
     )

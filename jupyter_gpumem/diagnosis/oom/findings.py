@@ -22,7 +22,7 @@ class Batch:
     autocast: str | None  # It names the data type.
     missing_state: int  # The optimizer will allocate this many bytes more.
     held_elsewhere: int  # The step had this many bytes of activations outside the failed call.
-    is_in_a_shape: bool
+    obstacle: str  # It says why the typed number cannot change by itself, if so.
     calls_left: int  # The step calls the model this often from here on, before its backward pass.
     accumulation: str | None  # The library accumulates gradients with this setting.
 

@@ -34,7 +34,8 @@ def in_containers(scene: Scene) -> Iterator[Finding]:
     smaller = [grown for grown in found if grown.bytes < scene.least]
     for grown in sorted(found, key=lambda each: -each.bytes):
         # Training needs an RNN's outputs for all time steps, but not the losses of all batches.
-        if grown.bytes >= scene.least and (not grown.differentiations or _has_only_losses(grown)):
+        is_trained_on = grown.differentiations and scene.step.optimizers
+        if grown.bytes >= scene.least and (not is_trained_on or _has_only_losses(grown)):
             yield _finding(grown, smaller)
 
 

@@ -19,7 +19,7 @@ from .grown import Grown
 from .scene import Scene
 
 BACKWARD_IN_THE_LOOP = (
-    "Call `backward()` on each loss as soon as you have it. The gradients add up the same."
+    "Take each step's gradients at once, with `backward()` in the loop. They add up the same."
 )
 _TO_THE_CPU = "Collect the results in CPU RAM."
 _BY_HAND = (

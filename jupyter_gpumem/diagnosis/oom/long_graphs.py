@@ -104,7 +104,7 @@ def _proposal(grown: Grown, name: str) -> Proposal | None:
     if backward and not carries:
         return None
     splices: list[Splice] = []
-    for carry in carries:
+    for carry in [each for each in carries if _takes_a_graph(grown, each)] or carries[:1]:
         block = _block_with_a_backward_pass(grown, carry) if backward else None
         if backward and block is None:
             return _in_words(grown, name, carry.statement)
@@ -113,6 +113,14 @@ def _proposal(grown: Grown, name: str) -> Proposal | None:
     splices = splices or stores.with_calls(stores.stored_in(grown), ".detach()")
     text = f"Detach {name}, so that it does not keep the graphs of earlier steps."
     return Proposal(grown.bytes, text, splices, grown.emptying)
+
+
+def _takes_a_graph(grown: Grown, carry: _Carry) -> bool:
+    """`total += loss` does, and `total /= count` does not."""
+    scene = grown.scene
+    own_code = ast.unparse(carry.target)
+    used = scene.stack.values_in(carry.source, carry.statement)
+    return any(id(each) in scene.graph.parents for code, each in used if code != own_code)
 
 
 def _block_with_a_backward_pass(grown: Grown, carry: _Carry) -> list[ast.stmt] | None:
@@ -149,7 +157,7 @@ def _in_words(grown: Grown, name: str, statement: ast.stmt) -> Proposal | None:
 def _detaching(grown: Grown, carry: _Carry, block: list[ast.stmt] | None) -> list[Splice]:
     """If a `block` is given, its backward pass needs the graph until the block ends."""
     source, statement, target = carry
-    if isinstance(statement, ast.AugAssign) and block is None:
+    if isinstance(statement, ast.AugAssign) and block is None and _takes_a_graph(grown, carry):
         return edits.add_calls(source, statement.value, ".detach()")
     code, parent = ast.unparse(target), grown.scene.parent_of(grown.node)
     is_one_tensor = id(grown.scene.stack.value_of(Site(source, target))) == grown.node

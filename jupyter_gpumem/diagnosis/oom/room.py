@@ -1,6 +1,8 @@
 """What must be freed before the cells run again, and how to do that with the least loss."""
 
-from collections.abc import Iterable, Sequence
+import ast
+from collections.abc import Container, Iterable, Sequence
+from functools import cached_property
 
 from ...heap import targets
 from ...heap.plans import Planner
@@ -8,10 +10,14 @@ from ...heap.roots import Source as RootSource
 from ...interpreter.objects import is_a
 from ...pytorch import tensors
 from ...results.fixes import Argument, Command, Fix
+from ...results.holders import GRADIENTS, OPTIMIZER_STATE
 from ...system import host_memory
 from ...units import listed
-from ..code.reruns import Reruns
-from ..code.source import Source
+from ..code import reruns, resets
+from ..code.edits import Splice
+from ..code.history import History
+from ..code.reruns import Part
+from ..code.resets import Resets
 from .scene import Scene
 
 
@@ -25,19 +31,36 @@ class Room:
         for name, value in list(stack.namespace.items()):
             if is_a(value, reader.module_type, reader.optimizer_type):
                 stateful.add(name)
-        self.reruns = Reruns(stack.notebook, stack.code, stack.on_a_rerun.mentioned, stateful)
-        self._known: dict[tuple[Source, ...], Fix] = {}
+        self.history = History(stack.notebook, stack.code, stack.cell, stateful)
+        self._known: dict[tuple[ast.stmt, ...], Fix] = {}
 
-    def before(self, cells: Sequence[Source]) -> Fix:
-        if tuple(cells) not in self._known:
-            self._known[tuple(cells)] = self._plan(cells)
-        return self._known[tuple(cells)]
+    @cached_property
+    def resets(self) -> Resets:
+        """Outside a loop, the failed statement has had no time to add anything."""
+        stack = self._scene.stack
+        if not any(place.loops for place in self._scene.step.outer_places):
+            return Resets({}, [])
+        return resets.find(self.history, stack.namespace, self._scene.lengths)
 
-    def _plan(self, cells: Sequence[Source]) -> Fix:
+    def parts_after(self, splices: Iterable[Splice]) -> list[Part] | None:
+        needed = self._scene.needed
+        return reruns.after(
+            self.history, splices, bool(needed[GRADIENTS] or needed[OPTIMIZER_STATE])
+        )
+
+    def before(self, parts: Sequence[Part]) -> Fix:
+        statements = tuple(statement for part in parts for statement in part.statements)
+        if statements not in self._known:
+            self._known[statements] = self._plan(parts)
+        return self._known[statements]
+
+    def _plan(self, parts: Sequence[Part]) -> Fix:
         """The old values go to CPU RAM if they can, so that nothing is lost until the rerun."""
         scene, stack = self._scene, self._scene.stack
-        statements = [statement for cell in cells[:-1] for statement in cell.tree.body]
+        statements = [statement for part in parts[:-1] for statement in part.statements]
         earlier, failed = stack.liveness(statements, 10**9), stack.on_a_rerun
+        if parts[-1].left_out and stack.cell:
+            failed = stack.liveness(parts[-1].statements, stack.cell.line)
         replaced = earlier.replaced.keys() | (failed.replaced.keys() - earlier.mentioned)
         protected = scene.under_variables((earlier.read | failed.read) - replaced)
         size_of, roots = scene.snapshot.blocks.bytes_of, scene.graph.variables_named(replaced)
@@ -85,6 +108,16 @@ def merged(fixes: Iterable[Fix]) -> Fix:
         ]
         if verb in verbs and (left or not wanted):
             commands.append(Command(verb, tuple(left)))
+    return Fix(tuple(commands), tuple(statements))
+
+
+def without(steps: Fix, variables: Container[str]) -> Fix:
+    commands = []
+    for verb, names in steps.commands:
+        left = tuple(name for name in names if targets.start_of(str(name)) not in variables)
+        if left or not names:
+            commands.append(Command(verb, left))
+    statements = [code for code in steps.statements if targets.start_of(code) not in variables]
     return Fix(tuple(commands), tuple(statements))
 
 

@@ -4,12 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from types import ModuleType
 from typing import Any
 
 from ...heap.holders import Search
 from ...heap.roots import Source
-from ...interpreter.objects import is_a, own_attributes
 from ...pytorch import models, tensors
 from ...results.fixes import Wording
 from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS
@@ -32,10 +30,12 @@ class Scene:
         search: Search,
         stack: Stack,
         wording: Wording,
+        lengths: dict[str, int],
     ) -> None:
         self.failure, self.search, self.stack, self.wording = failure, search, stack, wording
         self.snapshot, self.graph = search.snapshot, search.snapshot.graph
         self.step = Step(stack, self.snapshot, failure.request.device)
+        self.lengths = lengths  # These are the lengths that lists had as the cell began.
         self.requested, self.facts = failure.request.size, facts
         self.unclaimed = dict(failure.sizes)
         self.new = failure.sizes.keys() - failure.earlier
@@ -60,12 +60,6 @@ class Scene:
 
     def under_variables(self, names: Iterable[str]) -> set[int]:
         return self.under(self.stack.namespace.get(name) for name in names)
-
-    def has_a_model(self, variable: str) -> bool:
-        """Whether it is a model, or a trainer that has one as an attribute."""
-        value = self.stack.namespace.get(variable)
-        inside = () if is_a(value, ModuleType, type) else own_attributes(value).values()
-        return any(is_a(each, tensors.reader().module_type) for each in (value, *inside))
 
     def parent_of(self, node: int) -> Any:
         """The object through which a node was given to its holder."""

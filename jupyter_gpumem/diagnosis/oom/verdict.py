@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
 from ...results.diagnoses import Explanation
 from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS, Holders
@@ -72,8 +72,8 @@ class Verdict:
     def explain(self) -> tuple[Explanation, list[Course]]:
         scene = self._scene
         cause = next(self._causes())
-        planned = (course.plan(scene, self._room, each) for each in self._proposals(cause))
-        courses = [each for each in planned if each][:_MOST_REMEDIES]
+        proposals = islice(self._proposals(cause), _MOST_REMEDIES)
+        courses = [course.plan(scene, self._room, proposal) for proposal in proposals]
         needed = scene.needed
         needed[ACTIVATIONS] += needed[GRAPH]
         split = {role: needed[role] for role in MODEL_ROLES}
