@@ -83,9 +83,11 @@ class Mender:
         """A variable that has changed since the diagnosis may have work that must not be lost."""
         if self._diagnoser.has_run_since:
             raise GpumemError("The cell has run since the error, so there is nothing to fix.")
+        assigned = self._diagnoser.assigned_since()
         for name, (identity, length) in course.marks.items():
             now = courses.mark_of(self._namespace.get(name))
-            if name in self._namespace and now not in ((identity, length), (identity, 0)):
+            has_changed = name in assigned or now not in ((identity, length), (identity, 0))
+            if has_changed and name in self._namespace:
                 raise GpumemError(
                     f"Nothing was done, because `{name}` has changed since the error. Run the "
                     "cell again for a new diagnosis."

@@ -4,6 +4,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from ..heap.holders import HolderFinder
 from ..heap.roots import RootProvider
@@ -20,6 +21,7 @@ from ..tracking.failure import Failure
 from ..tracking.span import Span
 from ..units import counted, listed, size
 from . import offloaded
+from .code.liveness import names_assigned
 from .code.notebook import Notebook
 from .errors.explain import PYTORCH_OOM, explain_text
 from .oom import commands, course
@@ -54,6 +56,13 @@ class Diagnoser:
 
     def is_about(self, error: BaseException) -> bool:
         return any(each.args == (self._message,) for each in causes_of(error))
+
+    def assigned_since(self) -> set[str]:
+        """The variables that cells after the failed one have assigned."""
+        failed = self.last.cell if self.last else None
+        cells = Notebook(self._cells(), None, "", ()).earlier_cells() if failed else ()
+        later = takewhile(lambda cell: (cell.count or 0) > (failed or 0), cells)
+        return {name for cell in later for name in names_assigned(cell.tree)}
 
     def note_success(self, span: Span) -> None:
         self.has_run_since |= bool(span.source) and span.source == self._source

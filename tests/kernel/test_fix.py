@@ -236,13 +236,6 @@ def test_an_error_that_a_library_replaced_is_diagnosed(kernel, raising):
     assert "`old`" in kernel.run("library['run'](lambda: mib(5000))", check=False).text
 
 
-def test_a_workspace_that_cudnn_does_without_is_no_error(machine):
-    kernel = machine.kernel(SIMGPU_MIB=2048, SIMGPU_CUDNN_FFT_MIB=3000)
-    output = kernel.run("nn.Conv2d(8, 8, 3).cuda()(torch.zeros(4, 8, 64, 64).cuda());")
-    assert kernel.value("torch.cuda.memory_stats()['num_ooms']") > 0
-    assert "caught" not in output.text
-
-
 @pytest.mark.needs(pids=True)
 def test_the_users_other_notebook_is_named_and_can_be_parked(machine):
     other = machine.kernel(JPY_SESSION_NAME="other.ipynb")

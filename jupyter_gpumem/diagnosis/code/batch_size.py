@@ -90,8 +90,8 @@ def _may_count_samples(source: Source, node: ast.AST, cut: set[str]) -> bool:
     if any("nn." in call or "Data" in call for call in calls):
         return False
     is_a_factor = isinstance(around[0], ast.BinOp) and bool(words_in(around[0]))
-    is_in_a_class = any(isinstance(outer, ast.ClassDef) for outer in around)
-    return (is_a_factor and not is_in_a_class) or any(_cuts_or_makes(node, around))
+    is_in_a_loop = any(isinstance(outer, Loop) for outer in around)
+    return (is_a_factor and is_in_a_loop) or any(_cuts_or_makes(node, around))
 
 
 def _has_a_fixed_count(sites: Sequence[Site], loop: ast.For, size: BatchSize, trains: bool) -> bool:
