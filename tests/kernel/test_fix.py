@@ -67,6 +67,7 @@ def offered_cells(kernel, cell):
     return [each["text"] for each in payloads if each["source"] == "set_next_input"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("layout", "start", "store"), SPELLINGS)
 def test_every_way_to_keep_graphs_gets_one_answer(kernel, layout, start, store):
     kernel.run(MODEL)
@@ -78,6 +79,7 @@ def test_every_way_to_keep_graphs_gets_one_answer(kernel, layout, start, store):
     assert fixed["edits"] and after.status == "ok", (fixed, after.error)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("layout", "start", "store"), SPELLINGS[: len(CONTAINERS)])
 def test_every_way_to_keep_slices_gets_one_answer(kernel, layout, start, store):
     kernel.run(MODEL)

@@ -22,7 +22,7 @@ def test_a_subshells_cell_leaves_the_running_cells_record_footer_and_diagnosis(m
     assert "`x`: uint8" in kernel.run("%gpumem why", subshell=subshell).text
     (machine.folder / "go").touch()
     output = kernel.collect(main)
-    assert "larger than the whole card" in output.text and "peak 800 MiB" in output.text
+    assert "more than the GPU has" in output.text and "peak 800 MiB" in output.text
     record = kernel.last_cell()
     assert (record["count"], record["ok"]) == (aside.count - 1, False)
     assert record["devices"][0]["peak"] == 800 * MIB
