@@ -68,9 +68,7 @@ def fixed(result: Fixed, _: Wording) -> Document:
     elif result.dry_run:
         blocks.append(Text(f"You would then run {names}."))
     elif result._is_new:
-        blocks.append(
-            Text(f"Run the new cell below. It has what must run again of {names}.", "strong")
-        )
+        blocks.append(Text(f"Run the new cell below, in place of {names}.", "strong"))
         if originals := listed(list(dict.fromkeys(changed))):
             blocks.append(Text(f"To keep the change, make it in {originals} too.", "muted"))
     else:
