@@ -53,7 +53,7 @@ model = nn.Sequential(*layers).cuda()
 optimizer = torch.optim.Adam(model.parameters())
 """
 LOOP = """
-batch_size = 131072
+batch_size = 2**17
 for step in range(2):
     optimizer.zero_grad()
     model(torch.zeros(batch_size, 1024, device="cuda")).sum().backward()
@@ -152,8 +152,8 @@ def test_the_batch_that_it_chooses_runs_and_twice_the_largest_would_not(kernel):
     kernel.run(LOOP, check=False)
     fixed, after = follow(kernel)
     chosen = kernel.value("batch_size")
-    assert after.status == "ok" and fixed["edits"][0]["old"] == "batch_size = 131072"
-    assert kernel.run(LOOP.replace("131072", str(4 * chosen)), check=False).status == "error"
+    assert after.status == "ok" and fixed["edits"][0]["old"] == "batch_size = 2**17"
+    assert kernel.run(LOOP.replace("2**17", str(4 * chosen)), check=False).status == "error"
 
 
 def test_the_corrected_cells_are_offered_as_one_and_not_run(kernel):

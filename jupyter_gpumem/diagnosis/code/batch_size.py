@@ -13,7 +13,7 @@ _BATCH_SIZE = re.compile(r"(?i:batch.?s(ize|z)|chunk_?size|(^|_)(batch|bsz?)$|^b
 _FOR_EVALUATION = re.compile(r"eval|val|test|infer", re.IGNORECASE)
 # These calls take the size at this position. A model's batch may be a few times what they got.
 _POSITIONS = {"DataLoader": 1, "split": 0, "range": 2, "batched": 1}
-_MOST_VIEWS = 8
+_MOST_VIEWS, _LARGEST_EXPONENT = 8, 30
 _MAKE_A_SHAPE = re.compile(r"(rand|randn|randint|zeros|ones|empty|full|view|reshape|expand)$")
 
 
@@ -21,7 +21,7 @@ class Number(NamedTuple):
     """A whole number in the user's code, with the name that it is given there."""
 
     source: Source
-    node: ast.Constant
+    node: ast.expr
     value: int
     label: str
 
@@ -41,9 +41,9 @@ def find(
     labelled = [(site, _label(*site, functions)) for site in sites if _is_a_value(site.node)]
     aliases = {identifier(node) for (_, node), label in labelled if _BATCH_SIZE.search(label)}
     numbers = [
-        Number(source, node, node.value, label)
+        Number(source, node, value, label)
         for (source, node), label in labelled
-        if isinstance(node, ast.Constant) and type(node.value) is int and node.value > 1
+        if isinstance(node, ast.expr) and (value := _whole_number(node)) > 1
     ]
     named = [n for n in numbers if _BATCH_SIZE.search(n.label) or n.label in aliases - {""}]
     for length in lengths:
@@ -54,10 +54,10 @@ def find(
     if on_the_spot := _on_the_spot(numbers, running, length):
         return BatchSize(on_the_spot, length)
     named = _for_the_purpose(named, trains)
-    value = max((number.value for number in named), default=0)
-    is_a_multiple = value and length % value == 0 and length <= _MOST_VIEWS * value
-    if length and (is_a_multiple or value > length):
-        return BatchSize(_latest([n for n in named if n.value == value]), length)
+    typed = max((number.value for number in named), default=0)
+    is_a_multiple = typed and length % typed == 0 and length <= _MOST_VIEWS * typed
+    if length and (is_a_multiple or typed > length):
+        return BatchSize(_latest([n for n in named if n.value == typed]), length)
     return None
 
 
@@ -113,7 +113,19 @@ def _has_a_fixed_count(sites: Sequence[Site], loop: ast.For, size: BatchSize, tr
 
 
 def _is_a_value(node: ast.AST) -> bool:
-    return isinstance(node, ast.Constant | ast.Name | ast.Attribute | ast.Subscript)
+    return isinstance(node, ast.Constant | ast.BinOp | ast.Name | ast.Attribute | ast.Subscript)
+
+
+def _whole_number(node: ast.expr) -> int:
+    """The value of `64`, `4 * 16` or `2**6` on one line. Anything else gives 0."""
+    if isinstance(node, ast.Constant):
+        return node.value if type(node.value) is int else 0
+    if not isinstance(node, ast.BinOp) or node.lineno != node.end_lineno:
+        return 0
+    left, right = _whole_number(node.left), _whole_number(node.right)
+    if isinstance(node.op, ast.Pow) and 0 < right <= _LARGEST_EXPONENT:
+        return int(left**right)
+    return left * right if isinstance(node.op, ast.Mult) else 0
 
 
 def _label(source: Source, node: ast.AST, functions: dict[str, Function]) -> str:
