@@ -50,6 +50,7 @@ class Diagnoser:
         self.last: Explanation | None = None
         self.courses: list[Course] = []  # There is one for each of its remedies.
         self.device = 0
+        self.was_caught = False  # The code went on after that error.
         self.has_run_since = False  # The cell that failed has since run to its end.
         self._message = self._source = ""
         self._failed: dict[int | None, str] = {}  # These cells ran out of memory.
@@ -99,6 +100,7 @@ class Diagnoser:
 
     def diagnose_a_caught_error(self, span: Span, failure: Failure) -> None:
         self._measure(span, failure, [], None)
+        self.was_caught = True
 
     def diagnose_a_command(self, span: Span) -> Explanation | None:
         """From what the cell's shell commands have printed."""
@@ -139,6 +141,7 @@ class Diagnoser:
     ) -> Explanation:
         self.last, self.courses = replace(found, cell=span.count if span else None), courses
         self._source, self.has_run_since = span.source if span else "", False
+        self.was_caught = False
         return self.last
 
     def _notebook(self, span: Span | None) -> Notebook:

@@ -43,6 +43,9 @@ class Replay:
 
     @classmethod
     def of(cls, model: Any, arguments: Any, batch: Batch, device: int) -> "Replay | None":
+        """New shapes would recompile a compiled model, and a distributed one waits for others."""
+        if any(map(_is_compiled_or_distributed, model.modules())):
+            return None
         try:
             return cls(model, arguments, batch, device)
         except (TypeError, RuntimeError):
@@ -104,6 +107,11 @@ class Replay:
             if has_left:
                 self._model.to("cpu")
                 placing.give_back()
+
+
+def _is_compiled_or_distributed(layer: Any) -> bool:
+    is_compiled = "_orig_mod" in layer._modules or vars(layer).get("_compiled_call_impl")
+    return bool(is_compiled) or isinstance(layer, torch.nn.parallel.DistributedDataParallel)
 
 
 def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:

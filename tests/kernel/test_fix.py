@@ -156,6 +156,13 @@ def test_the_batch_that_it_chooses_runs_and_twice_the_largest_would_not(kernel):
     assert kernel.run(LOOP.replace("2**17", str(4 * chosen)), check=False).status == "error"
 
 
+def test_a_compiled_model_is_not_tried_again(kernel):
+    kernel.run(TRAINING + "model = torch.compile(model, backend='eager')")
+    kernel.run(LOOP, check=False)
+    assert "is an estimate" in kernel.run("%gpumem fix").text
+    kernel.run("torch.compiler.reset()")
+
+
 def test_the_corrected_cells_are_offered_as_one_and_not_run(kernel):
     kernel.run(TRAINING)
     first = kernel.run("batch_size = 131072  # é\nx = torch.zeros(1, 1024).expand(batch_size, -1)")
@@ -224,6 +231,8 @@ def test_a_caught_error_gets_a_footer_and_its_diagnosis_in_explain(kernel):
     """)
     assert "caught 2 out-of-memory errors" in output.text and "`old`" not in output.text
     assert "`old`" in kernel.json("explain")["summary"]
+    panel = "__import__('jupyter_gpumem').api.current_session().frontend.panel.state"
+    assert kernel.value(f"{panel}.diagnosis is None")
 
 
 @pytest.mark.parametrize("raising", ["raise Failed() from error", "raise Failed()"])

@@ -38,8 +38,8 @@ class PanelState:
     @property
     def diagnosis(self) -> Explanation | None:
         """Of the last GPU error, for as long as its remedy is the next step."""
-        last = self._session.diagnoser.last
-        return None if last is self._answered else last
+        diagnoser = self._session.diagnoser
+        return None if diagnoser.last is self._answered or diagnoser.was_caught else diagnoser.last
 
     def note_cell(self, cell: Cell) -> None:
         diagnosis = self.diagnosis
