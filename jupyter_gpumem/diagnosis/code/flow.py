@@ -89,7 +89,13 @@ class Flow:
         """Whether these values, once on the CPU, could be used together with one on the GPU."""
         uses = list(self._uses(starts, _SETS_THE_DEVICE))
         moved = {node for (_, node), _ in uses} | {part for _, part in uses}
-        for (source, node), _ in uses:
+        for (source, node), part in uses:
+            if (
+                isinstance(node, ast.Call)
+                and part is node.func
+                and identifier(part) in self._functions
+            ):
+                continue  # The value is what the call returns.
             if self._leaves_the_users_code(source, node):
                 return True
             combines = isinstance(node, ast.Call | ast.BinOp | ast.Compare | ast.Subscript)

@@ -12,7 +12,16 @@ from .source import Function, Place, Source, called_name, words_in
 from .user_code import UserCode
 
 _TRAINS = frozenset(("backward", "fit", "fit_one_cycle", "fine_tune", "train_step"))
-_ADDS = ("append", "appendleft", "extend", "insert", "add", "put", "push", "update")
+# A second call of these methods adds to what the first one did.
+_ADDS = (
+    *("append", "appendleft", "extend", "insert", "add", "put", "push", "update"),
+    *("pop", "popleft", "popitem", "remove", "write", "writerow", "writerows", "writelines"),
+)
+# A second call of these leaves things as the first one did.
+_SETTLES = (
+    *("to", "cuda", "cpu", "half", "float", "detach", "eval", "train", "zero_grad"),
+    *("requires_grad_", "parameters", "named_parameters", "modules", "split", "items", "values"),
+)
 
 
 @dataclass(eq=False)
@@ -48,10 +57,18 @@ class Ran:
         words = words_in(self.statement)
         if any(isinstance(node, ast.keyword) and not node.arg for node in self._nodes):
             words.add("**")
-        for code in self.code.behind(self.reads):
-            if code.co_name in words:
+        waiting = self.code.behind(self.reads)
+        called = [code for code in self.code.behind(self.calls) if code.co_name == "__init__"]
+        while called := called + [code for code in waiting if code.co_name in words]:
+            waiting = [code for code in waiting if code not in called]
+            for code in called:
                 words.update(code.co_names, (c for c in code.co_consts if type(c) is str))
+            called = []
         return words
+
+    @property
+    def calls(self) -> set[str]:
+        return {called_name(node) for node in self._nodes if isinstance(node, ast.Call)}
 
     @property
     def is_a_definition(self) -> bool:
@@ -77,7 +94,24 @@ class Ran:
             if isinstance(node, ast.Assign) and not _only_moves(node.value):
                 names |= set(liveness.names_assigned(node)) & liveness.names_read(node.value)
         first_uses = liveness.of_statements([self.statement], 0, self.code.expand)
+        for code in self.code.behind(self.reads):
+            if code.co_name in self.words and not set(code.co_names).isdisjoint(_ADDS):
+                names |= {n for n, access in self.code.mentioned_by([code]) if access is Access.ADD}
         return self.code.without_modules(names & first_uses.mentioned)
+
+    @cached_property
+    def acts_on(self) -> set[str]:
+        """The variables that it calls, or hands to the user's function, for the effect alone."""
+        names: set[str] = set()
+        for node in self._nodes:
+            call = node.value if isinstance(node, ast.Expr) else None
+            if not isinstance(call, ast.Call) or called_name(call) in _SETTLES:
+                continue
+            if isinstance(call.func, ast.Attribute):
+                names.add(_root_of(call.func))
+            elif self.code.behind([called_name(call)]):
+                names.update(_root_of(argument) for argument in call.args)
+        return self.code.without_modules(names & self.reads)
 
     @cached_property
     def changes(self) -> set[str]:
@@ -150,8 +184,14 @@ class History:
         for number, each in enumerate(finished, start=1):
             trained = each.reads & self.stateful if each.trains else set()
             models = {name for name in trained if self._code.has_a_model(name)}
-            if (each.adds_to | models) - assigned:
-                count = number
+            assigned_later = set().union(*(later.assigns for later in finished[number:]))
+            is_outdated = (
+                not each.is_a_definition and (each.reads & assigned_later) - assigned - each.assigns
+            )
+            if is_outdated:  # It has read a value that a later statement has replaced.
+                count = max(count, len(finished))
+            elif (each.adds_to | each.acts_on | models) - assigned:
+                count = max(count, number)
             assigned |= each.assigns - each.adds_to
         while 0 < count < len(finished) and _share_a_line(*finished[count - 1 : count + 1]):
             count += 1
@@ -164,8 +204,7 @@ def _share_a_line(first: Ran, second: Ran) -> bool:
 
 def _only_moves(value: ast.expr) -> bool:
     """`model = model.to(device)` does the same however often it runs."""
-    moves = ("to", "cuda", "cpu", "half", "float", "eval", "detach")
-    return isinstance(value, ast.Call) and called_name(value) in moves
+    return isinstance(value, ast.Call) and called_name(value) in _SETTLES
 
 
 def _root_of(node: ast.AST) -> str:

@@ -48,6 +48,8 @@ def _outdated(history: History, providers: list[Ran], splices: list[Splice]) -> 
         own = [s for s in splices if s.source is each.cell and spans(each.statement, s.line)]
         if own:
             changed |= dict.fromkeys(each.assigns or each.changes, _key_at(own[0]))
+        elif each in providers and (classes := each.calls & {n for n in changed if changed[n]}):
+            changed |= dict.fromkeys(each.assigns, changed[min(classes)])  # It is an instance.
         elif each in providers and _is_affected(each, changed):
             changed |= dict.fromkeys(each.assigns, "")
         else:
@@ -80,6 +82,8 @@ def _would_read_the_same(history: History, outdated: list[Ran], each: Ran) -> bo
 
 def _can_repeat(history: History, each: Ran, is_fresh: bool) -> bool:
     """Whether running it again along with its cell changes nothing that matters."""
+    if each in history.done:
+        return False
     later = [other for other in history.after(each) if other.cell is not each.cell]
     if any(each.assigns & (other.assigns | other.changes) for other in later):
         return isinstance(each.statement, ast.Import | ast.ImportFrom)
@@ -87,7 +91,9 @@ def _can_repeat(history: History, each: Ran, is_fresh: bool) -> bool:
         return True
     stateful = each.assigns & history.stateful
     is_built_on = any(stateful & other.reads for other in later)
-    return is_fresh and not (each.trains or each.adds_to or is_built_on)
+    own = set().union(*(other.assigns for other in history.statements if other.cell is each.cell))
+    has_effects = each.trains or each.adds_to or each.acts_on - own
+    return is_fresh and not has_effects and not is_built_on
 
 
 def _is_a_constant(statement: ast.stmt) -> bool:

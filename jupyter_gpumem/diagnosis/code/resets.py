@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...interpreter.objects import MISSING, class_attribute, is_a
+from ...interpreter.objects import MISSING, class_attribute, is_a, items_of
 from .flow import unpacked
 from .history import History, Ran
 from .source import called_name, identifier
@@ -33,6 +33,15 @@ def find(history: History, namespace: dict[str, Any], lengths: dict[str, int]) -
             else:
                 found.spoiled.append(name)
     return found
+
+
+def logs_of_training(
+    history: History, namespace: dict[str, Any], lengths: dict[str, int]
+) -> list[str]:
+    """The lists that a failed training loop has added to. They stay, since its weights do."""
+    names = {name for each in history.failing if each.trains for name in each.adds_to}
+    names &= history.uses.mentioned & lengths.keys()
+    return sorted(name for name in names if len(items_of(namespace.get(name))) > lengths[name])
 
 
 def _looped_over(failing: Ran) -> Iterator[str]:
@@ -68,4 +77,4 @@ def _is_quick(call: ast.Call, namespace: dict[str, Any]) -> bool:
     name = called_name(call)
     makes_an_empty = name in ("list", "dict", "set", "deque", "defaultdict", "Counter", "Queue")
     is_a_class = is_a(namespace.get(name), type) or name in ("SimpleNamespace", "OrderedDict")
-    return makes_an_empty or is_a_class or name in ("to", "cuda", "zeros", "empty", "tensor")
+    return makes_an_empty or is_a_class or name in ("to", "cuda", "zeros", "empty", "range")

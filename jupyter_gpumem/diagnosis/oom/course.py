@@ -13,6 +13,7 @@ from ..code import edits
 from ..code.edits import Splice
 from ..code.liveness import names_assigned
 from ..code.reruns import Part
+from ..code.resets import logs_of_training
 from ..code.source import Source, words_in
 from . import hooks, room
 from .findings import NO_STEPS, Batch, Proposal
@@ -135,14 +136,24 @@ def _rerun(scene: Scene, space: Room, splices: Sequence[Splice], steps: Fix) -> 
         return None
     resets, spoiled = space.resets
     if spoiled:
-        note = f"The failed run has changed {room.quoted(spoiled)}. Undo that before you try again."
+        note = f"The failed run has changed {room.quoted(spoiled)}, so put that back first."
         own = steps if not splices else NO_STEPS
         return Rerun(room.merged([Fix((CLEAN,)), own]), (), (note,))
-    undoing = Fix((CLEAN,), (*unhooking, *resets.values()))
+    undoing = Fix((CLEAN,), (*unhooking, *resets.values(), *_half_made_state(scene)))
     steps = room.merged(
         [undoing, room.without(space.before(parts), resets), room.without(steps, resets)]
     )
-    return Rerun(steps, parts, (*_about_files(splices), *_about_parts(scene, parts)))
+    notes = [*_about_files(splices), *_about_parts(scene, parts)]
+    if logs := logs_of_training(space.history, scene.stack.namespace, scene.lengths):
+        notes.append(f"Training goes on from where it was, and so does {room.quoted(logs)}.")
+    return Rerun(steps, parts, tuple(notes))
+
+
+def _half_made_state(scene: Scene) -> Iterator[str]:
+    """An optimizer that fails while it makes one weight's state would raise KeyError next time."""
+    for call in (call for call in scene.stack.calls if call.name == "_init_group"):
+        if code := scene.code_for(call.owner):
+            yield f"{code}.state.popitem();"
 
 
 def _can_be_cut(part: Part) -> bool:

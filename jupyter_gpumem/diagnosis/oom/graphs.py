@@ -37,8 +37,9 @@ def unneeded(scene: Scene) -> Iterator[Finding]:
         headline = f"{what} builds an autograd graph that nothing needs ({size(proposal.saves)})."
         if proposal.is_advice:
             headline = f"layers that no optimizer trains build a graph ({size(proposal.saves)})."
-        reason = "It is in eval mode" if _is_in_eval_mode(scene) else "No optimizer trains it"
-        notes = [f"{reason}, but only `torch.no_grad()` stops the graph."] if splices else []
+        is_misleading = splices and _is_in_eval_mode(scene)
+        note = "It is in eval mode, but only `torch.no_grad()` stops the graph."
+        notes = [note] if is_misleading else []
         amount = scene.claim(blocks)
         yield Finding(headline, [proposal], amount, f"the graph of {what}", True, notes)
         return
@@ -51,13 +52,16 @@ def no_grad(scene: Scene, statement: Site | None = None) -> list[Splice]:
     is_for_inference = _is_in_eval_mode(scene) or not step.optimizers or has_gone_round
     if step.phase in ("backward", "optimizer") or not scene.failure.request.grad_enabled:
         return []
-    if step.library_trains or not is_for_inference:
+    if step.library_trains:
         return []
     running = [Site(p.source, node) for p in step.outer_places for node in p.statements_in_scope]
     for source, node in [statement] if statement and statement not in running else running:
         line = source.with_the_rest_of_its_line(source.statement_of(node))
         vetoes = _MAY_TRAIN if hasattr(node, "body") else _MAY_TRAIN - {"step"}
         if any(vetoes & flow.words_behind(each) for each in line):
+            continue
+        is_a_score = not flow.words_behind(node).isdisjoint(("item", "argmax"))
+        if not is_for_inference and (not is_a_score or step.forward_hooks):
             continue
         parts = Site.all_in(Site(source, each) for each in line)
         results = [site for site in parts if isinstance(site.node, ast.Call)]

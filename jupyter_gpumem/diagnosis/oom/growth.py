@@ -52,8 +52,11 @@ def in_an_unfinished_list(scene: Scene) -> Iterator[Finding]:
         is_building = any(isinstance(node, _COMPREHENSIONS) for node in place.nodes)
         if is_building or any(ast.unparse(call.func) == "map" for call in place.calls()):
             if proposal := lightening.for_a_comprehension(scene, place, amount, count):
-                headline = f"the list on {place} keeps every result on the GPU ({size(amount)})."
-                yield Finding(headline, [proposal], scene.claim(gone), "results so far", True)
+                has_graphs = bool(scene.needed[GRAPH])
+                what = "every result with its autograd graph" if has_graphs else "every result"
+                headline = f"the comprehension on {place} keeps {what} ({size(amount)})."
+                claimed = scene.claim(gone)
+                yield Finding(headline, [proposal], claimed, "results so far", True, (), has_graphs)
             return
 
 

@@ -54,7 +54,7 @@ def _on_lines(scene: Scene, lines: Iterable[tuple[Source, int]]) -> list[CodeTyp
 
 def _removal(scene: Scene, lines: set[tuple[Source, int]]) -> tuple[str, ...]:
     """There is none if the model has other hooks too."""
-    model = scene.code_for_the_model
+    model = scene.code_for(scene.step.main_model)
     if not model or len(_on_lines(scene, lines)) < len(scene.step.forward_hooks):
         return ()
     return (f"for layer in {model}.modules(): layer._forward_hooks.clear()",)

@@ -143,7 +143,7 @@ def _for_the_user_to_decide(holder: Holder, scene: Scene) -> str:
 def _unused_gradients(scene: Scene) -> Iterator[tuple[int, str]]:
     """With code for their model."""
     is_inference = scene.step.model_call and not scene.step.cell_asks_for_gradients
-    model = scene.code_for_the_model if is_inference else None
+    model = scene.code_for(scene.step.main_model) if is_inference else None
     blocks = {at for at, role in scene.failure.roles.items() if role == GRADIENTS} - scene.new
     if model and "grad" not in scene.stack.flow.words and (amount := scene.claim(blocks)):
         yield amount, model

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from ...interpreter.objects import descends_from, is_a, own_attributes
 from ...pytorch import memory_map, models, tensors
-from ...results.holders import GRAPH
 from ...units import size
+from ..code.liveness import names_assigned
 from ..code.source import words_in
 from .findings import Finding, Proposal
 from .scene import Scene
@@ -19,6 +19,7 @@ from .step import tensors_in
 Shape = tuple[int, ...]
 
 _MOST_OPERANDS = 8
+_UNNAMED = "a tensor"
 _JOINS = {"cat", "concat", "vstack", "hstack"}
 _IN_PARTS = "Loop over parts of {}, from `.split(n)`, and keep only what you need of each result."
 
@@ -28,6 +29,7 @@ class _Operand(NamedTuple):
     shape: Shape
     element_size: int
     is_on_the_gpu: bool
+    has_a_graph: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} {list(self.shape)}"
@@ -102,14 +104,15 @@ def _operands(scene: Scene) -> list[_Operand]:
     for _, place in scene.stack.users[-1:]:
         values = scene.stack.values_in(place.source, place.statement)
         named += [(f"`{code}`", value) for code, value in values]
-    named += [("a tensor", each) for each in tensors_in(scene.stack.calls[-1].locals.values(), 0)]
+    named += [(_UNNAMED, each) for each in tensors_in(scene.stack.calls[-1].locals.values(), 0)]
     reader = tensors.reader()
     found: dict[tuple[int, int], _Operand] = {}
     for name, value in named:
         if is_a(value, reader.tensor_type) and not is_a(value, reader.parameter_type):
             is_on_the_gpu = reader.card(value) is not None
-            operand = _Operand(name, reader.shape(value), reader.element_size(value), is_on_the_gpu)
-            found.setdefault((id(value), len(found) * (name != "a tensor")), operand)
+            layout = reader.shape(value), reader.element_size(value)
+            operand = _Operand(name, *layout, is_on_the_gpu, reader.requires_grad(value))
+            found.setdefault((id(value), len(found) * (name != _UNNAMED)), operand)
         elif descends_from(value, "numpy", "ndarray"):
             found[id(value), 0] = _Operand(name, value.shape, value.itemsize, False)
     return list(found.values())[:_MOST_OPERANDS]
@@ -142,7 +145,7 @@ def _of_one(scene: Scene, operand: _Operand) -> Iterator[Finding]:
         text = "Append each part's `.detach().cpu()` to a list, and join them after the loop."
         headline = f"{operand} grows in the loop, and joining needs a second copy of it."
         yield Finding(headline, [Proposal(scene.requested, text)])
-    elif not _matches(scene, operand.shape, operand) or 2 * scene.needed[GRAPH] > scene.working:
+    elif not _matches(scene, operand.shape, operand) or _follows_the_batch(scene, operand):
         return
     elif operand.is_on_the_gpu:
         text = "Take one batch of it at a time. To shuffle, index it with parts of a permutation."
@@ -152,6 +155,14 @@ def _of_one(scene: Scene, operand: _Operand) -> Iterator[Finding]:
         text = "Leave it in CPU RAM, and move one batch at a time."
         headline = f"all of {operand} goes to the GPU at once ({size(scene.requested)})."
         yield Finding(headline, [Proposal(scene.requested, text)])
+
+
+def _follows_the_batch(scene: Scene, operand: _Operand) -> bool:
+    """A data set has a name, has no graph, and is not made anew in the loop."""
+    loops = [loop for place in scene.step.outer_places for loop in place.loops[-1:]][-1:]
+    assigned = {f"`{name}`" for loop in loops for name in names_assigned(loop)}
+    is_of_one_step = operand.name in assigned or operand.name == _UNNAMED
+    return bool(scene.step.models) and (is_of_one_step or operand.has_a_graph)
 
 
 def _joins_to_itself(statement: ast.stmt, operand: _Operand) -> bool:

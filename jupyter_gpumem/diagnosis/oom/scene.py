@@ -69,10 +69,9 @@ class Scene:
         shares = self.search.attribution.shares
         return {at for share in shares if share.root.source is source for at in share.blocks}
 
-    @cached_property
-    def code_for_the_model(self) -> str | None:
-        """An expression that gives the main model."""
-        node, attribution = id(self.step.main_model), self.search.attribution
+    def code_for(self, value: object) -> str | None:
+        """An expression that gives it, if it leads to GPU memory and a variable leads to it."""
+        node, attribution = id(value), self.search.attribution
         return attribution.paths_to(node)[-1].code if node in attribution.parent else None
 
     @cached_property

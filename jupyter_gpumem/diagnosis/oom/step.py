@@ -130,10 +130,14 @@ class Step:
     def optimizers(self) -> list[Any]:
         """Those of the weights in use. Of several for the same weights, the first found counts."""
         owners = [call.owner for call in self._stack.calls]
+        at_hand = self._optimizers_among([*owners, *self.values, *self._attributes_of(owners)])
         on_the_heap = map(self._snapshot.object, self._snapshot.graph.children)
+        return at_hand or self._optimizers_among(on_the_heap)
+
+    def _optimizers_among(self, values: Iterable[Any]) -> list[Any]:
         weights = set(map(id, self.weights))
         by_first_weight: dict[int, Any] = {}
-        for value in (*owners, *self.values, *self._attributes_of(owners), *on_the_heap):
+        for value in values:
             if is_a(value, self._reader.optimizer_type):
                 optimizer = models.unwrapped(value)
                 trained = [id(weight) for weight in trained_by(optimizer)]
