@@ -62,7 +62,8 @@ def test_no_cell_runs_even_for_a_client_that_ignores_errors(machine):
 
 
 JOBS = """
-import subprocess
+import signal, subprocess
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
 x = mib(100)
 def in_the_background(command): return int(subprocess.check_output(f"{command} >/dev/null 2>&1 & echo $!", shell=True))
 forking = "import os, time; print(os.fork() or time.sleep(99), flush=True); time.sleep(99)"
