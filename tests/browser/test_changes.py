@@ -178,6 +178,8 @@ def test_which_orphan(machine, browser):
     machine.env["JPY_SESSION_NAME"] = "/home/someone/old run.ipynb"
     (first, _), (second, keeper) = (machine.orphan(n, arguments=["ipykernel"]) for n in (100, 200))
     page = Page(browser, Lab(machine))
+    page.command("gpumem:open")
+    expect(page.panel.get_by_role("button", name="End")).to_have_count(2)  # Both have been seen.
     page.command("gpumem:end-orphan")
     options = page.dialog.locator("option")
     expect(options).to_have_text([re.compile(rf"^old run.ipynb · \d+ MiB · pid {n}$") for n in (second, first)])  # fmt: skip

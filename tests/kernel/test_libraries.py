@@ -116,7 +116,7 @@ def test_trainer_on_two_cards(machine):
     kernel.run("%gpumem offload trainer model")
     assert "%gpumem resume" in kernel.run("trainer.train()", check=False).text
     kernel.run("%gpumem resume")
-    assert "float32 logits [64, 512, 50257]" in kernel.run("make(64).train()", check=False).text
+    assert "the batch of 64 (`n`" in kernel.run("make(64).train()", check=False).text
 
 
 def test_lightning(notebook):

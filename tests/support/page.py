@@ -63,6 +63,7 @@ class Page:
         self.page.evaluate(RUN if wait else f"code => void ({RUN})(code)", code)
 
     def command(self, name, **arguments):
+        self.page.wait_for_function("name => jupyterapp.commands.hasCommand(name)", arg=name)
         self.page.evaluate(
             "([name, args]) => void jupyterapp.commands.execute(name, args)", [name, arguments]
         )

@@ -120,7 +120,10 @@ class Ran:
 
     @property
     def _nodes(self) -> list[ast.AST]:
-        return [] if self.is_a_definition else list(ast.walk(self.statement))
+        """Those that run with it, which a lambda's body does not."""
+        nodes = [] if self.is_a_definition else list(ast.walk(self.statement))
+        later = {part for node in nodes if isinstance(node, ast.Lambda) for part in ast.walk(node)}
+        return [node for node in nodes if node not in later]
 
     def _changed_parts(self) -> Iterator[ast.expr]:
         for node in self._nodes:

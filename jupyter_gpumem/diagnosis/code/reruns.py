@@ -7,7 +7,7 @@ from typing import NamedTuple
 from . import liveness
 from .edits import Splice
 from .history import History, Ran
-from .source import Source, identifier, spans
+from .source import Function, Source, called_name, identifier, spans, words_in
 
 
 class Part(NamedTuple):
@@ -55,7 +55,18 @@ def _outdated(history: History, providers: list[Ran], splices: list[Splice]) -> 
         else:
             continue
         found.append(each)
-    return found
+    # An edited hook starts with the empty container that the failed cell made for it.
+    filled = set().union(*(_added_to_by(each) for each in found if each in history.done))
+    found += [each for each in history.done if each.assigns & filled and each not in found]
+    return sorted(found, key=history.statements.index)
+
+
+def _added_to_by(each: Ran) -> set[str]:
+    """By the functions that it defines."""
+    functions = [n for n in ast.walk(each.statement) if isinstance(n, ast.Lambda | Function)]
+    calls = [n for function in functions for n in ast.walk(function) if isinstance(n, ast.Call)]
+    appends = [call.func for call in calls if called_name(call) in ("append", "extend")]
+    return {name for receiver in appends for name in words_in(receiver)}
 
 
 def _is_affected(each: Ran, changed: dict[str, str]) -> bool:
