@@ -8,22 +8,24 @@ import traceback
 from collections.abc import Callable, Container, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from .actions import fix as fixing
-from .actions import kill as killing
-from .actions import pick as picking
-from .actions import release as releasing
-from .actions import restore as restoring
-from .actions import waiting
-from .actions.keep import Keeping, discard
-from .actions.restore import Request
-from .diagnosis.doctor import check_up
-from .diagnosis.errors.explain import explain_file, explain_text
+from .checkup import check_up
+from .diagnosis import fix as fixing
+from .display.wording import MAGICS, PYTHON
+from .error_text.explain import explain_file, explain_text
 from .errors import GpumemError
+from .gpus import kill as killing
+from .gpus import pick as picking
+from .keep import release as releasing
+from .keep import restore as restoring
+from .keep import waiting
+from .keep.keeping import Keeping, discard
+from .keep.restore import Request
+from .machine import gpu_processes, nvml_thread
 from .move import park as parking
 from .move import resume as resuming
 from .move.reclaim import reclaim
+from .peak.watch import Detail
 from .pytorch import allocator, moved
-from .render.wording import MAGICS, PYTHON
 from .results.accounts import Account, Residents
 from .results.actions import (
     Killed,
@@ -40,12 +42,10 @@ from .results.cells import History
 from .results.diagnoses import Checkup, Explanation, Fixed
 from .results.fixes import Command, Wording
 from .results.holders import Holders
-from .script import Script
 from .session import Session
 from .session.block import Watcher
-from .system import nvml_thread
-from .tracking import gpu_processes, own_account
-from .tracking.watch import Detail
+from .session.script import Script
+from .tracking import own_account
 
 P = ParamSpec("P")
 R = TypeVar("R")

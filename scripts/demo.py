@@ -8,7 +8,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 
-from jupyter_gpumem.system import nvml_thread
+from jupyter_gpumem.machine import nvml_thread
 
 ROOT = Path(__file__).parents[1]
 TOUR = ROOT / "notebooks" / "tour.ipynb"

@@ -6,7 +6,7 @@ from hypothesis import settings
 from support.card import REAL, lacks
 from support.machine import Machine
 
-from jupyter_gpumem.system.torch_build import installed_build
+from jupyter_gpumem.machine.torch_build import installed_build
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

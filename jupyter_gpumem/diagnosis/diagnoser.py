@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from ..heap.holders import HolderFinder
-from ..heap.roots import RootProvider
+from ..error_text.explain import PYTORCH_OOM, explain_text
+from ..holders.finder import HolderFinder
+from ..holders.roots import RootProvider
 from ..interpreter import frames
 from ..interpreter.objects import class_name, is_a
+from ..machine import nvml_thread
+from ..machine.mask import MASK
 from ..pytorch import allocator, memory_map, runtime
 from ..results.diagnoses import Explanation
 from ..results.fixes import Wording
 from ..results.watched import AtPeak
-from ..system import nvml_thread
-from ..system.mask import MASK
 from ..tracking import own_account
 from ..tracking.failure import Failure
 from ..tracking.span import Span
@@ -23,7 +24,6 @@ from ..units import counted, listed, size
 from . import offloaded
 from .code.liveness import names_assigned
 from .code.notebook import Notebook
-from .errors.explain import PYTORCH_OOM, explain_text
 from .oom import commands, course
 from .oom.course import Course
 from .oom.scene import Scene

@@ -2,8 +2,8 @@
 
 import traceback
 
-from ..heap import reach, targets
-from ..heap.roots import RootProvider
+from ..holders import reach, targets
+from ..holders.roots import RootProvider
 from ..pytorch import moved
 from ..results.fixes import Command, Fix, Wording
 from ..units import listed

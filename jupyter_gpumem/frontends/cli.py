@@ -7,21 +7,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import api
-from ..actions.autoload import autoload
-from ..actions.kill import kill
-from ..actions.pick import pick
-from ..diagnosis.doctor import check_up
-from ..diagnosis.errors import log_text
-from ..diagnosis.errors.explain import explain_file, explain_text
+from ..checkup import check_up
+from ..display import text
+from ..display.wording import TERMINAL
+from ..error_text import log_text
+from ..error_text.explain import explain_file, explain_text
 from ..errors import GpumemError
-from ..render import document_for, text
-from ..render.wording import TERMINAL
+from ..gpus.kill import kill
+from ..gpus.pick import pick
+from ..peak.watch import Detail
 from ..results import to_json
 from ..results.accounts import Account
 from ..results.actions import Autoload
 from ..results.diagnoses import Explanation
-from ..tracking.watch import Detail
+from ..session.views import document_for
 from . import commands, run
+from .autoload import autoload
 
 
 def main(words: Sequence[str] | None = None) -> int:

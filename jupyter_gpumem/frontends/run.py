@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TextIO
 
 from ..errors import GpumemError
 from ..interpreter import frames
-from ..script import Script
+from ..peak.watch import Detail
 from ..session import Session
 from ..session.block import Block
-from ..tracking.watch import Detail
+from ..session.script import Script
 
 _RUNPY: Any = runpy  # its function for `python -m` is private, and as old as that flag
 

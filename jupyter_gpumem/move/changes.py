@@ -3,12 +3,12 @@
 import gc
 
 from ..errors import GpumemError, first_line
-from ..heap import obstacles, reach
-from ..heap.members import Slot
-from ..heap.plans import Plan
-from ..heap.roots import HiddenReference
-from ..heap.snapshot import HeapSnapshot
-from ..heap.targets import Target
+from ..holders import obstacles, reach
+from ..holders.members import Slot
+from ..holders.plans import Plan
+from ..holders.roots import HiddenReference
+from ..holders.snapshot import HeapSnapshot
+from ..holders.targets import Target
 from ..pytorch import allocator, caches, detaching, guards, layouts, runtime, tensors
 from ..pytorch.detaching import Detachment
 from ..pytorch.moved import Moved

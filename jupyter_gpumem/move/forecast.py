@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..heap import obstacles
-from ..heap.attribution import Attribution
-from ..heap.paths import without_internals
-from ..heap.plans import Plan, Planner
-from ..heap.roots import Root, Source
-from ..heap.snapshot import HeapSnapshot
-from ..heap.targets import Target, nodes_of
+from ..holders import obstacles
+from ..holders.attribution import Attribution
+from ..holders.paths import without_internals
+from ..holders.plans import Plan, Planner
+from ..holders.roots import Root, Source
+from ..holders.snapshot import HeapSnapshot
+from ..holders.targets import Target, nodes_of
 from ..interpreter.objects import own_attributes
 from ..pytorch import runtime
 from ..results.actions import NO_OBJECT, Left, Reclaimed, StillHeld

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors import GpumemError
-from ..heap import snapshot as snapshots
-from ..heap.clock import Clock, Progress
-from ..heap.roots import RootProvider
-from ..heap.snapshot import HeapSnapshot
+from ..holders import snapshot as snapshots
+from ..holders.clock import Clock, Progress
+from ..holders.roots import RootProvider
+from ..holders.snapshot import HeapSnapshot
 from ..pytorch import guards
 from ..pytorch.moved import Moved
 from ..results.fixes import Wording

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..pytorch import guards, layouts, moved, rebinding, transfers
+from ..machine.spill_file import Extent, SpillFile
+from ..pytorch import guards, layouts, moved, transfers
 from ..pytorch.layouts import Layout
 from ..pytorch.moved import Moved
 from ..pytorch.transfers import Advance
-from ..system.spill_file import Extent, SpillFile
+from . import rebinding
 
 
 @dataclass(eq=False)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import GpumemError
-from ..heap import obstacles, reach
-from ..heap.plans import Plan, Planner
-from ..heap.roots import Source
-from ..heap.snapshot import HeapSnapshot
+from ..holders import obstacles, reach
+from ..holders.plans import Plan, Planner
+from ..holders.roots import Source
+from ..holders.snapshot import HeapSnapshot
 from ..interpreter import collector
 from ..pytorch import allocator, caches, guards, memory_map, moved, runtime, tensors
 from ..pytorch.moved import Moved

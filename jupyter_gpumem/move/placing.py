@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import GpumemError
-from ..heap.plans import Plan
+from ..holders.plans import Plan
+from ..machine import folders, host_memory, nvml_thread
 from ..pytorch import allocator, memory_map, oom, runtime, transfers
 from ..pytorch.card_names import card_name
 from ..pytorch.memory_map import MemoryMap
 from ..results.accounts import Resident
 from ..results.fixes import Wording
-from ..system import folders, host_memory, nvml_thread
 from ..tracking import own_account
 from ..units import MIB, listed, size
 

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from ..heap.clock import PROGRESS_EVERY, Progress
+from ..holders.clock import PROGRESS_EVERY, Progress
 from ..units import size
 
 

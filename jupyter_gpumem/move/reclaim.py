@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..errors import GpumemError
-from ..heap import snapshot as snapshots
-from ..heap import targets
-from ..heap.plans import Planner
+from ..holders import snapshot as snapshots
+from ..holders import targets
+from ..holders.plans import Planner
 from ..pytorch import allocator, memory_map, moved, runtime
 from ..results.actions import Reclaimed, Verb
 from . import forecast, placing

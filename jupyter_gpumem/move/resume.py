@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..heap import obstacles, targets
-from ..heap import snapshot as snapshots
-from ..heap.clock import Clock
-from ..heap.snapshot import HeapSnapshot
+from ..holders import obstacles, targets
+from ..holders import snapshot as snapshots
+from ..holders.clock import Clock
+from ..holders.snapshot import HeapSnapshot
 from ..interpreter import collector
 from ..pytorch import moved, tensors
 from ..pytorch.moved import Moved

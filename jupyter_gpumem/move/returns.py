@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..pytorch import guards, moved, rebinding, tensors, transfers
+from ..machine.spill_file import Extent
+from ..pytorch import guards, moved, tensors, transfers
 from ..pytorch.moved import Moved
-from ..system.spill_file import Extent
-from . import placing
+from . import placing, rebinding
 from .progress import Meter
 
 

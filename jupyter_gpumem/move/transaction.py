@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import TypeVar
 
 from ..errors import GpumemError, InterruptedTooLate, first_line
-from ..heap.clock import Progress
+from ..holders.clock import Progress
 from ..interpreter import interrupts
 from ..pytorch import allocator
 from .progress import Meter

@@ -2,7 +2,7 @@
 
 import os
 
-from ..system.torch_build import installed_build
+from ..machine.torch_build import installed_build
 from . import runtime
 
 # PyTorch reads the first of these that exists, even if it is empty, and none of the rest.

@@ -1,7 +1,7 @@
 """A card's name, from the number that PyTorch knows it by."""
 
+from ..machine import nvml
 from ..results.accounts import label
-from ..system import nvml
 from . import allocator
 
 

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from ..system.mask import MASK
+from ..machine.mask import MASK
 from . import runtime
 from .patches import Patches
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from ..system.torch_build import installed_build
+from ..machine.torch_build import installed_build
 
 
 def loaded() -> Any:

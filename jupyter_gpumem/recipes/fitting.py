@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..diagnosis.errors.explain import family_of
+from ..error_text.explain import family_of
 from ..errors import GpumemError
-from ..heap import snapshot as snapshots
-from ..heap.roots import RootProvider
+from ..holders import snapshot as snapshots
+from ..holders.roots import RootProvider
 from ..move import placing
 from ..pytorch import allocator, oom, peaks
 from ..units import size

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import GpumemError
-from ..move import placing
-from ..pytorch import rebinding, tensors, transfers
+from ..machine import host_memory
+from ..move import placing, rebinding
+from ..pytorch import tensors, transfers
 from ..pytorch.layouts import Layout, layout_of
-from ..system import host_memory
 from ..units import MIB
 
 _SMALL = 64 * MIB

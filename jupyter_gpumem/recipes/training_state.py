@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ..errors import GpumemError
-from ..heap import reach
-from ..heap.roots import RootProvider
+from ..holders import reach
+from ..holders.roots import RootProvider
 from ..interpreter import interrupts
 from ..interpreter.objects import MISSING, class_attribute, is_a, module_name, own_attributes
 from ..pytorch.tensors import versions_of

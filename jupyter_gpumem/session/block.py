@@ -8,8 +8,8 @@ from types import FrameType
 
 from ..errors import GpumemError, logging_our_faults
 from ..interpreter import frames
+from ..peak.watch import Detail
 from ..results.watched import Subject, Watched
-from ..tracking.watch import Detail
 from .session import Session
 
 _started_for_blocks: set[Session] = set()  # outside IPython, one tracks only while it watches

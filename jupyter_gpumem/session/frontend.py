@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..heap.roots import RootProvider
-from ..keeping.files import Identity
+from ..holders.roots import RootProvider
+from ..keep.files import Identity
 from ..results.fixes import Wording
 
 

@@ -4,17 +4,17 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..diagnosis.warnings import imbalance
-from ..diagnosis.warnings.growth import GrowthDetector
-from ..diagnosis.warnings.warner import Warner
+from ..machine import nvml_thread
 from ..pytorch import allocator, moved
 from ..pytorch.allocator import Counters
 from ..results.cells import CellDevice, CellWarning, Footer
 from ..results.diagnoses import Alert, Brief, Explanation
 from ..results.holders import Holder
-from ..system import nvml_thread
 from ..tracking import own_account
 from ..tracking.span import Span
+from ..warnings import imbalance
+from ..warnings.growth import GrowthDetector
+from ..warnings.warner import Warner
 from .frontend import Frontend
 
 

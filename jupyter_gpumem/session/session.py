@@ -7,34 +7,33 @@ import time
 from collections import deque
 from typing import Any, ClassVar
 
-from ..actions import waiting
 from ..diagnosis.diagnoser import Diagnoser
-from ..diagnosis.notices import Notices
-from ..diagnosis.warnings.warner import Warner
 from ..errors import logging_our_faults
-from ..heap.holders import HolderFinder
-from ..keeping import files
+from ..holders.finder import HolderFinder
+from ..keep import files, waiting
+from ..machine import nvml_thread, own_process
+from ..machine.nvml import Reading
 from ..move.mover import Mover
+from ..peak import report as watch_report
+from ..peak.report import WatchReport
+from ..peak.watch import Detail, Watch
 from ..pytorch import allocator, cuda_driver, cuda_graphs, oom, peaks, runtime
 from ..pytorch.allocator import Counters
 from ..pytorch.cache_calls import CacheListener
 from ..pytorch.parallel import ParallelListener
 from ..results.actions import Waiting
 from ..results.cells import Cell, CellDevice
-from ..system import nvml_thread, own_process
-from ..system.nvml import Reading
 from ..tracking import own_account
 from ..tracking.failure import Failure
 from ..tracking.free_memory import FreeMemory
+from ..tracking.notices import Notices
 from ..tracking.origins import BEFORE_TRACKING, Origins
 from ..tracking.sampler import Sampler
 from ..tracking.span import Span
-from ..tracking.watch import Detail, Watch
 from ..units import MIB
-from . import watch_report
+from ..warnings.warner import Warner
 from .frontend import Frontend
 from .reporter import Reporter
-from .watch_report import WatchReport
 
 # In seconds. Reading the counters holds the GIL, so samples are far apart.
 _SAMPLE, _SAMPLE_WHEN_WATCHING = 0.06, 0.018

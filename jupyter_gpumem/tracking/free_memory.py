@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import Sequence
 
+from ..machine import nvml_thread
 from ..pytorch import allocator
 from ..pytorch.allocator import Counters
-from ..system import nvml_thread
 
 _FRESH = 0.25  # seconds
 

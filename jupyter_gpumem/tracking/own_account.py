@@ -3,13 +3,12 @@
 import os
 from dataclasses import replace
 
+from ..machine import gpu_processes, host_memory, nvml_thread
+from ..machine.account import Use, balance
+from ..machine.nvml import Reading
 from ..pytorch import allocator, memory_map, moved, runtime
 from ..pytorch.allocator import Counters
 from ..results.accounts import Account, DeviceAccount, Resident
-from ..system import host_memory, nvml_thread
-from ..system.nvml import Reading
-from . import gpu_processes
-from .account import Use, balance
 from .own_entry import OwnEntry
 
 _ATTEMPTS = 3

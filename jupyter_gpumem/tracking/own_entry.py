@@ -3,11 +3,11 @@
 import os
 from collections.abc import Sequence
 
+from ..machine import driver_users
+from ..machine.account import Use
+from ..machine.nvml import Reading
 from ..pytorch import cuda_driver
-from ..system import driver_users
-from ..system.nvml import Reading
 from ..units import MIB
-from .account import Use
 
 _CLEAR_MOVE = 256 * MIB  # of what PyTorch has reserved
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from ..system import own_threads
+from ..machine import own_threads
 
 
 class Sampler:

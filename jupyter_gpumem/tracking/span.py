@@ -8,6 +8,8 @@ import time
 from collections import deque
 from typing import Any
 
+from ..machine import host_memory, secrets
+from ..peak.watch import Watch
 from ..pytorch import allocator
 from ..pytorch.allocator import Counters
 from ..pytorch.cache_calls import CacheCalls
@@ -15,9 +17,7 @@ from ..pytorch.parallel import Replication
 from ..pytorch.peaks import PeakRecorder
 from ..results.cells import CellDevice, CellWarning
 from ..results.watched import Subject, Watched
-from ..system import host_memory, secrets
 from .failure import Failure
-from .watch import Watch
 
 _LONGEST_TITLE = 36
 _MOST_WRITES = 500

@@ -12,7 +12,8 @@ def state(): return sorted({(each.device.type, each.untyped_storage().nbytes()) 
 # A real signal, at the n-th call of one of our functions.
 INTERRUPT_AT = """
 import signal
-from jupyter_gpumem.pytorch import rebinding, transfers
+from jupyter_gpumem.move import rebinding
+from jupyter_gpumem.pytorch import transfers
 def interrupt_at(module, name, n):
     function, calls = getattr(module, name), []
     def counted(*args, **options):

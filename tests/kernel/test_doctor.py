@@ -6,7 +6,7 @@ import re
 import pytest
 from support.machine import MIB
 
-from jupyter_gpumem.system import torch_build
+from jupyter_gpumem.machine import torch_build
 
 pytestmark = pytest.mark.cuda
 

@@ -13,7 +13,7 @@ MANY = "many = [torch.empty(1024, device='cuda') for _ in range(4096)]\n"  # 16 
 
 FULL_WALK = """
 import jupyter_gpumem
-from jupyter_gpumem.heap import plain_data, snapshot
+from jupyter_gpumem.holders import plain_data, snapshot
 from jupyter_gpumem.results import as_json
 def why_from_a_full_walk():
     def every_stage(search):
@@ -205,7 +205,7 @@ def test_a_librarys_reference_to_a_variables_storage(kernel):
 
 def test_a_warning_that_runs_out_of_time_says_at_least(kernel):
     kernel.run("""
-        from jupyter_gpumem.heap import clock
+        from jupyter_gpumem.holders import clock
         def after_the_first_chunk(self, looked_at, to_report):
             if to_report > 1500: raise clock.OutOfTime
         check, clock.Clock.check = clock.Clock.check, after_the_first_chunk
@@ -218,7 +218,7 @@ def test_a_warning_that_runs_out_of_time_says_at_least(kernel):
 
 
 def test_a_long_search_shows_progress_and_takes_it_away(kernel):
-    kernel.run("from jupyter_gpumem.heap import clock; clock.PROGRESS_EVERY = 0\n" + MANY)
+    kernel.run("from jupyter_gpumem.holders import clock; clock.PROGRESS_EVERY = 0\n" + MANY)
     output, as_json = kernel.run("%gpumem why"), kernel.run("%gpumem why --json")
     kernel.run("clock.PROGRESS_EVERY = 1")
     updates = [m["content"] for m in output.messages if m["msg_type"] == "update_display_data"]

@@ -42,7 +42,7 @@ for thread in threads: thread.start()
 """
 # A whole search takes seconds, so most looks leave out the libraries, which no thread is changing.
 LOOKS = """
-from jupyter_gpumem.heap.snapshot import _Search
+from jupyter_gpumem.holders.snapshot import _Search
 def brief_stages(search):
     walk, roots = search._walk, search._roots
     return [lambda: walk.start(roots.variables()), lambda: walk.start(roots.threads()), walk.sweep]

@@ -113,7 +113,7 @@ def test_it_keeps_nothing_alive_and_collects_nothing(kernel):
 def test_an_interrupted_search_keeps_nothing_alive(kernel):
     kernel.run("""
         import signal
-        from jupyter_gpumem.heap.clock import Clock
+        from jupyter_gpumem.holders.clock import Clock
         haystack = functools.reduce(lambda inner, n: [inner, n], range(50_000), mib(100))
         x, check = mib(200), Clock.check
         def interrupt(*_): Clock.check = check; signal.raise_signal(signal.SIGINT)

@@ -20,7 +20,7 @@ import functools, gc, os, sys, threading, time, torch, torch.nn as nn
 def mib(n, card=0): return torch.empty(n * 2**20, dtype=torch.uint8, device=f"cuda:{card}")
 def rows(n): return torch.empty(n * 256, 1024, device="cuda")  # n MiB of float32
 """
-UNHURRIED = "__import__('jupyter_gpumem').heap.holders.AUTOMATIC_SECONDS = 60"
+UNHURRIED = "__import__('jupyter_gpumem').holders.finder.AUTOMATIC_SECONDS = 60"
 WHY = """
 (lambda found, show: (show(found), show(found, as_json=True)))(
     __import__("jupyter_gpumem").why(), __import__("jupyter_gpumem").api.current_session().frontend.show);

@@ -2,7 +2,7 @@
 
 # The package reads the limit for itself. This stands in for a cgroup, which a test cannot make.
 LITTLE_RAM = """
-from jupyter_gpumem.system import host_memory
+from jupyter_gpumem.machine import host_memory
 real_room = host_memory.available
 host_memory.available = lambda: host_memory.Room({} * 2**20, "under a limit")
 """

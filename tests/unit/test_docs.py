@@ -10,7 +10,7 @@ from support.machine import ROOT
 from support.released import result_classes
 
 import jupyter_gpumem
-from jupyter_gpumem.diagnosis.errors.families import FAMILIES
+from jupyter_gpumem.error_text.families import FAMILIES
 from jupyter_gpumem.frontends import commands
 from jupyter_gpumem.frontends.ipython.magics import GpuMemMagics
 from jupyter_gpumem.frontends.ipython.settings import GpuMem

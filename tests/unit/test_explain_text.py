@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support.machine import GIB
 
 from jupyter_gpumem import GpumemError, explain
-from jupyter_gpumem.diagnosis.errors import log_text
-from jupyter_gpumem.diagnosis.errors.families import FAMILIES
+from jupyter_gpumem.error_text import log_text
+from jupyter_gpumem.error_text.families import FAMILIES
 
 
 def oldest(asked, total, allocated, free, reserved):

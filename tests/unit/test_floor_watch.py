@@ -5,7 +5,7 @@ import random
 import pytest
 from support.machine import GIB, MIB
 
-from jupyter_gpumem.tracking.growth import Floor, FloorWatch
+from jupyter_gpumem.warnings.floors import Floor, FloorWatch
 
 
 def first_threat(level_at, seconds, room=8 * GIB, after=0):

@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jupyter_gpumem.heap.graph import ReferenceGraph
-from jupyter_gpumem.heap.index import HeapIndex
-from jupyter_gpumem.heap.roots import Root, Source
+from jupyter_gpumem.holders.graph import ReferenceGraph
+from jupyter_gpumem.holders.index import HeapIndex
+from jupyter_gpumem.holders.roots import Root, Source
 
 
 def graph_of(variables, edges, block_of, native=()):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jupyter_gpumem.system.host_memory import cgroup_rooms
+from jupyter_gpumem.machine.host_memory import cgroup_rooms
 
 V1 = {
     "memory.limit_in_bytes": 1000,

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from jupyter_gpumem.keeping import files, trust
-from jupyter_gpumem.keeping.files import Identity
+from jupyter_gpumem.keep import files, trust
+from jupyter_gpumem.keep.files import Identity
 
 NOTEBOOK = Identity("a.ipynb", "kernel-1", "/work")
 DAY = 24 * 3600

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jupyter_gpumem.pytorch import rebinding, transfers
+from jupyter_gpumem.move import rebinding
+from jupyter_gpumem.pytorch import transfers
 from jupyter_gpumem.pytorch.layouts import copy_groups, cut_out, layout_of, overlapping
 
 SLICES = st.builds(slice, st.integers(0, 5), st.integers(0, 8), st.integers(1, 3))

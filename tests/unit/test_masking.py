@@ -2,7 +2,7 @@
 
 import pytest
 
-from jupyter_gpumem.system.secrets import masked_command, masked_line
+from jupyter_gpumem.machine.secrets import masked_command, masked_line
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from support.machine import ROOT
 from support.released import RECORDS, result_classes
 
 import jupyter_gpumem
-from jupyter_gpumem.diagnosis.errors import oom_cause
-from jupyter_gpumem.diagnosis.errors.families import FAMILIES
+from jupyter_gpumem.error_text import oom_cause
+from jupyter_gpumem.error_text.families import FAMILIES
 from jupyter_gpumem.frontends import commands, state_file
 from jupyter_gpumem.frontends.ipython.settings import GpuMem
 from jupyter_gpumem.frontends.ipython.watch import read_options

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeGuard
 
+from ...interpreter.source import Function, Loop, Place, Source, called_name, identifier, words_in
 from .flow import Site
 from .liveness import names_assigned
-from .source import Function, Loop, Place, Source, called_name, identifier, words_in
 
 _BATCH_SIZE = re.compile(r"(?i:batch.?s(ize|z)|chunk_?size|(^|_)(batch|bsz?)$|^bs_)|^B$")
 _FOR_EVALUATION = re.compile(r"eval|val|test|infer", re.IGNORECASE)

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from ...interpreter.source import Source
 from ...results.diagnoses import Edit
-from .source import Source
 
 _NEEDS_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)
 

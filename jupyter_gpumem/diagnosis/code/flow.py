@@ -5,8 +5,8 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
+from ...interpreter.source import Function, Source, called_name, identifier, last_name, words_in
 from .liveness import locals_of
-from .source import Function, Source, called_name, identifier, last_name, words_in
 
 ASKS_FOR_GRADIENTS = frozenset(
     ("backward", "manual_backward", "grad", "autograd", "jacobian", "jacrev", "hessian", "vjp")

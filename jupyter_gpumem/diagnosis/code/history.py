@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from ...interpreter.source import Function, Place, Source, called_name, words_in
 from . import liveness
 from .liveness import Access
 from .notebook import Notebook
-from .source import Function, Place, Source, called_name, words_in
 from .user_code import UserCode
 
 _TRAINS = frozenset(("backward", "fit", "fit_one_cycle", "fine_tune", "train_step"))

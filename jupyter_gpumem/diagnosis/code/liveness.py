@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .source import Function, Source, called_name, spans
+from ...interpreter.source import Function, Source, called_name, spans
 
 _RUN_STRINGS = ("run_cell_magic", "run_line_magic", "eval", "exec")
 _BLOCKS = (ast.stmt, ast.ExceptHandler, ast.match_case)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Container, Iterator, Sequence
 from types import CodeType
 
-from .source import Function, Place, Source
+from ...interpreter.source import Function, Place, Source
 
 _MOST_CELLS = 400
 # These magics run the rest of the cell as Python.

@@ -4,10 +4,10 @@ import ast
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ...interpreter.source import Function, Source, called_name, identifier, spans, words_in
 from . import liveness
 from .edits import Splice
 from .history import History, Ran
-from .source import Function, Source, called_name, identifier, spans, words_in
 
 
 class Part(NamedTuple):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...interpreter.objects import MISSING, class_attribute, is_a, items_of
+from ...interpreter.source import called_name, identifier
 from .flow import unpacked
 from .history import History, Ran
-from .source import called_name, identifier
 
 
 class Resets(NamedTuple):

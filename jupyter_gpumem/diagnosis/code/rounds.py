@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ...interpreter.objects import descends_from, is_a, own_attributes
+from ...interpreter.source import Loop, Source, called_name
 from ...pytorch import runtime
 from .flow import Site
-from .source import Loop, Source, called_name
 
 ValueOf = Callable[[Site], Any]
 

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ...interpreter.objects import own_attributes
+from ...interpreter.source import words_in
 from ...pytorch import models, tensors
 from ...results.holders import GRAPH, OPTIMIZER_STATE, TENSORS
 from ...units import size
 from ..code import batch_size
 from ..code.flow import Site
-from ..code.source import words_in
 from . import request, switches, weights
 from .findings import Batch, Finding, Proposal
 from .room import Room

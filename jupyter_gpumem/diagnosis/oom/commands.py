@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from ...error_text.explain import explain_text
+from ...interpreter.source import Source
 from ...pytorch import allocator
 from ...results.diagnoses import Explanation
 from ...results.fixes import Command, Fix, Wording
 from ...units import size
-from ..code.source import Source
-from ..errors.explain import explain_text
 from . import course
 from .course import Course
 

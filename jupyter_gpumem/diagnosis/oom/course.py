@@ -4,8 +4,9 @@ import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...heap import targets
+from ...holders import targets
 from ...interpreter.objects import items_of
+from ...interpreter.source import Source, words_in
 from ...results.diagnoses import CellToRun, Edit, Remedy
 from ...results.fixes import CLEAN, Fix, Wording
 from ...units import listed
@@ -14,7 +15,6 @@ from ..code.edits import Splice
 from ..code.liveness import names_assigned
 from ..code.reruns import Part
 from ..code.resets import logs_of_training
-from ..code.source import Source, words_in
 from . import hooks, room
 from .findings import NO_STEPS, Batch, Proposal
 from .room import Room

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...interpreter.objects import class_name, is_a, own_attributes
+from ...interpreter.source import Function, Place, Source, called_name, identifier
 from ...pytorch import tensors
 from ...units import size
 from ..code import edits
 from ..code.edits import Splice
 from ..code.flow import ASKS_FOR_GRADIENTS, Site, unpacked
-from ..code.source import Function, Place, Source, called_name, identifier
 from .findings import Finding, Proposal
 from .scene import Scene
 from .step import tensors_in, trained_by

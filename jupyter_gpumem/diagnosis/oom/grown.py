@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ...heap.paths import RetentionPath
-from ...heap.roots import Root
+from ...holders.paths import RetentionPath
+from ...holders.roots import Root
 from ...interpreter.objects import is_a, items_of, own_attributes
+from ...interpreter.source import identifier, words_in
 from ...pytorch import tensors
 from ...results.fixes import Command, Fix
 from ..code import rounds
 from ..code.flow import Site, unpacked
-from ..code.source import identifier, words_in
 from .findings import NO_STEPS
 from .scene import Scene
 

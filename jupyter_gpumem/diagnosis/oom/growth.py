@@ -4,10 +4,10 @@ import ast
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from ...heap.attribution import Share
-from ...heap.members import MODULE_REGISTRIES
-from ...heap.removals import is_metric
-from ...heap.roots import Source
+from ...holders.attribution import Share
+from ...holders.members import MODULE_REGISTRIES
+from ...holders.removals import is_metric
+from ...holders.roots import Source
 from ...interpreter.objects import is_a, items_of, own_attributes
 from ...pytorch import tensors
 from ...results.holders import GRAPH, MODEL_ROLES

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from types import CodeType
 
+from ...interpreter.source import Source
 from ...results.fixes import Fix
 from ..code.edits import Splice
-from ..code.source import Source
 from . import room
 from .findings import Proposal
 from .grown import Grown

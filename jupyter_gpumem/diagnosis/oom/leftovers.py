@@ -5,13 +5,13 @@ import traceback
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-from ...heap.roots import Source
+from ...holders.roots import Source
+from ...interpreter.source import Place, spans
 from ...results.fixes import Command, Fix
 from ...results.holders import GRADIENTS, PARAMETERS, Holder
 from ...units import listed, size
 from ..code import edits, liveness
 from ..code.liveness import Liveness
-from ..code.source import Place, spans
 from . import room
 from .findings import Finding, Proposal
 from .scene import Scene

@@ -4,15 +4,15 @@ import ast
 import math
 from functools import partial
 
-from ...heap.members import members
+from ...holders.members import members
 from ...interpreter.objects import MISSING, is_a
+from ...interpreter.source import Place, called_name, identifier, words_in
+from ...machine import host_memory
 from ...pytorch import tensors
 from ...results.fixes import Command, Fix
-from ...system import host_memory
 from ..code import edits, rounds
 from ..code.edits import Splice
 from ..code.flow import Site
-from ..code.source import Place, called_name, identifier, words_in
 from . import room, stores
 from .findings import Proposal
 from .grown import Grown

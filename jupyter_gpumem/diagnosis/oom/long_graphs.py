@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...interpreter.objects import is_a
+from ...interpreter.source import Loop, Source, identifier, words_in
 from ...pytorch import tensors
 from ...results.holders import GRAPH
 from ...units import size
 from ..code import edits
 from ..code.edits import Splice
 from ..code.flow import Site, unpacked
-from ..code.source import Loop, Source, identifier, words_in
 from . import stores
 from .findings import Finding, Proposal
 from .grown import Grown, name_of

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 
+from ...machine import frameworks
 from ...pytorch import allocator_settings
 from ...results.accounts import DeviceAccount, Resident
 from ...results.fixes import Command, Fix
 from ...results.holders import GRAPH, Holders
 from ...units import GIB, listed, size
-from .. import frameworks
 from .findings import Finding, Proposal
 from .scene import Scene
 

@@ -8,10 +8,10 @@ from itertools import combinations, zip_longest
 from typing import Any, NamedTuple
 
 from ...interpreter.objects import descends_from, is_a, own_attributes
+from ...interpreter.source import words_in
 from ...pytorch import memory_map, models, tensors
 from ...units import size
 from ..code.liveness import names_assigned
-from ..code.source import words_in
 from .findings import Finding, Proposal
 from .scene import Scene
 from .step import tensors_in

@@ -4,14 +4,14 @@ import ast
 from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 
-from ...heap import targets
-from ...heap.plans import Planner
-from ...heap.roots import Source as RootSource
+from ...holders import targets
+from ...holders.plans import Planner
+from ...holders.roots import Source as RootSource
 from ...interpreter.objects import is_a
+from ...machine import host_memory
 from ...pytorch import tensors
 from ...results.fixes import Argument, Command, Fix
 from ...results.holders import GRADIENTS, OPTIMIZER_STATE
-from ...system import host_memory
 from ...units import listed
 from ..code import reruns, resets
 from ..code.edits import Splice

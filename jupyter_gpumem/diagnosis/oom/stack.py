@@ -7,17 +7,17 @@ from functools import cached_property
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from ...heap.members import members
-from ...heap.snapshot import HeapSnapshot
+from ...holders.members import members
+from ...holders.snapshot import HeapSnapshot
 from ...interpreter import libraries
 from ...interpreter.frame_locals import first_argument, local_variables
 from ...interpreter.objects import MISSING
+from ...interpreter.source import Place, Source, identifier
 from ...tracking.failure import Failure, Position, position_of
 from ..code import liveness
 from ..code.flow import Flow, Site
 from ..code.liveness import Access, Liveness, Mention
 from ..code.notebook import Notebook
-from ..code.source import Place, Source, identifier
 from ..code.user_code import UserCode
 
 

@@ -6,12 +6,12 @@ from itertools import islice
 from types import CodeType, FunctionType, MethodType
 from typing import Any, Literal
 
-from ...heap.snapshot import HeapSnapshot
+from ...holders.snapshot import HeapSnapshot
 from ...interpreter.objects import is_a, items_of, own_attributes, sequence_items
+from ...interpreter.source import Place
 from ...pytorch import models, tensors
 from ...pytorch.models import OptimizerUse
 from ..code.flow import ASKS_FOR_GRADIENTS
-from ..code.source import Place
 from .stack import Call, Stack
 
 Phase = Literal["checkpoint", "loading", "forward", "backward", "optimizer", "other"]

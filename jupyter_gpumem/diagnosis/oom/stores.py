@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...interpreter.objects import MISSING, is_a, items_of, own_attributes
+from ...interpreter.source import Source, called_name, identifier, words_in
 from ...pytorch import tensors
 from ..code import edits
 from ..code.edits import Splice
 from ..code.flow import Site, is_for_its_effect
-from ..code.source import Source, called_name, identifier, words_in
 from .grown import Grown, names_upwards
 from .scene import Scene
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
+from ...machine import host_memory, nvml_thread
 from ...results.diagnoses import Explanation
 from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS, Holders
-from ...system import host_memory, nvml_thread
 from ...tracking import own_account
 from ...units import size
 from . import (

@@ -8,14 +8,15 @@ import threading
 import time
 from typing import Any
 
-from ...actions import release
-from ...keeping.files import Identity
-from ...render import document_for, text
-from ...render.document import Document, Text
-from ...render.wording import MAGICS
+from ...display import text
+from ...display.document import Document, Text
+from ...display.wording import MAGICS
+from ...keep import release
+from ...keep.files import Identity
+from ...move.waking import Waker
 from ...results import to_json
 from ...session import IdleParking, Session
-from ...session.waking import Waker
+from ...session.views import document_for
 from . import notebook_name
 from .output import Output
 from .panel import Panel

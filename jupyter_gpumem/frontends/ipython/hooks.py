@@ -8,8 +8,8 @@ from typing import Any
 from ...errors import logging_our_faults
 from ...interpreter import frames
 from ...interpreter.frame_locals import local_variables
+from ...peak.watch import Detail
 from ...tracking.span import Span
-from ...tracking.watch import Detail
 from . import command_output, watch
 from .frontend import ShellFrontend
 from .wake_hook import WakeHook

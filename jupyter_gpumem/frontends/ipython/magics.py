@@ -9,7 +9,7 @@ from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class
 
 from ... import api
 from ...errors import GpumemError, InterruptedTooLate
-from ...heap.targets import BRACKETS
+from ...holders.targets import BRACKETS
 from .. import commands
 from . import watch
 from .frontend import ShellFrontend

@@ -7,8 +7,8 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from ...render import html, text
-from ...render.document import Document, Text
+from ...display import html, text
+from ...display.document import Document, Text
 
 
 class Output:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from ... import api
-from ...actions import keep
+from ...display.document import Document
 from ...errors import GpumemError
+from ...keep import keeping
 from ...move.resume import resume_among
 from ...pytorch import moved
-from ...render.document import Document
 from ...results import as_json
 from ...results.actions import Release
 from ...session import Session
@@ -108,7 +108,7 @@ class Panel:
     def _discard_the_keep(self) -> dict[str, bool]:
         """The kernel goes on, so the file would wait for nothing."""
         if self._kept:
-            keep.discard(self._kept)
+            keeping.discard(self._kept)
         self._kept = None
         return {"is_kept": False}
 

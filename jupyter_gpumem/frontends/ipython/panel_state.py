@@ -6,12 +6,12 @@ from typing import Any
 
 import psutil
 
+from ...machine import nvml_thread
 from ...pytorch import allocator, moved
 from ...results import as_json
 from ...results.cells import Cell
 from ...results.diagnoses import Explanation
 from ...session import Session
-from ...system import nvml_thread
 from ...tracking import own_account
 from .publisher import Publisher
 

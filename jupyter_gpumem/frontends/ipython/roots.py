@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ...heap.roots import DELETE, RENEW, HiddenReference, RootProvider
+from ...holders.roots import DELETE, RENEW, HiddenReference, RootProvider
 from ...interpreter.objects import own_attributes
 
 _NUMBERED_OUTPUT = re.compile(r"_\d+")

@@ -8,12 +8,13 @@ import ipywidgets
 from IPython.display import display
 
 from ... import api
-from ...actions.keep import WouldLoseData
+from ...display import html, text
+from ...display.document import Document, Text
 from ...errors import GpumemError
+from ...keep.keeping import WouldLoseData
 from ...pytorch import moved
-from ...render import document_for, html, text
-from ...render.document import Document, Text
 from ...results.actions import Release, Skipped
+from ...session.views import document_for
 from . import widget_view
 from .frontend import ShellFrontend
 

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Iterator
 
+from ...display.document import Block, Document, Text
 from ...errors import GpumemError
-from ...render import cards, document_for
-from ...render.document import Block, Document, Text
-from ...render.holders import holder_table
+from ...gpus import messages
+from ...holders.messages import holder_table
+from ...machine import nvml_thread
 from ...results.cells import History
 from ...results.diagnoses import Brief
-from ...system import nvml_thread
+from ...session.views import document_for
 from ...tracking import own_account
 from ...units import size
 from .frontend import ShellFrontend
@@ -25,7 +26,7 @@ def view(frontend: ShellFrontend, seconds: float) -> Document:
         c for c in accounts if c.allocated or c.cached or c.parked or c.overhead != 0
     ] or accounts
     blocks: list[Block] = [Text(f"As of {time.strftime('%d %b, %H:%M:%S')}", "muted")]
-    blocks += [block for each in used for block in cards.card(each, wording)]
+    blocks += [block for each in used for block in messages.card(each, wording)]
     if not used:
         blocks.append(Text(session.notices.given or "No GPU is in sight."))
     if diagnosis := frontend.panel.state.diagnosis:

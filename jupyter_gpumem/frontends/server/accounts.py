@@ -6,10 +6,10 @@ up. So an account is always from one moment: the server's, or the kernel's own.
 
 from typing import Any
 
+from ...machine.account import Use, balance
+from ...machine.nvml import Reading
 from ...results import as_json
 from ...results.accounts import DeviceAccount
-from ...system.nvml import Reading
-from ...tracking.account import Use, balance
 from .kernels import KernelInfo, is_recent
 
 

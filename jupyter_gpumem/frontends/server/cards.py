@@ -6,10 +6,9 @@ import threading
 import time
 from collections import deque
 
+from ...machine import gpu_processes, nvml_thread
+from ...machine.nvml import Reading
 from ...results.accounts import Residents
-from ...system import nvml_thread
-from ...system.nvml import Reading
-from ...tracking import gpu_processes
 from .kernels import Kernels
 
 _PERIOD = 1.0  # seconds

@@ -9,13 +9,13 @@ from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
-from ...actions import release, terminate
-from ...actions.kill import kill
+from ...display.wording import TERMINAL
 from ...errors import GpumemError
-from ...render.wording import TERMINAL
+from ...gpus.kill import kill
+from ...keep import release
+from ...machine import lineage, processes, terminate
 from ...results import as_json
 from ...results.actions import DetachedJob
-from ...system import lineage, processes
 from .cards import CardWatch
 from .kernels import Kernels
 from .overview import overview, owner_of

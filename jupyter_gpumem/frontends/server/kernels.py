@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 from jupyter_core.utils import ensure_async
 
-from ...system import processes
+from ...machine import processes
 from .. import state_file
 
 _NO_FILE = (0, 0)

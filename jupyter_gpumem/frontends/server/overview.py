@@ -3,9 +3,9 @@
 import time
 from typing import Any
 
+from ...machine.driver_users import DriverUsers
 from ...results import as_json
 from ...results.accounts import Resident
-from ...system.driver_users import DriverUsers
 from .. import state_file
 from .accounts import accounts
 from .cards import CardWatch

@@ -1,0 +1,1 @@
+"""Documents, and how they become text or HTML."""
