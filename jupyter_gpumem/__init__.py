@@ -6,31 +6,32 @@ The names in `__all__` are the public interface. Every submodule is private.
 import importlib
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from .api import (
-    account,
-    cells,
-    clean,
-    compact,
-    detach,
-    doctor,
-    explain,
-    fix,
-    free,
-    kill,
-    offload,
-    park,
-    pick,
-    processes,
-    quiet,
-    release,
-    restore,
-    resume,
-    watch,
-    why,
-)
 from .errors import GpumemError
+from .interpreter.collector import first_use
 
 if TYPE_CHECKING:
+    from .api import (
+        account,
+        cells,
+        clean,
+        compact,
+        detach,
+        doctor,
+        explain,
+        fix,
+        free,
+        kill,
+        offload,
+        park,
+        pick,
+        processes,
+        quiet,
+        release,
+        restore,
+        resume,
+        watch,
+        why,
+    )
     from .recipes.accumulation import micro_batches
     from .recipes.balanced import BalancedDataParallel
     from .recipes.fitting import fit_batch
@@ -64,38 +65,53 @@ __all__ = [
     "widget",
 ]
 
-# These import PyTorch, so they load only when asked for.
+# Importing one of these modules imports PyTorch.
 _RECIPES = {
-    "BalancedDataParallel": "balanced",
-    "fit_batch": "fitting",
-    "micro_batches": "accumulation",
+    "BalancedDataParallel": "recipes.balanced",
+    "fit_batch": "recipes.fitting",
+    "micro_batches": "recipes.accumulation",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _RECIPES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    """Import a public function when it is first used."""
+    if name in _RECIPES:
+        return _recipe(name)
+    if name in __all__:
+        return getattr(_import("api"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _import(module: str) -> Any:
+    with first_use():
+        return importlib.import_module(f".{module}", __name__)
+
+
+def _recipe(name: str) -> Any:
+    """Without PyTorch it is the call that fails, so that `import *` still works."""
     try:
-        return getattr(importlib.import_module(f".recipes.{_RECIPES[name]}", __name__), name)
+        return getattr(_import(_RECIPES[name]), name)
     except ImportError as error:
         problem = f"{name} needs PyTorch, which cannot be imported: {error}"
 
     def unavailable(*args: object, **kwargs: object) -> NoReturn:
         raise GpumemError(problem)
 
-    return unavailable  # so that `from jupyter_gpumem import *` works without PyTorch
+    return unavailable
 
 
 def widget() -> Any:
     """An ipywidget with this notebook's memory, and buttons that get it back."""
-    from .frontends.ipython.widget import MemoryWidget
-
-    return MemoryWidget(_extension().loaded().frontend).box
+    frontend = _extension().loaded().frontend
+    return _import("frontends.ipython.widget").MemoryWidget(frontend).box
 
 
 def _extension() -> Any:
-    """Imported late, since the terminal and scripts have no use for IPython."""
-    return importlib.import_module(".frontends.ipython.extension", __name__)
+    return _import("frontends.ipython.extension")
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -1,65 +1,66 @@
-"""Each command as a function that returns its result: thin calls on the current session."""
+"""Each command as a function that returns its result.
 
-import dataclasses
+These are thin calls on the current session. Each imports its feature when it is first called.
+"""
+
+from __future__ import annotations
+
 import functools
 import os
 import sys
 import traceback
 from collections.abc import Callable, Container, Sequence
-from typing import Any, ParamSpec, TypeVar
+from dataclasses import replace as with_changes
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from .checkup import check_up
-from .diagnosis import fix as fixing
-from .display.wording import MAGICS, PYTHON
-from .error_text.explain import explain_file, explain_text
 from .errors import GpumemError
-from .gpus import kill as killing
-from .gpus import pick as picking
-from .keep import release as releasing
-from .keep import restore as restoring
-from .keep import waiting
-from .keep.keeping import Keeping, discard
-from .keep.restore import Request
+from .interpreter.collector import first_use
 from .machine import gpu_processes, nvml_thread
-from .move import park as parking
-from .move import resume as resuming
-from .move.reclaim import reclaim
-from .peak.watch import Detail
 from .pytorch import allocator, moved
-from .results.accounts import Account, Residents
-from .results.actions import (
-    Killed,
-    Parked,
-    Picked,
-    Reclaimed,
-    Release,
-    Restored,
-    Resumed,
-    Verb,
-    Waiting,
-)
 from .results.cells import History
-from .results.diagnoses import Checkup, Explanation, Fixed
-from .results.fixes import Command, Wording
-from .results.holders import Holders
-from .session import Session
-from .session.block import Watcher
-from .session.script import Script
+from .results.diagnoses import Explanation
+from .session.frontend import Detail
+from .session.session import Session
+from .session.wording import MAGICS, PYTHON
 from .tracking import own_account
+
+if TYPE_CHECKING:
+    from .results.accounts import Account, Residents
+    from .results.actions import (
+        Killed,
+        Parked,
+        Picked,
+        Reclaimed,
+        Release,
+        Restored,
+        Resumed,
+        Verb,
+        Waiting,
+    )
+    from .results.diagnoses import Checkup, Fixed
+    from .results.fixes import Command, Wording
+    from .results.holders import Holders
+    from .session.block import Watcher
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
 def _shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if "IPython" not in sys.modules:
+        return None
+    return sys.modules["IPython"].get_ipython()
 
 
 def current_session() -> Session:
     """In IPython this loads the extension if need be. In a script it patches and starts nothing."""
-    if shell := _shell():
+    shell = _shell()
+    if shell:
         shell.extension_manager.load_extension(__package__)
     if Session.current is None:
+        with first_use():
+            from .session.script import Script
+
         Session.current = Session(Script())
     return Session.current
 
@@ -73,14 +74,14 @@ def _leaving_no_trace(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        outer = sys.exc_info()[1]
+        callers_error = sys.exc_info()[1]
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            ours: BaseException | None = error
-            while ours is not None and ours is not outer:
-                traceback.clear_frames(ours.__traceback__)
-                ours = ours.__context__
+            our_error: BaseException | None = error
+            while our_error is not None and our_error is not callers_error:
+                traceback.clear_frames(our_error.__traceback__)
+                our_error = our_error.__context__
             raise
 
     return wrapper
@@ -93,7 +94,8 @@ def _check_names(names: Sequence[object]) -> None:
 
 def _refuse_on_a_dead_context() -> None:
     allocator.refuse_during_a_capture()
-    if error := allocator.sticky_error():
+    error = allocator.sticky_error()
+    if error:
         keep = _wording().mention("release", "--keep")
         raise GpumemError(
             f"This process can no longer use the GPU or free memory there ({error}). Nothing was "
@@ -102,7 +104,7 @@ def _refuse_on_a_dead_context() -> None:
 
 
 def account() -> Account:
-    """Where each card's memory is."""
+    """Where each GPU's memory is."""
     return own_account.read()
 
 
@@ -121,6 +123,9 @@ def why(name: str | None = None) -> Holders:
 
 
 def _reclaim(verb: Verb, names: Sequence[str], dry_run: bool) -> Reclaimed:
+    with first_use():
+        from .move.reclaim import reclaim
+
     _check_names(names)
     if not dry_run:
         _refuse_on_a_dead_context()
@@ -141,7 +146,7 @@ def detach(*names: str, dry_run: bool = False) -> Reclaimed:
 
 @_leaving_no_trace
 def compact(*names: str, dry_run: bool = False) -> Reclaimed:
-    """Copy the tensors under these names out of the storages or segments that they pin."""
+    """Copy the tensors under these names out of the larger blocks of memory that they hold."""
     return _reclaim("compact", names, dry_run)
 
 
@@ -159,7 +164,10 @@ def free(*names: str, dry_run: bool = False) -> Reclaimed:
 
 @_leaving_no_trace
 def park(*, dry_run: bool = False) -> Parked:
-    """Move all of this process's tensors off the cards, until `resume`."""
+    """Move all of this process's tensors off the GPUs, until `resume`."""
+    with first_use():
+        from .move import park as parking
+
     if not dry_run:
         _refuse_on_a_dead_context()
     return parking.park(current_session().mover, dry_run)
@@ -168,6 +176,9 @@ def park(*, dry_run: bool = False) -> Parked:
 @_leaving_no_trace
 def resume(*names: str, dry_run: bool = False) -> Resumed:
     """Bring back what `park` or `offload` moved: all of it, or what is under these names."""
+    with first_use():
+        from .move import resume as resuming
+
     _check_names(names)
     if moved.entries() and not dry_run:
         _refuse_on_a_dead_context()
@@ -181,8 +192,9 @@ def release(*, dry_run: bool = False, keep: bool = False, force: bool = False) -
     With `keep`, the variables are written to disk first, for `restore`. It stops if data would be
     lost, unless `force` is given.
     """
-    result, frontend = prepare_release(dry_run, keep, force), current_session().frontend
+    result = prepare_release(dry_run, keep, force)
     if not dry_run:
+        frontend = current_session().frontend
         frontend.show(result)
         frontend.end_process()
     return result
@@ -192,23 +204,35 @@ def release(*, dry_run: bool = False, keep: bool = False, force: bool = False) -
 def prepare_release(
     dry_run: bool, keep: bool, force: bool = False, accepted: Container[str] = ()
 ) -> Release:
-    """All of a release but its report and the end. `accepted` is `force` for some variables."""
+    """Do all of a release but its report and the end.
+
+    `accepted` names the variables that the user agrees to lose, and `force` stands for any.
+    """
+    with first_use():
+        from .keep import release as releasing
+        from .keep.keeping import Keeping, discard
+
     session = current_session()
-    frontend, begun = session.frontend, session.begun
+    frontend = session.frontend
+    spans_at_the_start = session.begun
     if force and not keep:
         together = frontend.wording.mention("release", "--keep", "--force")
         raise GpumemError(f"Nothing was released: to force a keep, run {together}.")
     result = releasing.plan(frontend.roots, dry_run)
-    result = dataclasses.replace(result, waiting=session.look_for_kept_files().files)
+    result = with_changes(result, waiting=session.look_for_kept_files().files)
     if not dry_run:
         releasing.flush_files(frontend.roots)
     if not keep:
         return result
     keeping = Keeping(frontend.roots, frontend.identity(), frontend.wording, frontend.show_progress)
     result = keeping.run(result, frontend.cells(), None if force else accepted)
-    if session.begun != begun and not dry_run:  # It ran in another subshell.
+    # A cell can run meanwhile in another subshell.
+    if session.begun != spans_at_the_start and not dry_run:
         discard(result)
-        raise GpumemError("A cell has run while the variables were written. Nothing was ended.")
+        raise GpumemError(
+            "A cell has run while the variables were written. Nothing was ended. "
+            "Try again when no cell is running."
+        )
     return result
 
 
@@ -225,6 +249,10 @@ def restore(
     With `replace`, it also overwrites variables that exist. With `list`, it restores nothing, and
     returns every file that is waiting.
     """
+    with first_use():
+        from .keep import restore as restoring
+        from .keep import waiting
+
     if list and (path is not None or replace):
         raise GpumemError(
             "--list only shows the waiting files. It takes no path, and no --replace."
@@ -233,7 +261,9 @@ def restore(
         return waiting.everyones()
     session = current_session()
     frontend = session.frontend
-    request = Request(frontend.roots, frontend.identity(), frontend.wording, dry_run, replace)
+    request = restoring.Request(
+        frontend.roots, frontend.identity(), frontend.wording, dry_run, replace
+    )
     try:
         return restoring.restore(path, request, frontend.show_progress)
     finally:
@@ -242,64 +272,92 @@ def restore(
 
 def watch(*, lines: bool = False, layers: bool = False) -> Watcher:
     """Report on a `with` block as `%%gpuwatch` does on a cell. Afterwards it has a `result`."""
+    with first_use():
+        from .session.block import Watcher
+
     return Watcher(current_session(), Detail(lines, layers))
 
 
 def processes() -> Residents:
-    """Who is on the cards."""
+    """Who is on the GPUs."""
     reading = nvml_thread.read()
     return gpu_processes.identify(reading, own_account.aliases(reading))
 
 
 def kill(pid: int, *, dry_run: bool = False) -> Killed:
     """End one of your own GPU processes, or the children that keep a dead one's memory."""
+    with first_use():
+        from .gpus import kill as killing
+
     aliases = own_account.aliases(nvml_thread.read())
     return killing.kill(pid, _wording(), dry_run, aliases=aliases)
 
 
 def explain(text: str | None = None, *, file: str | os.PathLike[str] | None = None) -> Explanation:
     """The cause of the error in `text` or in a file, or else of this process's last GPU error."""
+    with first_use():
+        from .error_text.explain import explain_file, explain_text
+
     if text is not None and file is not None:
         raise GpumemError("Give explain either a file or pasted text, and not both.")
     if file is not None:
         return explain_file(file, _wording())
     if text is not None:
         return explain_text(str(text), _wording())
-    session = current_session()
+    return _explain_the_last_error(current_session())
+
+
+def _explain_the_last_error(session: Session) -> Explanation:
+    """No span has seen an error that is being handled now, or one from before the session."""
     diagnoser = session.diagnoser
-    # No span has seen an error that is being handled now, or one from before the session.
-    if (error := sys.exc_info()[1]) is not None:
+    error = sys.exc_info()[1]
+    if error is not None:
         diagnoser.diagnose(error, session.span_here())
-    elif diagnoser.last is None and (error := getattr(sys, "last_value", None)):
-        diagnoser.diagnose(error)
+    elif diagnoser.last is None:
+        error = getattr(sys, "last_value", None)
+        if error is not None:
+            diagnoser.diagnose(error)
     return diagnoser.last or Explanation(None, summary="Nothing has failed with a GPU error.")
 
 
 @_leaving_no_trace
 def fix(number: int = 1, *, dry_run: bool = False) -> Fixed:
     """Carry out a remedy of the last diagnosis. It changes none of your cells or files."""
+    with first_use():
+        from .diagnosis import fix as fixing
+
     session = current_session()
     frontend = session.frontend
     mender = fixing.Mender(session.diagnoser, frontend.roots.namespace, _run, frontend.wording)
-    result = mender.preview(number) if dry_run else mender.carry_out(number)
-    if not dry_run and result.cells and result._is_new:
+    if dry_run:
+        return mender.preview(number)
+    result = mender.carry_out(number)
+    if result.cells and result._is_new:
         frontend.offer_cell(fixing.as_one_cell(result.cells))
     return result
 
 
 def _run(command: Command) -> object:
-    functions = (clean, compact, detach, free, kill, offload, park, resume)
-    by_name: dict[str, Callable[..., object]] = {each.__name__: each for each in functions}
-    return by_name[command.verb](*command.targets)
+    functions: dict[str, Callable[..., object]] = {
+        function.__name__: function
+        for function in (clean, compact, detach, free, kill, offload, park, resume)
+    }
+    return functions[command.verb](*command.targets)
 
 
 def doctor() -> Checkup:
     """Check the set-up, without starting CUDA."""
+    with first_use():
+        from .checkup import check_up
+
     return check_up(_wording())
 
 
 def pick(count: int = 1) -> Picked:
-    """Restrict this process to the freest cards. CUDA must not have started."""
+    """Restrict this process to the freest GPUs. CUDA must not have started."""
+    with first_use():
+        from .gpus import pick as picking
+
     return picking.pick(count, apply=True)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ..display.document import Block, Code, Document, Table, Text, cell_name
 from ..holders.messages import holder_table
 from ..peak import tables
-from ..results.diagnoses import Brief, Checkup, Edit, Explanation, Fixed, Notice
+from ..results.diagnoses import Brief, Edit, Explanation, Fixed
 from ..results.fixes import Wording
 from ..units import listed, size
 
@@ -114,15 +114,3 @@ def _diffs(edits: Sequence[Edit]) -> Iterator[Block]:
             shown = [removed[0], "-     …", *added[:2], "+         …"]
         yield Text(f"{where}, line {edit.line}:", "muted", indented=True)
         yield Code("\n".join(shown))
-
-
-def checkup(result: Checkup, _: Wording) -> Document:
-    blocks = []
-    for each in result.findings:
-        text = f"{each.level}: {each.message}"
-        blocks.append(Text(text) if each.level == "ok" else Text(text, "strong"))
-    return Document(blocks)
-
-
-def notice(result: Notice, _: Wording) -> Document:
-    return Document([Text(f"gpumem: {result.text}", "muted")])

@@ -2,54 +2,85 @@
 
 import atexit
 import builtins
+import importlib
 import io
 import os
 import pkgutil
 import runpy
 import sys
+from collections.abc import Sequence
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import Any, NamedTuple, TextIO
 
 from ..errors import GpumemError
 from ..interpreter import frames
-from ..peak.watch import Detail
-from ..session import Session
+from ..session import commands
 from ..session.block import Block
+from ..session.frontend import Detail
 from ..session.script import Script
+from ..session.session import Session
+from . import parsing
 
-_RUNPY: Any = runpy  # its function for `python -m` is private, and as old as that flag
+# Its function for `python -m` is private, but as old as that flag.
+_RUNPY: Any = runpy
+_NEEDED_AT_THE_END = (
+    "diagnosis.diagnoser",
+    "diagnosis.messages",
+    "peak.messages",
+    "warnings.messages",
+)
 
 
 class Program(NamedTuple):
-    """A path or a module's name, and its arguments."""
+    """The user's program, and what to report of it."""
 
-    target: str
+    target: str  # This is a path, or the name of a module.
     is_module: bool
     arguments: list[str]
+    detail: Detail
+    as_json: bool
 
 
-def check(program: Program) -> None:
-    if not program.is_module and not os.access(program.target, os.R_OK):
-        cause = "Permission denied" if os.path.exists(program.target) else "No such file"
-        raise GpumemError(f"Cannot run {program.target}: {cause}.")
+def parse(words: Sequence[str]) -> Program:
+    """Our flags come before the script. All that follows the script is its own."""
+    flags = []
+    rest = list(words)
+    while rest and rest[0].startswith("-"):
+        flag = rest.pop(0)
+        if flag.startswith("-m") and flag != "-m":
+            # Python accepts `-mpackage` too.
+            rest.insert(0, flag[2:])
+            flags.append("-m")
+        elif flag != "--":
+            flags.append(flag)
+    request = parsing.parse(commands.TERMINAL, ["run", *flags, *rest[:1]])
+    target = request.arguments["script"]
+    is_module = request.arguments["m"]
+    if not is_module and not os.access(target, os.R_OK):
+        cause = "Permission denied" if os.path.exists(target) else "No such file"
+        raise GpumemError(f"Cannot run {target}: {cause}.")
+    detail = Detail(request.arguments["lines"], request.arguments["layers"])
+    return Program(target, is_module, rest[1:], detail, request.as_json)
 
 
-def run(program: Program, detail: Detail, as_json: bool) -> None:
+def run(program: Program) -> None:
     """What ends the script is raised again, so the interpreter chooses the exit status."""
+    _import_what_the_report_needs()
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.modules["__main__"] = main
     Session.current = session = Session(Script(_real_standard_error()))
-    block = Block(session, "script", as_json)
+    block = Block(session, "script", program.as_json)
     ending: BaseException | None = None
     # Python runs this after it has waited for the script's threads, and after its exit handlers.
     atexit.register(lambda: block.end(ending))
-    block.watch(detail)
+    block.watch(program.detail)
     try:
         _execute(program, main)
     except SystemExit as error:
-        ending = SystemExit(error.code)  # its frames must go now, and close their files
+        # The error's own frames must go now, so that they close their files.
+        ending = SystemExit(error.code)
         raise
     except BaseException as error:
         try:
@@ -59,6 +90,12 @@ def run(program: Program, detail: Detail, as_json: bool) -> None:
         sys.excepthook = _say_nothing
         block.end(error)
         raise
+
+
+def _import_what_the_report_needs() -> None:
+    """Later on, the script's own `queue.py` or the like could hide a standard module."""
+    for module in _NEEDED_AT_THE_END:
+        importlib.import_module(f"..{module}", __package__)
 
 
 def _real_standard_error() -> TextIO:
@@ -72,7 +109,7 @@ def _execute(program: Program, main: ModuleType) -> None:
     if program.is_module:
         _look_first_in(os.getcwd())
         _RUNPY._run_module_as_main(program.target)
-    elif pkgutil.get_importer(path):  # a folder or a zip file
+    elif pkgutil.get_importer(path):  # It is a folder or a zip file.
         _look_first_in(path)
         _RUNPY._run_module_as_main("__main__", alter_argv=False)
     else:
@@ -85,7 +122,7 @@ def _execute(program: Program, main: ModuleType) -> None:
 
 
 def _look_first_in(folder: str) -> None:
-    """In place of the folder that Python put there for us."""
+    """Replace the folder that Python put at the start of `sys.path` for us."""
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = folder
         _forget_modules_hidden_by(folder)

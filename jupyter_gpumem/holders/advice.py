@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from ..results.fixes import Wording
+from ..results.fixes import ENDS_THE_KERNEL, Wording
 from ..units import MIB, listed
 from .members import members
 from .plans import Plan
@@ -18,7 +18,6 @@ COMPACT = "Keeps the values, in copies of their own and without autograd graphs.
 OFFLOAD = "Keeps the values, on the CPU and without autograd graphs."
 _MOST_MEMBERS, _MOST_LOOKED_INTO = 1000, 8
 WORTH_A_RELEASE = 64 * MIB
-ENDS_THE_KERNEL = "which ends the kernel and brings your variables to the next"
 
 
 def for_free(snapshot: HeapSnapshot, targets: list[Target]) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from ..display.document import Block, Document, Table, Text, cell_name
 from ..pytorch.card_names import card_name
-from ..results.diagnoses import Alert
 from ..results.fixes import Command, Fix, Wording
 from ..results.holders import Holder, Holders, Unexplained, Unreleasable
 from ..units import MIB, counted, listed, size
@@ -27,14 +26,6 @@ def holder_table(holders: Sequence[Holder | Unexplained], wording: Wording | Non
             what = f"{each.path}: {describe(each, quote='')}"
             rows.append((_size(each), what, origin, wording.code(fix) if wording else ""))
     return Table(("number", "text", "text", "code"), rows)
-
-
-def alert(warning: Alert, wording: Wording) -> Document:
-    blocks: list[Block] = [Text(warning.headline, "strong")]
-    if warning.holders:
-        blocks.append(holder_table(warning.holders, wording))
-    blocks += [Text(note, indented=True) for note in warning.notes]
-    return Document(blocks, is_warning=True)
 
 
 def why(result: Holders, wording: Wording) -> Document:

@@ -13,13 +13,12 @@ from ..interpreter.objects import own_attributes, sequence_items
 from ..pytorch import runtime, tensors
 from .attribution import Attribution
 from .members import Member, Slot, members
+from .path_syntax import STEP
 from .roots import Root, RootProvider, Source
 from .snapshot import HeapSnapshot
 from .summary import HolderSummary
 
-_STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-BRACKETS = rf"""\[(?:{_STRING}|[^\]'"])*\]"""
-_STEP = re.compile(rf"\.[^.\[\]]+|{BRACKETS}")
+_STEP = re.compile(STEP)
 
 
 @dataclass(eq=False)

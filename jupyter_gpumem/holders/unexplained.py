@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from ..pytorch import autograd
-from ..results.fixes import Command, Fix, Wording
+from ..results.fixes import ENDS_THE_KERNEL, Command, Fix, Wording
 from ..results.holders import Reason, Unexplained
 from ..tracking.origins import BEFORE_TRACKING
-from .advice import ENDS_THE_KERNEL, WORTH_A_RELEASE
+from .advice import WORTH_A_RELEASE
 from .snapshot import HeapSnapshot
 
 _DESCRIPTIONS: dict[Reason, str] = {

@@ -24,6 +24,15 @@ def paused() -> Iterator[None]:
         gc.enable()
 
 
+def first_use() -> contextlib.AbstractContextManager[None]:
+    """Wrap the import of a feature that loads only when it is needed.
+
+    An import makes enough objects to start a full collection. That would free the garbage that the
+    feature is about to report, and on a dead CUDA context it could abort the process.
+    """
+    return paused()
+
+
 def tracked_objects(generation: int | None = None) -> list[Any]:
     """All that the collector tracks, or one generation of it, except tuples."""
     return _without_tuples(partial(gc.get_objects, generation))

@@ -5,22 +5,36 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sized
+from typing import Protocol
 
 from ..errors import GpumemError, logging_our_faults
+from ..interpreter.collector import first_use
 from ..pytorch import allocator, runtime
-from ..session.session import Session
 from . import event_loops
-from .park import park
+from .mover import Mover
 from .waking import Waker
 
 _LONGEST_WAIT = 3600.0  # seconds; a lock's timeout has a limit
 
 
+class Kernel(Protocol):
+    """The parts of a session that idle parking needs."""
+
+    mover: Mover
+
+    @property
+    def spans(self) -> Sized:
+        """The cells and blocks that are running."""
+
+    def refresh(self) -> None:
+        """Take note of what has changed outside any cell."""
+
+
 class IdleParking:
     """The front end reports each execution. None runs while the kernel is being parked."""
 
-    def __init__(self, session: Session, waker: Waker, minutes: Callable[[], float]) -> None:
+    def __init__(self, session: Kernel, waker: Waker, minutes: Callable[[], float]) -> None:
         self._session, self._waker, self._minutes = session, waker, minutes
         self._lock = threading.RLock()
         self._executions: Counter[int] = Counter()  # those that are running, by thread
@@ -100,6 +114,9 @@ class IdleParking:
             self._quiet_since, self._is_done = time.monotonic(), False
 
     def _park(self) -> None:
+        with first_use():
+            from .park import park
+
         try:
             if park(self._session.mover._replace(progress=None), False, self._woken).bytes:
                 self._waker.idle_seconds = self._minutes() * 60

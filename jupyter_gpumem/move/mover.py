@@ -3,17 +3,18 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import GpumemError
-from ..holders import snapshot as snapshots
 from ..holders.clock import Clock, Progress
 from ..holders.roots import RootProvider
-from ..holders.snapshot import HeapSnapshot
 from ..pytorch import guards
 from ..pytorch.moved import Moved
 from ..results.fixes import Wording
 from ..tracking.origins import Origins
+
+if TYPE_CHECKING:
+    from ..holders.snapshot import HeapSnapshot
 
 _TO_SEE_A_THREAD = 0.2  # In these seconds, a thread allocates or launches what it had begun.
 
@@ -32,7 +33,9 @@ class Mover(NamedTuple):
     progress: Progress | None
 
     @contextlib.contextmanager
-    def search(self, parked: dict[int, Moved] | None = None) -> Iterator[HeapSnapshot]:
+    def search(self, parked: dict[int, Moved] | None = None) -> Iterator["HeapSnapshot"]:
+        from ..holders import snapshot as snapshots
+
         with snapshots.take(self.roots, Clock(progress=self.progress), parked=parked) as snapshot:
             if not snapshot.complete:
                 raise GpumemError("Another thread is in a long backward pass. Try again after it.")

@@ -1,18 +1,17 @@
 """Bring parked tensors back before code that may use them."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..errors import GpumemError
-from ..holders import reach
+from ..interpreter.collector import first_use
 from ..interpreter.mentions import Mentions
 from ..pytorch import allocator, moved
 from ..pytorch.moved import Moved
 from ..results.diagnoses import Notice
-from ..session.session import Session
 from ..units import duration, size
-from . import resume
+from .mover import Mover
 
 # These never call into another library that could hold the user's tensors.
 _SELF_CONTAINED = {
@@ -24,8 +23,9 @@ _SELF_CONTAINED = {
 class Waker:
     """When in doubt, it wakes."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, mover: Mover, show: Callable[[Notice], None]) -> None:
+        self._mover = mover
+        self._show = show
         self.idle_seconds: float | None = None  # The kernel parked itself after this long.
         # Code that reaches no parked tensor cannot put one into a variable, so these stay harmless.
         self._harmless: set[str] = set()
@@ -35,9 +35,12 @@ class Waker:
         """What must come back for this code: everything, what libraries hold, or nothing."""
         if self._parkings != moved.additions():
             self.forget()
-        roots, parked = self._session.frontend.roots, moved.parked()
+        roots, parked = self._mover.roots, moved.parked()
         if not parked:
             return {}
+        with first_use():
+            from ..holders import reach
+
         with reach.exploring(roots, parked, parked) as walk:
             walk.add_mentions(mentioned, roots.namespace, but_not=self._harmless)
             walk.add_values(values)
@@ -57,7 +60,10 @@ class Waker:
         """Resume these, and say so. Raises GpumemError if there is no room."""
         if not entries or allocator.sticky_error():
             return
-        resumed = resume.resume_among(self._session.mover, entries)
+        with first_use():
+            from .resume import resume_among
+
+        resumed = resume_among(self._mover, entries)
         if not resumed.bytes:
             return
         state = "This kernel was parked"
@@ -68,13 +74,13 @@ class Waker:
             back += f" The other {size(resumed._still_parked)} stays parked."
         else:
             back, self.idle_seconds = f"Its {size(resumed.bytes)} is back on the GPU.", None
-        self._session.frontend.show(Notice(f"{state}. {back}"))
+        self._show(Notice(f"{state}. {back}"))
 
     def wake_if_possible(self, entries: dict[int, Moved]) -> None:
         try:
             self.wake(entries)
         except GpumemError as error:
-            self._session.frontend.show(Notice(f"This kernel's tensors are still parked. {error}"))
+            self._show(Notice(f"This kernel's tensors are still parked. {error}"))
 
 
 def _held_by_libraries(parked: dict[int, Moved], called: set[str]) -> dict[int, Moved]:

@@ -1,16 +1,16 @@
 """Put the report of a watched span together."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..holders.finder import HolderFinder
 from ..interpreter.source import Sources
 from ..pytorch import allocator, memory_map
 from ..pytorch.card_names import card_name
 from ..results.cells import Cell, CellDevice
+from ..results.fixes import Wording
 from ..results.holders import Holder
 from ..results.watched import UNKNOWN, AtPeak, EmptyCacheCalls, Line, Watched, WatchedDevice
-from ..session.frontend import Frontend
 from ..tracking.origins import Origins
 from ..tracking.span import Span
 from . import history, roles, summary
@@ -35,9 +35,11 @@ def note_the_start(watch: Watch, finder: HolderFinder, origins: Origins) -> None
 class WatchReport:
     """Made after the span's recorders have stopped."""
 
-    def __init__(self, span: Span, watch: Watch, frontend: Frontend, finder: HolderFinder) -> None:
+    def __init__(
+        self, span: Span, watch: Watch, cells: Sequence[str], wording: Wording, finder: HolderFinder
+    ) -> None:
         self._span, self._watch = span, watch
-        self._places = Places(span, Sources(frontend.cells()))
+        self._places = Places(span, Sources(cells))
         self._roles: roles.Roles = {}
         self._left_behind: tuple[Holder, ...] = ()
         self._notes, self._lacks_stacks = list(watch.notes), watch.record.lacks_stacks
@@ -51,7 +53,7 @@ class WatchReport:
                 found = search.holders(self._is_new)
             self._left_behind = found.holders
             if not found.complete and span.subject != "script":
-                self._notes.append(f"{frontend.wording.mention('why')} searches further.")
+                self._notes.append(f"{wording.mention('why')} searches further.")
 
     def _is_new(self, address: int, origin: int | None) -> bool:
         if self._span.subject == "cell":

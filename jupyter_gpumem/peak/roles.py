@@ -7,7 +7,7 @@ others it follows from the phase that allocated the block, and from how long it 
 from collections import Counter
 from dataclasses import dataclass
 
-from ..holders.finder import Search
+from ..holders.search import Search
 from ..pytorch import memory_map, runtime, stacks
 from ..pytorch.stacks import Phase
 from ..results.holders import GRADIENTS, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS

@@ -1,18 +1,11 @@
 """All that is recorded of a watched span, beyond what every span has."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..pytorch import runtime
 from .layer_tracer import LayerTracer
 from .line_tracer import LineTracer
 from .record import PeakRecord
-
-
-class Detail(NamedTuple):
-    """What the user has asked for."""
-
-    lines: bool = False
-    layers: bool = False
 
 
 class Watch:
@@ -27,18 +20,18 @@ class Watch:
         self.roles_before: dict[int, tuple[str, int]] = {}  # with their sizes
         self.cells_before: dict[int, int | None] = {}
 
-    def start(self, detail: Detail, namespace: dict[str, Any]) -> None:
+    def start(self, namespace: dict[str, Any], lines: bool, layers: bool) -> None:
         """`namespace` has the globals of the watched code."""
         if runtime.loaded():  # otherwise the session starts it, at the import
             self.record.start()
-        if detail.layers and (obstacle := LayerTracer.obstacle()):
+        if layers and (obstacle := LayerTracer.obstacle()):
             self.notes.append(f"Layers were not traced: {obstacle}.")
-        elif detail.layers:
+        elif layers:
             self.layers = LayerTracer(namespace)
             self.layers.start()
-        if detail.lines and (obstacle := LineTracer.obstacle()):
+        if lines and (obstacle := LineTracer.obstacle()):
             self.notes.append(f"Lines were not traced: {obstacle}.")
-        elif detail.lines:
+        elif lines:
             self.lines = LineTracer(namespace)
             self.lines.start()
 

@@ -5,6 +5,8 @@ from typing import Literal
 
 WarningKind = Literal["empty_cache", "growth", "imbalance"]
 
+_LEAST_FOR_A_FOOTER = 2**20
+
 
 @dataclass(frozen=True, slots=True)
 class CellWarning:
@@ -36,9 +38,11 @@ class CellDevice:
         return (self.peak or self.allocated) - self.before
 
     @property
-    def changed(self) -> bool:
-        """False for temporaries of under 1 MiB, such as printing a tensor makes."""
-        return bool(self.allocated_delta or self.reserved_delta or self.rise >= 2**20)
+    def is_worth_a_footer(self) -> bool:
+        """A rise of the cache does not count, since the tiniest tensor takes a whole segment."""
+        return (
+            max(abs(self.allocated_delta), self.rise, -self.reserved_delta) >= _LEAST_FOR_A_FOOTER
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,11 +1,13 @@
 """Explanations of errors, warnings, and findings about the set-up."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from .cells import WarningKind
 from .holders import Holder, Unexplained
-from .watched import AtPeak
+
+if TYPE_CHECKING:
+    from .watched import AtPeak
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Explanation:
     traceback_holds: int | None = None
     holders: tuple[Holder, ...] = ()
     cell: int | None = None
-    at_failure: AtPeak | None = None  # in a watched span
+    at_failure: "AtPeak | None" = None  # in a watched span
     _position: int | None = field(default=None, repr=False)  # of the cell in a saved notebook
     _findings: tuple[str, ...] = field(default=(), repr=False)  # shown above the remedies
     _account: tuple[tuple[int, str], ...] = field(default=(), repr=False)  # Its rows have bytes.

@@ -14,6 +14,7 @@ class Command(NamedTuple):
 
 
 CLEAN = Command("clean")
+ENDS_THE_KERNEL = "which ends the kernel and brings your variables to the next"
 
 
 class Fix(NamedTuple):

@@ -8,8 +8,8 @@ from types import FrameType
 
 from ..errors import GpumemError, logging_our_faults
 from ..interpreter import frames
-from ..peak.watch import Detail
 from ..results.watched import Subject, Watched
+from .frontend import Detail
 from .session import Session
 
 _started_for_blocks: set[Session] = set()  # outside IPython, one tracks only while it watches
@@ -33,9 +33,9 @@ class Block:
         if frame:
             span.home = frame.f_code.co_filename, frame.f_code.co_name
         with logging_our_faults():
-            self._session.watch(span, detail, frame.f_globals if frame else None)
-            if frame and span.watch and span.watch.lines:
-                span.watch.lines.follow(frame)
+            watch = self._session.watch(span, detail, frame.f_globals if frame else None)
+            if frame and watch and watch.lines:
+                watch.lines.follow(frame)
 
     def end(self, error: BaseException | None) -> Watched | None:
         """None if it has ended already, or this process is a fork."""

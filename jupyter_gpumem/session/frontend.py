@@ -1,11 +1,18 @@
 """What a session needs from the place where it runs."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..holders.roots import RootProvider
 from ..keep.files import Identity
 from ..results.fixes import Wording
+
+
+class Detail(NamedTuple):
+    """What the user wants of a watched span, beyond its peak."""
+
+    lines: bool = False
+    layers: bool = False
 
 
 class Settings(Protocol):

@@ -1,130 +1,69 @@
 """What one span shows: its warnings, its footer and a diagnosis."""
 
-import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from ..machine import nvml_thread
-from ..pytorch import allocator, moved
+from ..pytorch import moved
 from ..pytorch.allocator import Counters
-from ..results.cells import CellDevice, CellWarning, Footer
-from ..results.diagnoses import Alert, Brief, Explanation
-from ..results.holders import Holder
-from ..tracking import own_account
+from ..results.cells import CellDevice, Footer
+from ..results.diagnoses import Brief, Explanation
 from ..tracking.span import Span
-from ..warnings import imbalance
-from ..warnings.growth import GrowthDetector
+from ..warnings.span_warnings import SpanWarnings
 from ..warnings.warner import Warner
 from .frontend import Frontend
 
+if TYPE_CHECKING:
+    from ..peak.watch import Watch
+
 
 class Reporter:
-    """Every warning is recorded in the span, whether or not it is shown."""
+    """It lives as long as its span is open, and until the span's end has been reported."""
 
     def __init__(self, span: Span, frontend: Frontend, warner: Warner) -> None:
-        self._span, self._frontend, self._warner = span, frontend, warner
-        self._detector = GrowthDetector(span.thread, frontend.wording.unit)
-        self._growth: Alert | None = None  # given while the span ran
-        self._lock = threading.Lock()  # so that the sampler does not warn after the end
-        self._is_open = True
+        self._span = span
+        self._frontend = frontend
+        self._warnings = SpanWarnings(span, frontend, warner, self._may_warn)
+        self.watch: Watch | None = None
         self.caught_errors = 0  # The code went on after this many out-of-memory errors.
 
-    @property
-    def _may_warn(self) -> bool:
-        return self._frontend.settings.warnings and not self._span.prints_json
-
-    def close(self) -> None:
-        if self._span.failure:
-            self._span.failure.close()
-        with self._lock:
-            self._is_open = False
+    def close(self, wants_a_report: bool) -> None:
+        """Stop everything that records the span."""
+        try:
+            if self._span.failure:
+                self._span.failure.close()
+            self._warnings.close()
+            self._span.at_the_end.close()
+        finally:
+            if self.watch:
+                self.watch.stop(wants_a_report)
 
     def add_sample(self, at: float, levels: Sequence[Counters], may_warn: bool) -> None:
-        """On the sampler's thread."""
-        span = self._span
-        if span.watch:
-            span.watch.record.sample()
-        if self._growth or not may_warn:
-            return
-        if alert := self._detector.add(at, levels, span.cache_calls.count):
-            with self._lock:
-                if self._is_open:
-                    self._growth = alert
-                    span.context.run(self._give, alert)
-                    self._frontend.note_change()
+        """This runs on the sampler's thread."""
+        if self.watch:
+            self.watch.record.sample()
+        if may_warn:
+            self._warnings.add_sample(at, levels)
 
     def show_diagnosis(self, explanation: Explanation) -> None:
-        """Outside a cell, there may be no later chance to ask for all of it."""
-        if self._may_warn:
-            self._frontend.show(Brief(explanation) if self._span.subject == "cell" else explanation)
+        if not self._may_warn():
+            return
+        if self._span.subject == "cell":
+            self._frontend.show(Brief(explanation))
+        else:
+            # Outside a cell, there may be no later chance to ask for all of it.
+            self._frontend.show(explanation)
 
     def show_footer(
         self, devices: Sequence[CellDevice], free: Callable[[], dict[int, int | None]]
     ) -> None:
-        changed = tuple(device for device in devices if device.changed)
-        is_wanted = self._frontend.settings.footers and not self._span.prints_json
-        if (changed or self.caught_errors) and is_wanted and not self._span.watch:
+        if not self._frontend.settings.footers or self._span.prints_json or self.watch:
+            return
+        changed = tuple(device for device in devices if device.is_worth_a_footer)
+        if changed or self.caught_errors:
             self._frontend.show(Footer(changed, free(), moved.parked_by_card(), self.caught_errors))
 
     def warn_at_the_end(self, devices: Sequence[CellDevice]) -> None:
-        span, warner = self._span, self._warner
-        has_calls = span.cache_calls.count and not allocator.why_no_counters()
-        about_the_cache = None
-        if has_calls or span.replication.devices:
-            cards = own_account.devices(nvml_thread.read(nvml_thread.BRIEF))
-            if has_calls:
-                about_the_cache = warner.after_empty_cache(span.cache_calls, cards, self._may_warn)
-                if not self._give(about_the_cache):
-                    about_the_cache = None
-            if span.replication.devices:
-                self._give(
-                    imbalance.diagnose(span.replication, devices, cards, self._frontend.wording)
-                )
-        may_show = self._may_warn and not self._growth
-        about_reruns = warner.after_run(span.source, span.count, devices, may_show)
-        if self._growth:
-            self._name_what_grew(self._growth, about_the_cache)
-        else:
-            self._give(about_reruns)
+        self._warnings.warn_at_the_end(devices)
 
-    def _give(self, alert: Alert | None) -> bool:
-        """True if it was shown."""
-        if alert is None:
-            return False
-        shown = self._may_warn and self._warner.is_news(alert)
-        self._warner.note_given(alert, shown)
-        self._span.warnings.append(CellWarning(alert.kind, self._frontend.as_text(alert), shown))
-        if shown:
-            self._frontend.show(alert)
-        return shown
-
-    def _name_what_grew(self, growth: Alert, shown_above: Alert | None) -> None:
-        span, recorded = self._span, self._span.warnings[0]
-        if self._warner.current is growth:  # its forecast and its advice are out of date
-            where = f" in In[{span.count}]" if span.count else ""
-            past = f"Memory kept growing{where}. The holders show what is left of it."
-            self._warner.current = Alert("growth", past)
-        if not recorded.shown:
-            return
-        sequel = replace(growth, headline="What grew:", notes=())
-        # The warning about empty_cache() may have done the search, and said it all.
-        first = shown_above.holders[:1] if shown_above else ()
-        is_said = any(isinstance(each, Holder) and each.origin == span.count for each in first)
-        if is_said:
-            sequel = replace(sequel, holders=first)
-        else:
-            sequel = self._warner.with_holders(sequel, [span.count])
-        if not sequel.holders and not sequel.notes:
-            sequel = replace(
-                sequel, headline=f"What grew was freed by the end of the {span.subject}."
-            )
-            self._warner.current = None
-        if span.subject == "script":  # it is over, so there is nothing left to fix
-            named = [each for each in sequel.holders if isinstance(each, Holder)]
-            holders = tuple(replace(each, fix=None, _fix=None, advice="") for each in named)
-            is_said = bool(sequel.notes and not named)
-            sequel = replace(sequel, holders=holders, notes=())
-        message = f"{recorded.message}\n{self._frontend.as_text(sequel)}"
-        span.warnings[0] = replace(recorded, message=message)
-        if self._may_warn and not is_said:
-            self._frontend.show(sequel)
+    def _may_warn(self) -> bool:
+        return self._frontend.settings.warnings and not self._span.prints_json

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from ..display import text
-from ..display.wording import PYTHON
 from ..holders.roots import RootProvider
-from ..keep import release
 from ..keep.files import Identity
 from ..machine import own_threads
 from ..results import to_json
 from .views import document_for
+from .wording import PYTHON
 
 
 @dataclass
@@ -57,4 +56,6 @@ class Script:
         """Nothing follows a script's figures as they move."""
 
     def end_process(self) -> None:
+        from ..keep import release
+
         release.exit_now(self.roots)

@@ -3,23 +3,24 @@
 import importlib
 
 from ..display.document import Document
+from ..interpreter.collector import first_use
 from ..results.fixes import Wording
 
 # Each kind of result has a feature, and a function in the `messages.py` of that feature. They are
 # given by name, so that a feature is imported only when it has something to show.
 _VIEWS = {
     "Account": ("gpus", "account"),
-    "Alert": ("holders", "alert"),
+    "Alert": ("warnings", "alert"),
     "Autoload": ("gpus", "autoload"),
     "Brief": ("diagnosis", "brief"),
-    "Checkup": ("diagnosis", "checkup"),
+    "Checkup": ("checkup", "checkup"),
     "Explanation": ("diagnosis", "explanation"),
     "Fixed": ("diagnosis", "fixed"),
     "Footer": ("tracking", "footer"),
     "History": ("tracking", "history"),
     "Holders": ("holders", "why"),
     "Killed": ("gpus", "killed"),
-    "Notice": ("diagnosis", "notice"),
+    "Notice": ("tracking", "notice"),
     "Parked": ("move", "parked"),
     "Picked": ("gpus", "picked"),
     "Reclaimed": ("move", "reclaimed"),
@@ -34,6 +35,7 @@ _VIEWS = {
 
 def document_for(result: object, wording: Wording) -> Document:
     feature, function = _VIEWS[type(result).__name__]
-    messages = importlib.import_module(f"..{feature}.messages", __package__)
+    with first_use():
+        messages = importlib.import_module(f"..{feature}.messages", __package__)
     document: Document = getattr(messages, function)(result, wording)
     return document

@@ -7,6 +7,7 @@ from ..display.document import Block, Chart, Document, Series, Table, Text, cell
 from ..pytorch import allocator
 from ..pytorch.card_names import card_name
 from ..results.cells import Cell, CellDevice, Footer, History
+from ..results.diagnoses import Notice
 from ..results.fixes import Wording
 from ..units import counted, signed, size
 
@@ -94,3 +95,7 @@ def _chart(cells: Sequence[Cell], index: int) -> Chart:
         mark=((highest + 0.5) / len(cells), f"{size(peaks[highest])} {where and 'in '}{where}"),
         has_gaps=True,
     )
+
+
+def notice(result: Notice, _: Wording) -> Document:
+    return Document([Text(f"gpumem: {result.text}", "muted")])

@@ -6,18 +6,19 @@ import re
 import threading
 import time
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..machine import host_memory, secrets
-from ..peak.watch import Watch
 from ..pytorch import allocator
 from ..pytorch.allocator import Counters
 from ..pytorch.cache_calls import CacheCalls
 from ..pytorch.parallel import Replication
 from ..pytorch.peaks import PeakRecorder
 from ..results.cells import CellDevice, CellWarning
-from ..results.watched import Subject, Watched
 from .failure import Failure
+
+if TYPE_CHECKING:
+    from ..results.watched import Subject, Watched
 
 _LONGEST_TITLE = 36
 _MOST_WRITES = 500
@@ -44,7 +45,6 @@ class Span:
         self.warnings: list[CellWarning] = []
         self.subject: Subject = "cell"
         self.home: tuple[str, str] | None = None  # of a block: the file and function that it is in
-        self.watch: Watch | None = None
         self.report: Watched | None = None  # of a watched one, after its end
         self._host_before = host_memory.used()
         self.started = time.monotonic()

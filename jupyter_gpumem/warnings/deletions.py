@@ -8,17 +8,19 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import GpumemError
-from ..holders import targets
-from ..holders.finder import Search
 from ..holders.roots import Root, RootProvider
+from ..interpreter.collector import first_use
 from ..interpreter.objects import is_a, package_of
 from ..interpreter.source import Source, is_method_call, last_name
 from ..pytorch import runtime, tensors
 from ..results.holders import PARAMETERS, Holders
 from ..tracking.nearby_tensors import nearby_tensors
+
+if TYPE_CHECKING:
+    from ..holders.search import Search
 
 _MAY_DELETE = re.compile(r"\bx?del\b|= *None\b|globals\(\)")
 _MAGIC_LINE = re.compile(r"^([ \t]*)(?:%xdel\b(.*)|(?:[\w, ]+= *)?[%!].*)$", re.MULTILINE)
@@ -78,9 +80,13 @@ class Deletions:
         return value is not doomed.itself() if doomed.itself else id(value) != doomed.node
 
     def _value(self, path: str) -> Any:
-        has_steps = not path.isidentifier() and targets.start_of(path) in self._roots.namespace
-        if not has_steps or not runtime.started():
+        if path.isidentifier() or not runtime.started():
             return self._roots.namespace.get(path)
+        with first_use():
+            from ..holders import targets
+
+        if targets.start_of(path) not in self._roots.namespace:
+            return None
         with contextlib.suppress(GpumemError), tensors.undisturbed():
             return targets.value_at(self._roots, path)
         return None
@@ -115,7 +121,7 @@ class Survivors:
     def __bool__(self) -> bool:
         return bool(self._doomed)
 
-    def marked_in(self, search: Search) -> Holders:
+    def marked_in(self, search: "Search") -> Holders:
         """All holders, with those of these values marked as that."""
         deleted: dict[str, str] = {}
         for doomed in self._doomed:
@@ -130,7 +136,7 @@ class Survivors:
         ]
         return replace(found, holders=tuple(holders))
 
-    def _roots_keeping(self, doomed: _Doomed, search: Search) -> Iterator[Root]:
+    def _roots_keeping(self, doomed: _Doomed, search: "Search") -> Iterator[Root]:
         snapshot, attribution = search.snapshot, search.attribution
         is_alive = doomed.lives and doomed.node in snapshot.graph.parents
         above = snapshot.graph.roots_above([doomed.node]) if is_alive else []

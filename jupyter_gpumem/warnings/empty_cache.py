@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..holders.advice import ENDS_THE_KERNEL
 from ..pytorch.cache_calls import CacheCalls
 from ..pytorch.memory_map import Cache
 from ..results.accounts import DeviceAccount
 from ..results.diagnoses import Alert
-from ..results.fixes import Wording
+from ..results.fixes import ENDS_THE_KERNEL, Wording
 from ..results.holders import Holder, Holders, Unexplained
 from ..units import MIB, listed, size
 

@@ -25,6 +25,15 @@ def test_a_cell_that_changes_nothing_gets_nothing(kernel):
     assert kernel.last_cell()["devices"] == []
 
 
+def test_a_change_of_under_one_mib_is_recorded_and_gets_no_footer(kernel):
+    assert kernel.run("tiny = torch.empty(1, device='cuda')").shown == []
+    assert kernel.last_cell()["devices"][0]["allocated_delta"] == 512
+    assert kernel.run("del tiny").shown == []
+    assert "peak 1.00 MiB" in kernel.run("mib(1);").text
+    assert "+1.00 MiB" in kernel.run("x = mib(1)").text
+    assert "-1.00 MiB" in kernel.run("del x").text
+
+
 def test_a_spike_is_exact_below_an_earlier_peak(kernel):
     kernel.run("mib(900); x = mib(100)")
     assert "peak 400 MiB" in kernel.run("mib(300);").text

@@ -64,7 +64,7 @@ def test_a_cell_that_replaces_or_is_cleaned_up_after_is_healthy(kernel):
 
 
 def test_a_warning_that_is_not_shown_searches_nothing(kernel):
-    kernel.run("from jupyter_gpumem.session import Session; results = []")
+    kernel.run("from jupyter_gpumem.session.session import Session; results = []")
     for _ in range(3):
         kernel.run("results.append(mib(100))")
     kernel.run("Session.current.finder.find_among = None")

@@ -44,7 +44,7 @@ print(json.dumps([top.path, top.fix, cleaned, left, cause, jupyter_gpumem.cells(
 def test_spans_that_overlap_each_keep_their_peak(machine):
     found, shown = run(machine, """
 from jupyter_gpumem.session.script import Script
-from jupyter_gpumem.session import Session
+from jupyter_gpumem.session.session import Session
 session = Session(Script()); session.start()
 outer = session.begin("outer", 1)
 mib(900); x = mib(100)

@@ -74,7 +74,7 @@ def test_looks_harm_no_thread(machine, looks):
 @pytest.mark.since_torch(2, 10)
 def test_saved_tensors_are_not_read_during_another_threads_backward_pass(kernel):
     kernel.run("""
-        from jupyter_gpumem.session import Session
+        from jupyter_gpumem.session.session import Session
         inside, go = threading.Event(), threading.Event()
         w = torch.ones(1024, device="cuda", requires_grad=True)
         loss = (rows(50) * w).sum()

@@ -11,9 +11,10 @@ from support.released import result_classes
 
 import jupyter_gpumem
 from jupyter_gpumem.error_text.families import FAMILIES
-from jupyter_gpumem.frontends import commands
+from jupyter_gpumem.frontends import parsing
 from jupyter_gpumem.frontends.ipython.magics import GpuMemMagics
 from jupyter_gpumem.frontends.ipython.settings import GpuMem
+from jupyter_gpumem.session import commands
 
 COMMANDS = (ROOT / "docs/commands.md").read_text("utf-8").replace("\\|", "|")
 API = (ROOT / "docs/api.md").read_text("utf-8")
@@ -21,7 +22,7 @@ API = (ROOT / "docs/api.md").read_text("utf-8")
 
 @pytest.mark.parametrize("program", ["%gpumem", "gpumem"])
 def test_commands_and_flags(program):
-    in_code = {line.split("  ")[0] for line in commands.overview(program).splitlines()[:-2]}
+    in_code = {line.split("  ")[0] for line in parsing.overview(program).splitlines()[:-2]}
     assert set(re.findall(rf"^\| `({program}(?: [^`]*)?)`", COMMANDS, re.MULTILINE)) == in_code
 
 

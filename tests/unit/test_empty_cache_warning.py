@@ -5,13 +5,13 @@ from dataclasses import replace
 from support.machine import GIB
 
 from jupyter_gpumem.display import text
-from jupyter_gpumem.display.wording import MAGICS
 from jupyter_gpumem.pytorch.cache_calls import CacheCalls
 from jupyter_gpumem.pytorch.memory_map import Cache
 from jupyter_gpumem.results.accounts import DeviceAccount
 from jupyter_gpumem.results.fixes import Command, Fix
 from jupyter_gpumem.results.holders import Holder, Holders, Unreleasable
 from jupyter_gpumem.session.views import document_for
+from jupyter_gpumem.session.wording import MAGICS
 from jupyter_gpumem.warnings.empty_cache import Evidence, still_held
 
 MODEL = Holder("model", 0, 2 * GIB, parts={"parameters": 2 * GIB})

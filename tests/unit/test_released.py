@@ -13,7 +13,7 @@ from support.released import RECORDS, result_classes
 import jupyter_gpumem
 from jupyter_gpumem.error_text import oom_cause
 from jupyter_gpumem.error_text.families import FAMILIES
-from jupyter_gpumem.frontends import commands, state_file
+from jupyter_gpumem.frontends import parsing, state_file
 from jupyter_gpumem.frontends.ipython.settings import GpuMem
 from jupyter_gpumem.frontends.ipython.watch import read_options
 from jupyter_gpumem.recipes.fitting import BatchFit
@@ -45,7 +45,7 @@ def is_new_option(parameter, recorded):
 
 def test_commands_and_flags(record):
     for program, synopses in record["commands"].items():
-        now = [line.split("  ")[0] for line in commands.overview(program).splitlines()]
+        now = [line.split("  ")[0] for line in parsing.overview(program).splitlines()]
         for synopsis in synopses:
             assert any(without_new_flags(each, synopsis) == synopsis for each in now), synopsis
     assert all(getattr(read_options(flag), flag[2:]) for flag in record["gpuwatch_flags"])

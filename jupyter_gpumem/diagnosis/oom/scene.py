@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from ...holders.finder import Search
 from ...holders.roots import Source
+from ...holders.search import Search
 from ...pytorch import models, tensors
 from ...results.fixes import Wording
 from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from ... import api
 from ...errors import GpumemError, logging_our_faults
 from ...pytorch import moved
-from ...session import Session
+from ...session.session import Session
 from .frontend import ShellFrontend
 from .hooks import Hooks
 from .magics import GpuMemMagics

@@ -10,13 +10,13 @@ from typing import Any
 
 from ...display import text
 from ...display.document import Document, Text
-from ...display.wording import MAGICS
-from ...keep import release
 from ...keep.files import Identity
+from ...move.idle import IdleParking
 from ...move.waking import Waker
 from ...results import to_json
-from ...session import IdleParking, Session
+from ...session.session import Session
 from ...session.views import document_for
+from ...session.wording import MAGICS
 from . import notebook_name
 from .output import Output
 from .panel import Panel
@@ -42,7 +42,7 @@ class ShellFrontend:
         self.roots, self.wording, self.settings = ShellRoots(shell), MAGICS, GpuMem(parent=shell)
         self.output = Output(shell)
         self.session = Session(self)
-        self.waker = Waker(self.session)
+        self.waker = Waker(self.session.mover, self.show)
         self.idle = IdleParking(self.session, self.waker, lambda: self.settings.park_after_minutes)
         self.panel = Panel(self.session, shell)
         self._last_error: BaseException | None = None
@@ -88,6 +88,8 @@ class ShellFrontend:
         """In a kernel this returns, and the end comes once the request has had time to reply."""
         # On a dead context, freeing a pinned tensor aborts the process, and the traceback has some.
         gc.disable()
+        from ...keep import release
+
         self._last_error = getattr(sys, "last_value", None)
         with contextlib.suppress(Exception):  # nothing may stand in the way of the release
             self.shell.history_manager.writeout_cache()

@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import logging_our_faults
 from ...interpreter import frames
 from ...interpreter.frame_locals import local_variables
-from ...peak.watch import Detail
+from ...session.frontend import Detail
 from ...tracking.span import Span
 from . import command_output, watch
 from .frontend import ShellFrontend

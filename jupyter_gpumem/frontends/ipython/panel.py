@@ -1,18 +1,19 @@
 """A kernel's answers to the sidebar's requests, and its widget. Sidebars of any version ask."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ... import api
 from ...display.document import Document
 from ...errors import GpumemError
-from ...keep import keeping
-from ...move.resume import resume_among
+from ...interpreter.collector import first_use
 from ...pytorch import moved
 from ...results import as_json
-from ...results.actions import Release
-from ...session import Session
+from ...session.session import Session
 from .panel_state import PanelState
+
+if TYPE_CHECKING:
+    from ...results.actions import Release
 
 _MOST_HOLDERS = 30
 _SEARCH_SECONDS = 3.0
@@ -74,6 +75,9 @@ class Panel:
 
     def resume(self) -> object:
         """A button undoes only Park. What was offloaded was so on purpose."""
+        with first_use():
+            from ...move.resume import resume_among
+
         return resume_among(self._session.mover, moved.parked())
 
     def note_action(self) -> None:
@@ -108,6 +112,8 @@ class Panel:
     def _discard_the_keep(self) -> dict[str, bool]:
         """The kernel goes on, so the file would wait for nothing."""
         if self._kept:
+            from ...keep import keeping
+
             keeping.discard(self._kept)
         self._kept = None
         return {"is_kept": False}

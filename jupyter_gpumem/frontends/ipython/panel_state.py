@@ -11,7 +11,7 @@ from ...pytorch import allocator, moved
 from ...results import as_json
 from ...results.cells import Cell
 from ...results.diagnoses import Explanation
-from ...session import Session
+from ...session.session import Session
 from ...tracking import own_account
 from .publisher import Publisher
 
@@ -38,8 +38,8 @@ class PanelState:
     @property
     def diagnosis(self) -> Explanation | None:
         """Of the last GPU error, for as long as its remedy is the next step."""
-        diagnoser = self._session.diagnoser
-        return None if diagnoser.last is self._answered or diagnoser.was_caught else diagnoser.last
+        last = self._session.last_diagnosis
+        return None if last is self._answered else last
 
     def note_cell(self, cell: Cell) -> None:
         diagnosis = self.diagnosis

@@ -5,7 +5,8 @@ import re
 from typing import NamedTuple
 
 from ...errors import GpumemError
-from ..commands import HelpWanted, Parser
+from ...session.commands import flags
+from ..parsing import HelpWanted, Parser
 
 _FIRST_LINE = re.compile(r"\s*%%gpuwatch(?:[ \t]+([^\n]*))?\r?(?:\n|$)")
 
@@ -19,12 +20,9 @@ class Options(NamedTuple):
 
 
 def read_options(line: str) -> Options:
-    parser = Parser(
-        {"--lines": {"action": "store_true"}, "--layers": {"action": "store_true"}},
-        prog="%%gpuwatch",
-        description="Report this cell's GPU memory in detail",
-    )
-    return Options(**vars(parser.parse_args(line.partition("#")[0].split())))
+    summary = "Report this cell's GPU memory in detail"
+    parser = Parser("%%gpuwatch", summary, flags("--lines", "--layers"))
+    return Options(**parser.read(line.partition("#")[0].split()))
 
 
 def options_of(source: str) -> Options | None:
@@ -35,4 +33,4 @@ def options_of(source: str) -> Options | None:
     try:
         return read_options(found[1] or "")
     except (GpumemError, HelpWanted):
-        return None  # the magic itself will say what is wrong
+        return None  # The magic itself will say what is wrong.

@@ -9,13 +9,13 @@ from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
 from tornado import web
 
-from ...display.wording import TERMINAL
 from ...errors import GpumemError
 from ...gpus.kill import kill
 from ...keep import release
 from ...machine import lineage, processes, terminate
 from ...results import as_json
 from ...results.actions import DetachedJob
+from ...session.wording import TERMINAL
 from .cards import CardWatch
 from .kernels import Kernels
 from .overview import overview, owner_of

@@ -4,8 +4,7 @@ from pathlib import PurePath
 
 from ..results.fixes import Argument, Command, Fix
 from ..units import listed
-
-_IN_THE_TERMINAL = ("", "processes", "kill", "explain", "doctor", "pick")
+from . import commands
 
 
 class _Magics:
@@ -15,24 +14,27 @@ class _Magics:
         return f"`{self._command(verb, targets)}`"
 
     def in_a_sentence(self, fix: Fix) -> str:
-        steps = [f"`{each}`" for each in fix.statements]
-        steps += [self.mention(verb, *targets) for verb, targets in fix.commands]
+        steps = [f"`{line}`" for line in self._lines(fix)]
         return listed(steps, len(steps))
 
     def code(self, fix: Fix) -> str:
-        return "\n".join([*fix.statements, *(self._command(*each) for each in fix.commands)])
+        return "\n".join(self._lines(fix))
 
     def after_a_release(self, restore: Command | None) -> str:
-        step = (
-            self.mention(restore.verb, *restore.targets) if restore else "the cells that you need"
-        )
+        last_step = "the cells that you need"
+        if restore:
+            last_step = self.mention(restore.verb, *restore.targets)
         return (
             "Your front end will say that the kernel has died or crashed. If it starts no new one, "
-            f"as in VS Code, press Restart. Then run `%load_ext jupyter_gpumem`, and {step}."
+            "as in VS Code, press Restart. "
+            f"Then run `%load_ext jupyter_gpumem`, and {last_step}."
         )
 
+    def _lines(self, fix: Fix) -> list[str]:
+        return [*fix.statements, *(self._command(verb, targets) for verb, targets in fix.commands)]
+
     def _command(self, verb: str, targets: tuple[Argument, ...]) -> str:
-        return " ".join(["%gpumem", verb, *map(_as_a_word, targets)]).strip()
+        return " ".join([commands.MAGIC, verb, *map(_as_a_word, targets)]).strip()
 
 
 class _Terminal(_Magics):
@@ -40,7 +42,9 @@ class _Terminal(_Magics):
 
     def _command(self, verb: str, targets: tuple[Argument, ...]) -> str:
         magic = super()._command(verb, targets)
-        return magic.removeprefix("%") if verb in _IN_THE_TERMINAL else magic
+        if verb in commands.of(commands.TERMINAL):
+            return magic.removeprefix("%")
+        return magic
 
 
 class _Python(_Magics):
@@ -57,10 +61,16 @@ class _Python(_Magics):
         return "No more of the script will run."
 
     def _command(self, verb: str, targets: tuple[Argument, ...]) -> str:
-        flags = [str(target) for target in targets if str(target).startswith("--")]
-        arguments = [_as_a_literal(target) for target in targets if target not in flags]
-        arguments += [f"{flag[2:]}=True" for flag in flags]
-        return f"jupyter_gpumem.{verb or 'account'}({', '.join(arguments)})"
+        arguments = []
+        keywords = []
+        for target in targets:
+            if isinstance(target, PurePath):
+                arguments.append(repr(str(target)))
+            elif isinstance(target, str) and target.startswith("--"):
+                keywords.append(f"{target[2:]}=True")
+            else:
+                arguments.append(repr(target))
+        return f"jupyter_gpumem.{verb or 'account'}({', '.join(arguments + keywords)})"
 
 
 def _as_a_word(target: Argument) -> str:
@@ -70,8 +80,6 @@ def _as_a_word(target: Argument) -> str:
     return f"{quote}{target}{quote}"
 
 
-def _as_a_literal(target: Argument) -> str:
-    return repr(str(target) if isinstance(target, PurePath) else target)
-
-
-MAGICS, TERMINAL, PYTHON = _Magics(), _Terminal(), _Python()
+MAGICS = _Magics()
+TERMINAL = _Terminal()
+PYTHON = _Python()
