@@ -340,7 +340,7 @@ def test_damage_costs_only_the_variables_that_it_touches(kernel, folder):
 def test_code_from_another_python_is_not_run(kernel, folder):
     kernel.run("def f(): pass\nx = mib(2); from importlib.util import MAGIC_NUMBER as magic")
     path = kernel.value(KEEP)
-    kernel.run("rebuild = __import__('jupyter_gpumem').keep.rebuild; rebuild.BYTECODE = b'new'")
+    kernel.run("from jupyter_gpumem.keep import rebuild; rebuild.BYTECODE = b'new'")
     kernel.run("del f, x")
     rewrite_index(path, python="3.9.1")
     result = kernel.json("restore")

@@ -4,7 +4,7 @@ import json
 
 from .machine import eventually, is_alive
 
-_PREPARE = "__import__('jupyter_gpumem').api.prepare_release(False, True, force=True)"
+_PREPARE = "__import__('importlib').import_module('jupyter_gpumem.api').prepare_release(False, True, force=True)"
 KEEP = f"{_PREPARE}.kept"  # It writes the file, and the kernel goes on living.
 
 

@@ -24,18 +24,11 @@ _HELP = """See what holds GPU memory, and get it back. Start with `%gpumem why`.
 
 A NAME is a variable, or a path as `why` prints it. The commands that get memory back are listed
 from the gentlest, `clean`, to `release`. `%%gpumem explain` explains an error that you paste
-below it. `%gpumem help` also lists the flags, such as --dry-run and --json.
+below it.
 
 Every command is also a function of `jupyter_gpumem`.
 See `%%gpuwatch?` for one cell in detail, and `%config GpuMem` for settings.
 """
-
-
-def _help() -> str:
-    lines = []
-    for command in commands.of(commands.MAGIC).values():
-        lines.append(f"{commands.MAGIC} {command.name:10} {command.summary}")
-    return _HELP.format(commands="\n".join(lines))
 
 
 def _words(line: str) -> list[str]:
@@ -77,7 +70,7 @@ class GpuMemMagics(Magics):
         # Raised outside the handler, this keeps none of our frames.
         raise UsageError(problem)
 
-    gpumem.__doc__ = _help()
+    gpumem.__doc__ = _HELP.format(commands=parsing.overview(commands.MAGIC))
 
     def _run(self, request: parsing.Request, cell: str | None) -> None:
         name, arguments, as_json = request
