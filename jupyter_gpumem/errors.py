@@ -24,7 +24,7 @@ def first_line(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def logging_our_faults() -> Iterator[None]:
-    """Wraps work that the user did not ask for, so that a fault in it cannot fail their code."""
+    """Guard work that the user did not ask for, so that a fault in it cannot fail their code."""
     try:
         yield
     except Exception:

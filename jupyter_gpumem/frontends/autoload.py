@@ -14,7 +14,7 @@ if __import__("importlib.util").util.find_spec("jupyter_gpumem"):
 
 
 def autoload(enable: bool | None) -> Autoload:
-    """Turn it on or off; with None, only tell."""
+    """Turn autoloading on or off. With None, only report whether it is on."""
     path = Path(sys.prefix, "etc", "ipython", "startup", "50-jupyter-gpumem.py")
     try:
         if enable:

@@ -63,9 +63,10 @@ def _account() -> object:
 def _autoload(state: str | None = None) -> object:
     from .autoload import autoload
 
-    if state not in (None, "on", "off"):
+    enable = {None: None, "on": True, "off": False}
+    if state not in enable:
         raise parsing.UsageProblem(f"autoload takes on or off, not {state!r}.")
-    return autoload(None if state is None else state == "on")
+    return autoload(enable[state])
 
 
 def _doctor() -> object:

@@ -14,10 +14,10 @@ def to_json(result: object) -> str:
 
 
 def as_json(result: Any) -> Any:
-    """Plain data for `json.dumps`."""
+    """Turn a result into plain data for `json.dumps`."""
     if dataclasses.is_dataclass(result):
-        names = [field.name for field in dataclasses.fields(result) if field.name[0] != "_"]
-        return {name: as_json(getattr(result, name)) for name in names}
+        names = [field.name for field in dataclasses.fields(result)]
+        return {name: as_json(getattr(result, name)) for name in names if not name.startswith("_")}
     if isinstance(result, dict):
         return {key: as_json(value) for key, value in result.items()}
     if isinstance(result, list | tuple):

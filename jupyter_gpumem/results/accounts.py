@@ -1,19 +1,21 @@
-"""Where each card's memory is, and who is on the cards."""
+"""Where each GPU's memory is, and which processes use the GPUs."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 
 def label(nvml_index: int | None, index: int | None = None) -> str:
-    """By `nvidia-smi`'s number, which every process shares, with PyTorch's where that differs."""
+    """Name a GPU by its number in `nvidia-smi`, and add PyTorch's number where that differs."""
     if nvml_index is None:
         return f"GPU {index}"
-    return f"GPU {nvml_index}" + ("" if index in (None, nvml_index) else f" (cuda:{index})")
+    if index in (None, nvml_index):
+        return f"GPU {nvml_index}"
+    return f"GPU {nvml_index} (cuda:{index})"
 
 
 @dataclass(frozen=True)
 class DeviceAccount:
-    """One card. The known parts, `allocated` to `free`, sum to `total`."""
+    """One GPU's memory. The known parts, `allocated` to `free`, sum to `total`."""
 
     index: int | None
     nvml_index: int | None
@@ -27,9 +29,9 @@ class DeviceAccount:
     driver: int | None
     unattributed: int | None
     free: int | None
-    releasable: int | None = None  # the part of `cached` that empty_cache() would give back
-    notes: tuple[str, ...] = ()  # why something is unknown
-    parked: int = 0  # this process's tensors that are off the card, and so no part of the sum
+    releasable: int | None = None  # empty_cache() would give back this part of `cached`.
+    notes: tuple[str, ...] = ()  # These say why a figure is unknown.
+    parked: int = 0  # These bytes have left the GPU, so they are no part of the sum.
 
     @property
     def label(self) -> str:
@@ -38,34 +40,34 @@ class DeviceAccount:
 
 @dataclass(frozen=True)
 class Account:
-    """All cards, and the host's RAM."""
+    """The memory of all GPUs, and the CPU RAM."""
 
     pid: int
     devices: tuple[DeviceAccount, ...]
-    host_used: int | None = None  # by this process
+    host_used: int | None = None  # This process uses this much CPU RAM.
     host_available: int | None = None
     notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Resident:
-    """One process on one card."""
+    """One process on one GPU."""
 
-    pid: int  # as NVML gives it
+    pid: int  # NVML reports this pid, which may be from outside a container.
     uuid: str
     nvml_index: int
     bytes: int | None
     kind: Literal["kernel", "orphan", "other"] = "other"
     notebook: str | None = None
-    local_pid: int | None = None  # None where the pid could not be shown to be a process here
+    local_pid: int | None = None  # This is None unless the process was identified here.
     name: str | None = None
     command: str | None = None
     user: str | None = None
     mine: bool = False
-    started: float | None = None  # of an orphan: when its oldest keeper did
+    started: float | None = None  # For an orphan, this is the start of the oldest in `kept_by`.
     kept_by: tuple[int, ...] = ()
     note: str | None = None
-    started_by: int | None = None  # the pid of the kernel that it descends from
+    started_by: int | None = None  # The process descends from the kernel with this pid.
     _is_the_desktops: bool = False
 
 

@@ -19,7 +19,7 @@ class CellWarning:
 
 @dataclass(frozen=True, slots=True)
 class CellDevice:
-    """What one cell did to one card."""
+    """What one cell did to one GPU."""
 
     index: int
     allocated_delta: int
@@ -40,9 +40,8 @@ class CellDevice:
     @property
     def is_worth_a_footer(self) -> bool:
         """A rise of the cache does not count, since the tiniest tensor takes a whole segment."""
-        return (
-            max(abs(self.allocated_delta), self.rise, -self.reserved_delta) >= _LEAST_FOR_A_FOOTER
-        )
+        given_back = -self.reserved_delta
+        return max(abs(self.allocated_delta), self.rise, given_back) >= _LEAST_FOR_A_FOOTER
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +55,7 @@ class Cell:
     warnings: tuple[CellWarning, ...]
     seconds: float
     cell_id: str | None
-    title: str  # the start of its first line
+    title: str  # This is the start of the cell's first line.
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class History:
 
 @dataclass(frozen=True)
 class Footer:
-    """The cards that a cell changed, with what is free on each and parked from each."""
+    """The GPUs that a cell changed, with what is free on each and parked from each."""
 
     devices: tuple[CellDevice, ...]
     free: dict[int, int | None]

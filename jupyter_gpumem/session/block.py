@@ -12,33 +12,37 @@ from ..results.watched import Subject, Watched
 from .frontend import Detail
 from .session import Session
 
-_started_for_blocks: set[Session] = set()  # outside IPython, one tracks only while it watches
+# Outside IPython, a session tracks only for as long as it watches a block.
+_started_for_blocks: set[Session] = set()
 
 
 class Block:
-    """One run of it, from when this is made until `end`."""
+    """One run of a block. It is tracked from when this is made until `end` is called."""
 
     def __init__(self, session: Session, subject: Subject, as_json: bool = False) -> None:
-        self._session, self._pid = session, os.getpid()
+        self._session = session
+        self._pid = os.getpid()
         if not session.is_tracking:
             session.start()
             _started_for_blocks.add(session)
         outer = session.span_here()
         self._span = session.begin("", outer.count if outer else None)
-        self._span.subject, self._span.prints_json = subject, as_json
+        self._span.subject = subject
+        self._span.prints_json = as_json
 
     def watch(self, detail: Detail, frame: FrameType | None = None) -> None:
-        """`frame` is that of a `with` statement."""
-        span = self._span
+        """Record the block in detail. `frame` is the one that runs its `with` statement."""
+        namespace = None
         if frame:
-            span.home = frame.f_code.co_filename, frame.f_code.co_name
+            self._span.home = frame.f_code.co_filename, frame.f_code.co_name
+            namespace = frame.f_globals
         with logging_our_faults():
-            watch = self._session.watch(span, detail, frame.f_globals if frame else None)
+            watch = self._session.watch(self._span, detail, namespace)
             if frame and watch and watch.lines:
                 watch.lines.follow(frame)
 
     def end(self, error: BaseException | None) -> Watched | None:
-        """None if it has ended already, or this process is a fork."""
+        """Show the report and return it. A fork has none, nor has a block that already ended."""
         session = self._session
         if self._span not in session.spans or os.getpid() != self._pid:
             return None
@@ -55,8 +59,10 @@ class Block:
 
 @contextlib.contextmanager
 def _as_the_last_error(error: BaseException | None) -> Iterator[None]:
-    """A search then finds the failed frames at once, and knows them as the traceback's."""
-    earlier = {name: each for name, each in vars(sys).items() if name == "last_value"}
+    """Put the error where a search looks for the last traceback, so that it finds its frames."""
+    earlier = {}
+    if "last_value" in vars(sys):
+        earlier["last_value"] = sys.last_value
     if error is not None:
         sys.last_value = error
     try:
@@ -67,10 +73,11 @@ def _as_the_last_error(error: BaseException | None) -> Iterator[None]:
 
 
 class Watcher:
-    """What `watch()` returns."""
+    """The context manager that `watch()` returns."""
 
     def __init__(self, session: Session, detail: Detail) -> None:
-        self._session, self._detail = session, detail
+        self._session = session
+        self._detail = detail
         self._blocks: list[Block] = []
         self._result: Watched | None = None
 
@@ -82,9 +89,16 @@ class Watcher:
 
     def __enter__(self) -> "Watcher":
         self._blocks.append(Block(self._session, "block"))
-        callers = frames.outwards(sys._getframe(1))  # the first may be an ExitStack's
-        self._blocks[-1].watch(self._detail, next(filter(frames.is_users, callers), None))
+        self._blocks[-1].watch(self._detail, _nearest_frame_of_the_users())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._result = self._blocks.pop().end(error)
+
+
+def _nearest_frame_of_the_users() -> FrameType | None:
+    """The direct caller of `__enter__` may be a library's, such as an ExitStack."""
+    for frame in frames.outwards(sys._getframe(1)):
+        if frames.is_users(frame):
+            return frame
+    return None

@@ -36,28 +36,28 @@ class Frontend(Protocol):
     def settings(self) -> Settings: ...
 
     def cells(self) -> Sequence[str]:
-        """The code of each cell that has been run, by its count."""
+        """Return the Python code of each cell that has been run, by its count."""
 
     def typed_cells(self) -> Sequence[str]:
-        """The same, as the user typed them."""
+        """Return the same cells as the user typed them, with their magics."""
 
     def offer_cell(self, source: str) -> None:
         """Put a new cell into the notebook, and do not run it."""
 
     def identity(self) -> Identity:
-        """By which the next process finds the variables that this one keeps."""
+        """Return the names by which the next process finds the variables that this one keeps."""
 
     def show(self, result: object, as_json: bool = False) -> None:
         """Put a result before the user. The sampler's thread may call this."""
 
     def as_text(self, result: object) -> str:
-        """What `show` would say."""
+        """Return the text that `show` would display."""
 
     def show_progress(self, line: str) -> None:
-        """Work that the user asked for is taking long."""
+        """Tell the user how far a slow command has got."""
 
     def note_change(self) -> None:
-        """The session's figures have moved."""
+        """Take note that the session's figures have changed."""
 
     def end_process(self) -> None:
         """Carry out a release. This does not return."""

@@ -28,7 +28,9 @@ class Script:
         """Without a stream, it writes to whatever `sys.stderr` is at the time."""
         own_threads.hide()
         self._stream = stream
-        self.roots, self.wording, self.settings = RootProvider(), PYTHON, _Settings()
+        self.roots = RootProvider()
+        self.wording = PYTHON
+        self.settings = _Settings()
 
     def cells(self) -> list[str]:
         return []

@@ -1,10 +1,14 @@
 """Loading changes nothing, works at any time and anywhere, and can be undone."""
 
+import importlib.util
+import pkgutil
 import sys
 
 import pexpect
 import pytest
 from support.machine import MIB, eventually
+
+import jupyter_gpumem
 
 PATCHED = """[name for name, value in vars(torch._C).items()
               if type(value).__module__.startswith("jupyter_gpumem")]"""
@@ -126,3 +130,17 @@ def test_the_help_page(kernel):
     request = kernel.send("%gpumem?")
     (page,) = kernel.reply(request)["payload"]
     assert "%gpumem why [NAME]" in page["data"]["text/plain"]
+
+
+def test_no_submodule_has_the_name_of_a_public_function():
+    """Importing such a submodule would put it in the function's place."""
+    submodules = {module.name for module in pkgutil.iter_modules(jupyter_gpumem.__path__)}
+    assert "holders" in submodules and submodules.isdisjoint(jupyter_gpumem.__all__)
+
+
+def test_loading_imports_no_feature_before_its_first_use(machine):
+    kernel = machine.kernel(torch=False)
+    heavy = ["diagnosis", "error_text", "holders.search", "keep.keeping", "peak", "recipes"]
+    assert all(importlib.util.find_spec(f"jupyter_gpumem.{name}") for name in heavy)
+    loaded = kernel.value("list(__import__('sys').modules)")
+    assert [name for name in heavy if f"jupyter_gpumem.{name}" in loaded] == []

@@ -15,7 +15,7 @@ _LONGEST_WRITE = 20_000
 
 
 def listen(span: Span) -> None:
-    """Until the span ends. Only a kernel that uses the GPU can be in a command's way."""
+    """Record the output until the span ends, if this kernel could be in a command's way."""
     if not runtime.started() or not _RUNS_A_COMMAND.search(span.source):
         return
 

@@ -1,4 +1,4 @@
-"""Load and unload: the session, its hooks, the magics and the settings."""
+"""Load and unload the extension: its session, hooks, magics and settings."""
 
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ _loaded: Extension | None = None
 
 
 def loaded() -> Extension:
-    """Loads it if need be."""
+    """Return the extension, and load it first if need be."""
     api.current_session()
     if _loaded is None:
         raise GpumemError("This works only in IPython or a Jupyter kernel.")
@@ -59,7 +59,8 @@ def unload(shell: Any) -> None:
     if _loaded is None:
         return
     frontend, hooks, magics = _loaded
-    _loaded = Session.current = None
+    _loaded = None
+    Session.current = None
     hooks.remove()
     frontend.idle.stop()
     frontend.waker.wake_if_possible(moved.parked())  # No later cell would wake them.
@@ -70,4 +71,4 @@ def unload(shell: Any) -> None:
     for kind, name in (("line", "gpumem"), ("cell", "gpumem"), ("cell", "gpuwatch")):
         shell.magics_manager.magics[kind].pop(name, None)
     ours = (frontend.settings, magics)
-    shell.configurables[:] = [each for each in shell.configurables if each not in ours]
+    shell.configurables[:] = [other for other in shell.configurables if other not in ours]

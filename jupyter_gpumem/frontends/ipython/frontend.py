@@ -1,4 +1,4 @@
-"""What a session needs from IPython."""
+"""The front end that a session has in IPython."""
 
 import contextlib
 import gc
@@ -24,22 +24,25 @@ from .publisher import connection_file
 from .roots import ShellRoots
 from .settings import GpuMem
 
-_TIME_TO_REPLY = 0.5  # seconds, for the cell's output and status to reach the front end
+# The cell's output and status get this long to reach the browser before the kernel ends.
+_SECONDS_TO_REPLY = 0.5
 
 
 class Released(Exception):
-    """Raised so that the cells queued behind a release do not run."""
+    """A release raises this, so that the cells queued behind it do not run."""
 
     def _render_traceback_(self) -> list[str]:
         return ["The kernel is ending. Cells that were queued will not run."]
 
 
 class ShellFrontend:
-    """One for each load of the extension."""
+    """Each load of the extension makes a new one, with a new session."""
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self.roots, self.wording, self.settings = ShellRoots(shell), MAGICS, GpuMem(parent=shell)
+        self.roots = ShellRoots(shell)
+        self.wording = MAGICS
+        self.settings = GpuMem(parent=shell)
         self.output = Output(shell)
         self.session = Session(self)
         self.waker = Waker(self.session.mover, self.show)
@@ -57,13 +60,18 @@ class ShellFrontend:
         self.shell.set_next_input(source, replace=False)
 
     def identity(self) -> Identity:
-        namespace = self.shell.user_ns
         file = connection_file(self.shell)
-        notebook = os.environ.get("JPY_SESSION_NAME")
-        if notebook and file:
-            notebook = notebook_name.present_name(file, notebook)
-        notebook = namespace.get("__vsc_ipynb_file__") or notebook
-        return Identity(notebook, file and os.path.basename(file), self.shell.starting_dir)
+        kernel = os.path.basename(file) if file else None
+        return Identity(self._notebook(file), kernel, self.shell.starting_dir)
+
+    def _notebook(self, file: str | None) -> str | None:
+        in_vs_code: str | None = self.shell.user_ns.get("__vsc_ipynb_file__")
+        if in_vs_code:
+            return in_vs_code
+        name_at_the_start = os.environ.get("JPY_SESSION_NAME")
+        if name_at_the_start and file:
+            return notebook_name.present_name(file, name_at_the_start)
+        return name_at_the_start
 
     def show(self, result: object, as_json: bool = False) -> None:
         if as_json:
@@ -91,7 +99,8 @@ class ShellFrontend:
         from ...keep import release
 
         self._last_error = getattr(sys, "last_value", None)
-        with contextlib.suppress(Exception):  # nothing may stand in the way of the release
+        # No failure may stand in the way of the release.
+        with contextlib.suppress(Exception):
             self.shell.history_manager.writeout_cache()
         with contextlib.suppress(Exception):
             self.panel.retire_the_widget(
@@ -101,7 +110,7 @@ class ShellFrontend:
             release.exit_now(self.roots)
         # A client that does not stop on errors would still send its next cell.
         self.shell.events.register("pre_execute", _wait_for_the_end)
-        threading.Timer(_TIME_TO_REPLY, release.exit_now, [self.roots]).start()
+        threading.Timer(_SECONDS_TO_REPLY, release.exit_now, [self.roots]).start()
 
 
 def _wait_for_the_end() -> None:

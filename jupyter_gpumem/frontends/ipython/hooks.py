@@ -1,4 +1,4 @@
-"""Make each cell a span. A subshell's cells run on a thread of their own."""
+"""Listen to IPython's events, and make each cell a span."""
 
 import contextlib
 import sys
@@ -6,21 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import logging_our_faults
-from ...interpreter import frames
-from ...interpreter.frame_locals import local_variables
 from ...session.frontend import Detail
 from ...tracking.span import Span
-from . import command_output, watch
+from . import command_output, running, watch
 from .frontend import ShellFrontend
 from .wake_hook import WakeHook
 
 
 class Hooks:
-    """A cell that runs inside another, as under `%%capture`, is a part of the outer one."""
+    """A cell that runs inside another, as under `%%capture`, counts as a part of the outer one.
+
+    A subshell's cells run on a thread of their own, so each thread has its own open cell.
+    """
 
     def __init__(self, frontend: ShellFrontend) -> None:
-        self._frontend, self._session, self._shell = frontend, frontend.session, frontend.shell
-        self._last_error = _last_error_id()  # as the latest cell began
+        self._frontend = frontend
+        self._session = frontend.session
+        self._shell = frontend.shell
+        self._error_before_the_cell = _last_error_id()
         self.waking = WakeHook(frontend, self.own_span, self._begin_again)
         self._events: dict[str, Callable[..., None]] = {
             "pre_execute": self._before_any_execution,
@@ -34,10 +37,7 @@ class Hooks:
             self._shell.events.register(event, hook)
         self._shell.input_transformers_cleanup.append(self._strip_gpuwatch)
         with logging_our_faults():
-            if _is_inside_cell() and (result := _running_result()):  # the rest of it counts too
-                self._frontend.idle.begin(by_the_user=True)
-                if self._is_a_cell(result.info):
-                    self._begin(result.info)
+            self._track_the_rest_of_this_cell()
 
     def remove(self) -> None:
         for event, hook in self._events.items():
@@ -47,41 +47,58 @@ class Hooks:
         self.waking.remove()
 
     def own_span(self) -> Span | None:
-        """This thread's cell."""
-        return next((span for span in self._session.own_spans() if span.subject == "cell"), None)
+        """Return the span of the cell that this thread is running."""
+        for span in self._session.own_spans():
+            if span.subject == "cell":
+                return span
+        return None
 
     def watch(self, options: watch.Options) -> None:
-        if span := self.own_span():
+        span = self.own_span()
+        if span:
             span.prints_json |= options.json
             self._session.watch(span, Detail(options.lines, options.layers))
 
+    def _track_the_rest_of_this_cell(self) -> None:
+        """The cell that loads the extension may go on to use the GPU."""
+        result = running.execution()
+        if result is None or not running.is_inside_a_cell():
+            return
+        self._frontend.idle.begin(by_the_user=True)
+        if self._is_a_cell(result.info):
+            self._begin(result.info)
+
     def _before_any_execution(self) -> None:
-        """A cell, a front end's hidden request, or a message to a widget."""
+        """IPython calls this for a cell, a front end's hidden request, and a widget's message."""
         with logging_our_faults():
-            result = _running_result()
-            comm = None if result else _comm_of_a_widget_event()
-            by_the_user = comm is not None or _count_of(result) is not None
+            panel = self._frontend.panel
+            result = running.execution()
+            comm = None if result else running.comm_of_a_widget_event()
+            by_the_user = comm is not None or running.count_of(result) is not None
             self._frontend.idle.begin(by_the_user)
             if by_the_user or (result and not result.info.silent):
-                self._frontend.panel.has_run_since_the_keep = True
-            self._session.origins.catch_up()  # what a silent one allocates is not the last cell's
-            if comm is not None and comm.comm_id not in self._frontend.panel.own_buttons:
+                panel.has_run_since_the_keep = True
+            # What a hidden request allocates must not be charged to the last cell.
+            self._session.origins.catch_up()
+            if comm is not None and comm.comm_id not in panel.own_buttons:
                 self.waking.before_widget_event(comm)
 
     def _before_cell(self, info: Any) -> None:
         with logging_our_faults():
-            if not _is_inside_cell() and self._is_a_cell(info):
+            if not running.is_inside_a_cell() and self._is_a_cell(info):
                 self.waking.before_cell(info.raw_cell)
                 self._begin(info)
             self._watch_if_asked(info.raw_cell)
 
     def _watch_if_asked(self, source: str) -> None:
-        if options := watch.options_of(source):
+        options = watch.options_of(source)
+        if options:
             self.watch(options)
 
     def _begin_again(self) -> None:
-        """What has come back for a cell is no part of that cell's figures."""
-        if not _is_inside_cell() and (result := _running_result()):
+        """Start the span anew, so that tensors resumed for a cell do not count as its own."""
+        result = running.execution()
+        if result and not running.is_inside_a_cell():
             self._begin(result.info)
             self._watch_if_asked(result.info.raw_cell)
 
@@ -91,11 +108,12 @@ class Hooks:
         return not is_hidden or watch.options_of(info.raw_cell) is not None
 
     def _begin(self, info: Any) -> None:
-        if unfinished := self.own_span():
+        unfinished = self.own_span()
+        if unfinished:
             self._session.abandon(unfinished)
-        self._last_error = _last_error_id()
-        cell_id = getattr(info, "cell_id", None)
-        span = self._session.begin(info.raw_cell, _count_of(_running_result()), cell_id)
+        self._error_before_the_cell = _last_error_id()
+        count = running.count_of(running.execution())
+        span = self._session.begin(info.raw_cell, count, getattr(info, "cell_id", None))
         command_output.listen(span)
         if self._frontend.panel.widget:
             self._frontend.panel.widget.before_cell()
@@ -103,66 +121,46 @@ class Hooks:
     def _after_cell(self, result: Any) -> None:
         # An interrupt that lands here was meant for the cell, which is already over.
         with contextlib.suppress(KeyboardInterrupt), logging_our_faults():
-            if _is_inside_cell() or not (span := self.own_span()):
+            span = self.own_span()
+            if span is None or running.is_inside_a_cell():
                 return
             self._frontend.idle.end_all()
-            span.count = _count_of(result)
-            error = result.error_in_exec if result else None
-            if error is None and _last_error_id() != self._last_error:
-                error = getattr(sys, "last_value", None)  # `%run` and `%%capture` only show it
-            if type(error).__name__ == "UsageError":  # it may quote an error that was pasted
-                error = None
-            cell = self._session.end(span, bool(result and result.success), error)
-            self._frontend.panel.state.note_cell(cell)
-            if self._frontend.panel.widget:
-                self._frontend.panel.widget.after_cell(
-                    bool(cell.devices or cell.warnings or not cell.ok)
-                )
+            span.count = running.count_of(result)
+            succeeded = bool(result and result.success)
+            cell = self._session.end(span, succeeded, self._error_of(result))
+            panel = self._frontend.panel
+            panel.state.note_cell(cell)
+            if panel.widget:
+                has_news = bool(cell.devices or cell.warnings or not cell.ok)
+                panel.widget.after_cell(has_news)
+
+    def _error_of(self, result: Any) -> BaseException | None:
+        error: BaseException | None = getattr(result, "error_in_exec", None)
+        if error is None and _last_error_id() != self._error_before_the_cell:
+            # `%run` and `%%capture` show an error without raising it.
+            error = getattr(sys, "last_value", None)
+        if type(error).__name__ == "UsageError":
+            # A magic's complaint may quote a GPU error that the user pasted.
+            return None
+        return error
 
     def _strip_gpuwatch(self, lines: list[str]) -> list[str]:
-        options = watch.options_of(lines[0]) if lines else None
+        """Take `%%gpuwatch` off a cell, so that the rest runs exactly as a plain cell does."""
+        if not lines:
+            return lines
+        options = watch.options_of(lines[0])
         if options is None:
             return lines
-        if _is_inside_cell():  # a magic such as `%%time` is about to run this, with no hook
+        if running.is_inside_a_cell():
+            # A magic such as `%%time` is about to run these lines, and no hook will be called.
             self.watch(options)
         body = lines[1:] or ["\n"]
-        for transform in self._shell.input_transformers_cleanup:  # the body may be indented
+        # The earlier transformers have not seen the body as a cell. It may be indented.
+        for transform in self._shell.input_transformers_cleanup:
             body = transform(body)
         return body
 
 
 def _last_error_id() -> tuple[int, int]:
-    """A reference would keep the error's frames, and an exception can have no weak one."""
+    """A reference would keep the error's frames alive, and an exception can have no weak one."""
     return id(getattr(sys, "last_value", None)), id(getattr(sys, "last_traceback", None))
-
-
-def _is_inside_cell() -> bool:
-    for frame in frames.outwards(sys._getframe(1)):
-        if frame.f_code.co_name == "run_code" and frame.f_code.co_filename.endswith("shell.py"):
-            return True
-    return False
-
-
-def _running_result() -> Any:
-    """The ExecutionResult of this thread's cell. The shell keeps one only, for all its threads."""
-    for frame in frames.outwards(sys._getframe(1)):
-        # A kernel may wrap this method in one of the same name, which has no such variable.
-        if frame.f_code.co_name == "run_cell_async" and "result" in frame.f_code.co_cellvars:
-            return local_variables(frame).get("result")
-    return None
-
-
-def _comm_of_a_widget_event() -> Any:
-    """A click or a new value is an event. A reloaded page's request for the state is none."""
-    for frame in frames.outwards(sys._getframe(1)):
-        if frame.f_code.co_name == "handle_msg":
-            arguments: dict[str, Any] = local_variables(frame)
-            data = arguments.get("msg", {}).get("content", {}).get("data")
-            is_event = isinstance(data, dict) and data.get("method") in ("update", "custom")
-            return arguments.get("self") if is_event else None
-    return None
-
-
-def _count_of(result: Any) -> int | None:
-    """The n of `In[n]`."""
-    return result.execution_count if result and result.info.store_history else None

@@ -1,6 +1,5 @@
 """`%gpumem` and `%%gpuwatch`."""
 
-import contextlib
 import re
 from typing import Any
 
@@ -40,15 +39,28 @@ def _words(line: str) -> list[str]:
     return words
 
 
+def _call(request: parsing.Request, cell: str | None) -> object:
+    """Call the function of `api` that a command stands for."""
+    arguments = dict(request.arguments)
+    if request.name == "release":
+        # The magic shows the report in its own way before it ends the kernel.
+        return api.prepare_release(**arguments)
+    if cell is not None:
+        return api.explain(cell, **arguments)
+    names = arguments.pop("names", [])
+    return getattr(api, request.name)(*names, **arguments)
+
+
 @magics_class
 class GpuMemMagics(Magics):
-    """They show their results and return nothing, so nothing lands in `Out`."""
+    """The magics show their results and return nothing, so that nothing lands in `Out`."""
 
     shell: Any
 
     def __init__(self, frontend: ShellFrontend, hooks: Hooks) -> None:
         super().__init__(frontend.shell)
-        self._frontend, self._hooks = frontend, hooks
+        self._frontend = frontend
+        self._hooks = hooks
 
     @no_var_expand
     @line_cell_magic
@@ -67,7 +79,7 @@ class GpuMemMagics(Magics):
             raise
         except GpumemError as error:
             problem = str(error)
-        # Raised outside the handler, this keeps none of our frames.
+        # An error that is raised outside the handler keeps none of our frames alive.
         raise UsageError(problem)
 
     gpumem.__doc__ = _HELP.format(commands=parsing.overview(commands.MAGIC))
@@ -80,11 +92,11 @@ class GpuMemMagics(Magics):
             span.prints_json = True
         if name == "widget":
             result: object = self._display_widget()
+        elif as_json:
+            result = _call(request, cell)
         else:
-            positional = arguments.pop("names", [] if cell is None else [cell])
-            function = api.prepare_release if name == "release" else getattr(api, name)
-            with contextlib.nullcontext() if as_json else frontend.output.showing_progress():
-                result = function(*positional, **arguments)
+            with frontend.output.showing_progress():
+                result = _call(request, cell)
         if as_json or name not in ("widget", "quiet"):
             frontend.show(result, as_json)
         if name == "release" and not arguments["dry_run"]:

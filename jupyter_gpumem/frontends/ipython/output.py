@@ -12,12 +12,13 @@ from ...display.document import Document, Text
 
 
 class Output:
-    """As HTML and text in a kernel, and as text in a terminal."""
+    """A kernel gets HTML and text, and a terminal gets text alone."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._is_kernel = getattr(shell, "kernel", None) is not None
-        self._progress: dict[int, str | None] = {}  # each thread's display id, once it has one
+        # Each thread that may show progress has a display id here, from its first line on.
+        self._progress: dict[int, str | None] = {}
 
     def show(self, document: Document, **options: Any) -> None:
         plain = text.render(document)
@@ -41,8 +42,10 @@ class Output:
 
     def show_progress(self, line: str) -> None:
         thread = threading.get_ident()
-        if thread in self._progress:
-            shown = self._progress[thread]
-            self._progress[thread] = display_id = shown or uuid.uuid4().hex
-            document = Document([Text(line, "muted")])
-            self.show(document, transient={"display_id": display_id}, update=bool(shown))
+        if thread not in self._progress:
+            return
+        is_update = self._progress[thread] is not None
+        if not is_update:
+            self._progress[thread] = uuid.uuid4().hex
+        document = Document([Text(line, "muted")])
+        self.show(document, transient={"display_id": self._progress[thread]}, update=is_update)
