@@ -1,1 +1,1 @@
-"""CPython's objects, frames and collector, read without disturbing any thread."""
+"""Read CPython's objects, frames and garbage collector without disturbing any thread."""

@@ -1,4 +1,4 @@
-"""The garbage collector's list of objects, which includes those that are still being built."""
+"""Pause the garbage collector, and list its objects safely while other threads run."""
 
 import contextlib
 import gc
@@ -13,7 +13,7 @@ from .objects import is_a
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Our many short-lived objects would otherwise set off a collection of the user's heap."""
+    """Turn the collector off, so that our short-lived objects do not set off a collection."""
     if not gc.isenabled():
         yield
         return
@@ -34,30 +34,31 @@ def first_use() -> contextlib.AbstractContextManager[None]:
 
 
 def tracked_objects(generation: int | None = None) -> list[Any]:
-    """All that the collector tracks, or one generation of it, except tuples."""
+    """Return the objects that the collector tracks, or one generation of them, except tuples."""
     return _without_tuples(partial(gc.get_objects, generation))
 
 
 def instances(cls: type) -> list[Any]:
-    """The instances of a Python class and its subclasses, found by their reference to it."""
+    """Find the instances of a Python class and its subclasses. Each refers to its class."""
     classes = [cls]
-    for each in classes:  # the list grows during the loop
-        classes += type.__subclasses__(each)
+    for parent in classes:  # The list grows during the loop.
+        classes += type.__subclasses__(parent)
     referrers = _without_tuples(partial(gc.get_referrers, *classes))
     return [value for value in referrers if is_a(value, cls)]
 
 
 def _without_tuples(fetch: Callable[[], list[Any]]) -> list[Any]:
-    """`[each for each in fetch() if type(each) is not tuple]`, with no thread running meanwhile.
+    """Call `fetch` and drop the tuples from its result, before any other thread can run.
 
-    `tuple(iterator)` raises SystemError if it finds a second reference to the tuple that it is
-    filling. Threads switch only between Python instructions, so these steps are chained iterators,
-    which all run in C within the one call to `next`.
+    The collector also lists tuples that a thread is still filling, and `tuple(iterator)` raises
+    SystemError if it finds a second reference to its tuple. Threads switch only between Python
+    instructions, so a plain loop would not do. These three steps are chained iterators, which all
+    run in C within the one call to `next`.
     """
-    found: list[Any] = []
-    fill: Iterator[Any] = filter(None, map(found.extend, starmap(fetch, [()])))
-    others = compress(found, map(is_not, map(type, found), repeat(tuple)))
-    clear: Iterator[Any] = iter(found.clear, None)
+    fetched: list[Any] = []
+    fill: Iterator[Any] = filter(None, map(fetched.extend, starmap(fetch, [()])))
+    others = compress(fetched, map(is_not, map(type, fetched), repeat(tuple)))
+    clear: Iterator[Any] = iter(fetched.clear, None)
     with paused():
         # The result is made after the fetch, or it would be in the list and so contain itself.
         return next(map(list, chain(fill, [chain(others, clear)])))

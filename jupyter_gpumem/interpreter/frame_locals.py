@@ -17,40 +17,44 @@ from typing import Any
 
 
 def local_variables(frame: FrameType) -> dict[str, object]:
-    """Empty for a module's or a cell's frame, whose variables are globals."""
+    """Return a function's variables. The frame of a module or a cell has only globals."""
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return {}
     if sys.version_info >= (3, 13):
         return dict(frame.f_locals.items())
     code = frame.f_code
-    if sys.version_info >= (3, 11):  # an argument that is also a cell has one slot
-        names = list(dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars))
-    else:
-        names = list(code.co_varnames + code.co_cellvars + code.co_freevars)
+    names = code.co_varnames + code.co_cellvars + code.co_freevars
+    if sys.version_info >= (3, 11):
+        # An argument that a closure shares is listed twice, but has only one slot.
+        names = tuple(dict.fromkeys(names))
     variables = {}
     for slot, name in enumerate(names):
-        with contextlib.suppress(NameError, ValueError):  # it has no value now
+        with contextlib.suppress(NameError, ValueError):  # The variable has no value now.
             variables[name] = _read(frame, slot, name)
     return variables
 
 
 def first_argument(frame: FrameType) -> object:
-    """None if there is none, or it has been deleted."""
+    """Return a call's first argument, or None if the call has none or has deleted it."""
     code = frame.f_code
     if not code.co_argcount:
         return None
-    name, slot = code.co_varnames[0], 0
-    if sys.version_info < (3, 11) and name in code.co_cellvars:  # it has moved to its cell's slot
+    name = code.co_varnames[0]
+    slot = 0
+    if sys.version_info < (3, 11) and name in code.co_cellvars:
+        # Python 3.10 moves an argument that a closure shares to the slot of its cell.
         slot = code.co_nlocals + code.co_cellvars.index(name)
     try:
-        return frame.f_locals[name] if sys.version_info >= (3, 13) else _read(frame, slot, name)
+        if sys.version_info >= (3, 13):
+            return frame.f_locals[name]
+        return _read(frame, slot, name)
     except (NameError, ValueError, KeyError):
         return None
 
 
 def _read(frame: FrameType, slot: int, name: str) -> object:
     if sys.version_info >= (3, 12):
-        return _get_variable()(frame, name)
+        return _pyframe_getvar()(frame, name)
     value = _slot_reader(slot)(id(frame))
     if type(value) is CellType and name in frame.f_code.co_cellvars + frame.f_code.co_freevars:
         return value.cell_contents
@@ -58,17 +62,21 @@ def _read(frame: FrameType, slot: int, name: str) -> object:
 
 
 @functools.cache
-def _get_variable() -> Any:
+def _pyframe_getvar() -> Any:
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.py_object)
     return prototype(("PyFrame_GetVar", ctypes.pythonapi))
 
 
 @functools.cache
 def _slot_reader(slot: int) -> Callable[[int], object]:
-    """Python 3.10 and 3.11 have no such call, so this reads the frame's array of locals."""
+    """Make a function that reads one slot of the frame at an address.
+
+    Python 3.10 and 3.11 have no `PyFrame_GetVar`, so the frame's array of locals is read directly.
+    """
     pointer = ctypes.sizeof(ctypes.c_void_p)
     if sys.version_info < (3, 11):
-        offset = FrameType.__basicsize__ + (slot - 1) * pointer  # f_localsplus ends the struct
+        # The first slot, `f_localsplus[0]`, is the last field of the struct.
+        offset = FrameType.__basicsize__ + (slot - 1) * pointer
         return lambda address: ctypes.py_object.from_address(address + offset).value
 
     class InterpreterFrame(ctypes.Structure):
@@ -87,6 +95,7 @@ def _slot_reader(slot: int) -> Callable[[int], object]:
             ("f_frame", ctypes.POINTER(InterpreterFrame)),
         )
 
-    # `f_frame` moves when the function returns. One call in C leaves no thread the time for that.
+    # `f_frame` moves when the function returns. `attrgetter` follows it in one C call,
+    # during which no other thread can run.
     follow = operator.attrgetter("f_frame.contents.value")
     return lambda address: follow(Frame.from_address(address))

@@ -1,4 +1,4 @@
-"""Stack frames: whose they are, and where each thread is."""
+"""Tell whose code a stack frame runs, and find where each thread is."""
 
 import sys
 import threading
@@ -13,34 +13,37 @@ def is_ours(frame: FrameType) -> bool:
 
 
 def works_for_us(frame: FrameType) -> bool:
-    """Ours, or a library's that we have called, such as contextlib's."""
+    """Whether a frame is ours, or belongs to a library that we called, such as contextlib."""
+    if is_ours(frame):
+        return True
     caller = frame.f_back
-    return is_ours(frame) or (caller is not None and is_ours(caller) and not is_users(frame))
+    return caller is not None and is_ours(caller) and not is_users(frame)
 
 
 def is_users(frame: FrameType) -> bool:
-    """True for cells, and for the user's own modules, which are not installed packages."""
+    """Whether a frame runs a cell, or a module that is not part of an installed package."""
     return not is_library_file(frame.f_code.co_filename)
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame and then each of its callers."""
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
 def of_other_threads() -> dict[int, FrameType]:
-    """The innermost frame of every thread but this one."""
-    found = sys._current_frames()
-    del found[threading.get_ident()]  # a frame that held itself would be a cycle
-    return found
+    """Return the innermost frame of every other thread, by the thread's id."""
+    by_thread = sys._current_frames()
+    del by_thread[threading.get_ident()]  # A frame that referred to itself would be a cycle.
+    return by_thread
 
 
 def seen_before(frame: FrameType) -> bool:
-    """Whether this very call has been passed here before.
+    """Mark a frame, and return whether it was marked already.
 
-    A reference to the frame would keep its locals, and its `id` is reused by the next call. So it
-    is marked, by turning off line events that nobody is listening to.
+    A reference to the frame would keep its locals alive, and the next call reuses its `id`. So the
+    mark is on the frame itself: its line events are turned off, unless a tracer listens to them.
     """
     was_marked = not frame.f_trace_lines
     frame.f_trace_lines = frame.f_trace is not None

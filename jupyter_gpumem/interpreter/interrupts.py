@@ -8,10 +8,12 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def deferred(interrupted: threading.Event | None = None) -> Iterator[threading.Event]:
-    """Gives an event that is set if an interrupt came. Raising it is up to the caller."""
-    event = interrupted or threading.Event()
+    """Yield an event that an interrupt sets. The caller decides when to raise the interrupt."""
+    event = interrupted
+    if event is None:
+        event = threading.Event()
     handler = signal.getsignal(signal.SIGINT)
-    # Only the main thread is ever interrupted, and only by a handler that is Python's.
+    # Only the main thread is ever interrupted, and only by a handler written in Python.
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield event
         return

@@ -20,33 +20,42 @@ def is_library_file(path: str) -> bool:
 
 
 def is_standard_file(path: str) -> bool:
-    """Packages can be installed inside the standard library's folder too."""
+    """Whether a file is in the standard library, and not in a package installed below it."""
     return path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
 
 
 def is_users_module(name: str | None) -> bool:
-    """True for the cells and for the user's own files. A built-in module has no file."""
+    """Whether a module is the notebook or one of the user's own files."""
+    if name is None:
+        return False
     if name == "__main__":
         return True
-    file = _file_of(name or "")
+    file = _file_of(name)
     if not file.endswith(".py") or is_library_file(file):
         return False
     # A library may generate modules into a cache folder, as `torch.compile` does.
-    return not is_library_file(_file_of(str(name).partition(".")[0]))
-
-
-def _file_of(module: str) -> str:
-    file = own_attributes(sys.modules.get(module)).get("__file__")
-    return file if type(file) is str else ""
+    package = name.partition(".")[0]
+    return not is_library_file(_file_of(package))
 
 
 def is_users_class(cls: type) -> bool:
     return is_users_module(module_name(cls))
 
 
+def _file_of(module: str) -> str:
+    """Return the path of an imported module, which is empty for a built-in one."""
+    file = own_attributes(sys.modules.get(module)).get("__file__")
+    if type(file) is str:
+        return file
+    return ""
+
+
 @functools.lru_cache(maxsize=8192)
 def _was_installed(path: str) -> bool:
-    """`pip install --target` and Colab put packages in folders of any name."""
+    """Whether an installer put this file, or a folder above it, in place.
+
+    `pip install --target` and Colab put packages in folders of any name.
+    """
     folder, name = os.path.split(path)
     if not name:
         return False
@@ -55,7 +64,7 @@ def _was_installed(path: str) -> bool:
 
 @functools.lru_cache(maxsize=8192)
 def _installed_names(folder: str) -> frozenset[str]:
-    """The files and folders that an installer's records list as put into this folder."""
+    """Return the names in this folder that an installer's RECORD files list."""
     names: set[str] = set()
     try:
         for record in Path(folder).glob("*.dist-info/RECORD"):

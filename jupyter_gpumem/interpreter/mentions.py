@@ -1,4 +1,4 @@
-"""The names that compiled code mentions."""
+"""List the globals, modules and attributes that compiled code mentions."""
 
 import dis
 import inspect
@@ -6,20 +6,17 @@ import weakref
 from dataclasses import dataclass, field
 from types import CodeType
 
-_LOAD_NAMES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-_LOADS = {dis.opmap[name] for name in _LOAD_NAMES if name in dis.opmap}
-_ATTRIBUTE_NAMES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-_ATTRIBUTES = {dis.opmap[name] for name in _ATTRIBUTE_NAMES if name in dis.opmap}
-_IMPORT = dis.opmap["IMPORT_NAME"]
-_IMPORTERS = frozenset(("__import__", "import_module"))
+_VARIABLE_READS = frozenset(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"))
+_ATTRIBUTE_READS = frozenset(("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"))
+_IMPORT_FUNCTIONS = frozenset(("__import__", "import_module"))
 
 
 @dataclass
 class Mentions:
-    """What some code refers to, with the functions and classes that it defines."""
+    """The names that some code uses, including the functions and classes that it defines."""
 
-    variables: set[str] = field(default_factory=set)  # It reads these globals or builtins.
-    modules: set[str] = field(default_factory=set)  # It imports these.
+    variables: set[str] = field(default_factory=set)  # These are globals or builtins.
+    modules: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
 
     def add(self, other: "Mentions") -> None:
@@ -32,29 +29,34 @@ _known: "weakref.WeakKeyDictionary[CodeType, Mentions]" = weakref.WeakKeyDiction
 
 
 def of_function(code: CodeType) -> Mentions:
+    """Return `of_code(code)`, which is remembered for as long as the code lives."""
     if code not in _known:
         _known[code] = of_code(code)
     return _known[code]
 
 
 def of_code(code: CodeType, with_functions: bool = True) -> Mentions:
-    """Without functions, it is only what defining them would use."""
-    found = Mentions()
+    """Read the names from the bytecode. `with_functions` includes the body of each `def`."""
+    mentions = Mentions()
     for instruction in dis.get_instructions(code):
-        if instruction.opcode in _LOADS:
-            found.variables.add(instruction.argval)
-        elif instruction.opcode == _IMPORT:
-            found.modules.add(instruction.argval)
-        elif instruction.opcode in _ATTRIBUTES:
-            found.attributes.add(instruction.argval)
+        if instruction.opname in _VARIABLE_READS:
+            mentions.variables.add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            mentions.modules.add(instruction.argval)
+        elif instruction.opname in _ATTRIBUTE_READS:
+            mentions.attributes.add(instruction.argval)
+
+    # In code that calls an import function, any string may be the name of a module.
+    imports_by_name = not _IMPORT_FUNCTIONS.isdisjoint(code.co_names)
     for constant in code.co_consts:
-        if type(constant) is CodeType and (with_functions or not _is_a_def(constant)):
-            found.add(of_code(constant, with_functions))
-        elif type(constant) is str and not _IMPORTERS.isdisjoint(code.co_names):
-            found.modules.add(constant)
-    return found
+        if type(constant) is CodeType:
+            if with_functions or not _is_a_def(constant):
+                mentions.add(of_code(constant, with_functions))
+        elif type(constant) is str and imports_by_name:
+            mentions.modules.add(constant)
+    return mentions
 
 
 def _is_a_def(code: CodeType) -> bool:
-    """A class's body, a lambda and a comprehension may all run at once."""
+    """Tell a `def` from a class body, a lambda or a comprehension, which may run right away."""
     return bool(code.co_flags & inspect.CO_OPTIMIZED) and not code.co_name.startswith("<")

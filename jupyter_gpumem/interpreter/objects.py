@@ -13,12 +13,21 @@ from typing import Any
 MISSING: Any = object()
 
 _HAVE_GC = 1 << 14  # Py_TPFLAGS_HAVE_GC
-_TYPE = vars(type)
+_TYPE = vars(type)  # These descriptors read a class without going through its metaclass.
 _FIELDS = (types.GetSetDescriptorType, types.MemberDescriptorType)
-# Computed attributes of built-in types that only read a field. Others may do anything.
+# These computed attributes of built-in types only read a field. Any other may run code.
 _SAFE_GETTERS = {
-    *("__traceback__", "__context__", "__cause__", "args", "_result", "_exception"),
-    *("__defaults__", "__kwdefaults__", "cell_contents", "__self__", "__class__"),
+    "__cause__",
+    "__class__",
+    "__context__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__self__",
+    "__traceback__",
+    "_exception",
+    "_result",
+    "args",
+    "cell_contents",
 }
 
 
@@ -35,18 +44,23 @@ def qualified_name(cls: type) -> str:
 
 
 def ancestry(cls: type) -> tuple[type, ...]:
+    """Return the class's MRO, which is empty while the class is still being made."""
     return tuple(_TYPE["__mro__"].__get__(cls) or ())
 
 
 def descends_from(value: object, package: str, name: str) -> bool:
-    """Whether it is an instance of a library's class, without importing that library."""
-    return any(
-        class_name(cls) == name and package_of(cls) == package for cls in ancestry(type(value))
-    )
+    """Whether a value is an instance of a library's class. The library is not imported."""
+    for cls in ancestry(type(value)):
+        if class_name(cls) == name and package_of(cls) == package:
+            return True
+    return False
 
 
 def package_of(cls: type) -> str:
-    return (module_name(cls) or "").partition(".")[0]
+    module = module_name(cls)
+    if module is None:
+        return ""
+    return module.partition(".")[0]
 
 
 def has_references(cls: type) -> bool:
@@ -56,7 +70,9 @@ def has_references(cls: type) -> bool:
 
 def module_name(cls: type) -> str | None:
     name = _TYPE["__dict__"].__get__(cls).get("__module__", "builtins")
-    return name if type(name) is str else None
+    if type(name) is str:
+        return name
+    return None
 
 
 def is_importable(cls: type) -> bool:
@@ -64,18 +80,18 @@ def is_importable(cls: type) -> bool:
     module = module_name(cls)
     if module is None or module == "__main__":
         return False
-    found: Any = sys.modules.get(module)
+    member: Any = sys.modules.get(module)
     for name in qualified_name(cls).split("."):
-        found = own_attributes(found).get(name)
-    return found is cls
+        member = own_attributes(member).get(name)
+    return member is cls
 
 
 def class_attribute(cls: type, name: str) -> Any:
-    """What a class or one of its bases defines under this name, or MISSING."""
+    """Return what a class or one of its bases defines under this name, or MISSING."""
     for base in ancestry(cls):
-        found = _TYPE["__dict__"].__get__(base).get(name, MISSING)
-        if found is not MISSING:
-            return found
+        attribute = _TYPE["__dict__"].__get__(base).get(name, MISSING)
+        if attribute is not MISSING:
+            return attribute
     return MISSING
 
 
@@ -84,7 +100,7 @@ def is_hashed_by_identity(cls: type) -> bool:
 
 
 def own_attributes(value: object) -> Any:
-    """The object's `__dict__`, or an empty one."""
+    """Return the object's `__dict__`, or an empty dict if it has none."""
     if type(value) is types.ModuleType:
         return value.__dict__
     if is_a(value, type):
@@ -92,36 +108,41 @@ def own_attributes(value: object) -> Any:
     for cls in ancestry(type(value)):
         getter = _TYPE["__dict__"].__get__(cls).get("__dict__")
         if is_a(getter, *_FIELDS):
-            found = getter.__get__(value)
-            return found if type(found) is dict else {}
+            namespace = getter.__get__(value)
+            if type(namespace) is dict:
+                return namespace
+            return {}
     return {}
 
 
 def attributes(value: object) -> Iterator[tuple[str, object]]:
-    """Attributes, slots and the fields of built-in types; never a property."""
+    """Yield attributes, slots and the fields of built-in types. No property is run."""
     for name, attribute in list(own_attributes(value).items()):
         if type(name) is str:
             yield name, attribute
     for cls in ancestry(type(value)):
         for name, descriptor in list(own_attributes(cls).items()):
-            if name != "__dict__" and (field := read_field(value, descriptor)) is not MISSING:
+            if name == "__dict__":
+                continue
+            field = read_field(value, descriptor)
+            if field is not MISSING:
                 yield name, field
 
 
 def slots_of(value: object) -> dict[str, Any]:
-    """The slots that are set, of the classes that declare `__slots__`."""
-    found = {}
+    """Return the values of the `__slots__` that are set."""
+    slots = {}
     for cls in ancestry(type(value)):
         if "__slots__" not in own_attributes(cls):
             continue
         for name, descriptor in own_attributes(cls).items():
             if type(descriptor) is types.MemberDescriptorType:
-                found[name] = read_field(value, descriptor)
-    return {name: field for name, field in found.items() if field is not MISSING}
+                slots[name] = read_field(value, descriptor)
+    return {name: field for name, field in slots.items() if field is not MISSING}
 
 
 def read_field(value: object, descriptor: Any) -> Any:
-    """The value of a slot or a built-in field. MISSING if it is empty, or is neither."""
+    """Read a slot or a built-in field. An empty one, or any other descriptor, gives MISSING."""
     is_slot = type(descriptor) is types.MemberDescriptorType
     is_getter = type(descriptor) is types.GetSetDescriptorType
     if not is_slot and not (is_getter and descriptor.__name__ in _SAFE_GETTERS):
@@ -133,15 +154,17 @@ def read_field(value: object, descriptor: Any) -> Any:
 
 
 def items_of(value: Any) -> list[Any]:
-    """A dict's values, or a sequence's items."""
-    return list(dict.values(value)) if is_a(value, dict) else sequence_items(value)
+    """Return a dict's values, or a sequence's items."""
+    if is_a(value, dict):
+        return list(dict.values(value))
+    return sequence_items(value)
 
 
 def sequence_items(value: object) -> list[Any]:
-    """The items of a list, tuple or deque, past any subclass's overrides. Else none."""
+    """Return the items of a list, tuple or deque, ignoring any overrides in a subclass."""
     bases: tuple[Any, ...] = (list, tuple, deque)
     for base in bases:
-        # One that C code is still filling has empty places, and iterating over those crashes.
+        # A sequence that C code is still filling has empty places, and iterating over it crashes.
         if is_a(value, base) and len(gc.get_referents(value)) >= base.__len__(value):
             return list(base.__iter__(value))
     return []

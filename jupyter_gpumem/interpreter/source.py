@@ -1,4 +1,4 @@
-"""The user's own code: the cell or file that a frame runs, and lines in it."""
+"""Find and parse the user's own code: the cell or file that a frame runs, and its lines."""
 
 import ast
 import linecache
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeGuard
 
-_LONGEST_PARSED = 200_000  # characters
-_DEEPEST = 100  # levels of the tree, which `ast.unparse` goes down by recursion
+_MOST_CHARACTERS = 200_000
+_MOST_TREE_LEVELS = 100  # `ast.unparse` goes down the tree by recursion.
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.AsyncFor | ast.While
@@ -27,73 +27,93 @@ class Source:
 
     @property
     def count(self) -> int | None:
-        """The n of `In[n]`."""
-        return int(self.name[3:-1]) if self.name.startswith("In[") and not self.file else None
+        """The execution count of a cell, or None for a file."""
+        if self.file or not self.name.startswith("In["):
+            return None
+        return int(self.name.removeprefix("In[").removesuffix("]"))
 
     @cached_property
     def tree(self) -> ast.Module:
-        """Empty if the text is not Python, as when a file has been edited since, or is too much."""
+        """The syntax tree. It is empty if the text is too large, or is no longer valid Python."""
+        if len(self.text) > _MOST_CHARACTERS:
+            return ast.Module([], [])
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                tree = ast.parse(self.text if len(self.text) <= _LONGEST_PARSED else "")
+                tree = ast.parse(self.text)
         except (SyntaxError, ValueError, RecursionError):
             return ast.Module([], [])
-        level: list[ast.AST] = [tree]
-        for _ in range(_DEEPEST):
-            level = [child for node in level for child in ast.iter_child_nodes(node)]
-        return ast.Module([], []) if level else tree
+        if _is_too_deep(tree):
+            return ast.Module([], [])
+        return tree
 
     @cached_property
     def nodes_by_line(self) -> dict[int, list[ast.stmt | ast.expr]]:
-        """The statements and expressions that have some of each line, from the outermost."""
-        found: dict[int, list[ast.stmt | ast.expr]] = {}
+        """The statements and expressions that cover each line, from the outermost."""
+        by_line: dict[int, list[ast.stmt | ast.expr]] = {}
         for node in ast.walk(self.tree):
             if isinstance(node, ast.stmt | ast.expr):
                 for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
-                    found.setdefault(line, []).append(node)
-        return found
+                    by_line.setdefault(line, []).append(node)
+        return by_line
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
-        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        parents = {}
+        for node in ast.walk(self.tree):
+            for child in ast.iter_child_nodes(node):
+                parents[child] = node
+        return parents
 
     def around(self, node: ast.AST) -> Iterator[ast.AST]:
-        """The nodes that contain this one, from the innermost."""
+        """Yield the nodes that contain this node, from the innermost."""
         while node in self.parents:
             node = self.parents[node]
             yield node
 
     def function_of(self, node: ast.AST) -> Function | None:
-        return next((outer for outer in self.around(node) if isinstance(outer, Function)), None)
+        for outer in self.around(node):
+            if isinstance(outer, Function):
+                return outer
+        return None
 
     def rest_of_the_block(self, statement: ast.stmt) -> list[ast.stmt]:
-        """From this statement on."""
+        """Return this statement and those that follow it in the same block."""
         for _, block in ast.iter_fields(self.parents[statement]):
             if isinstance(block, list) and statement in block:
                 return block[block.index(statement) :]
         return [statement]
 
     def with_the_rest_of_its_line(self, statement: ast.stmt) -> list[ast.stmt]:
-        found = [statement]
+        """Return this statement and those that follow it after semicolons."""
+        statements = [statement]
         for following in self.rest_of_the_block(statement)[1:]:
-            if following.lineno == found[-1].end_lineno:
-                found.append(following)
-        return found
+            if following.lineno == statements[-1].end_lineno:
+                statements.append(following)
+        return statements
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
-        return next(outer for outer in (node, *self.around(node)) if isinstance(outer, ast.stmt))
+        while not isinstance(node, ast.stmt):
+            node = self.parents[node]
+        return node
 
     @cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
 
-    def code_of(self, node: ast.expr) -> str:
-        return ast.get_source_segment(self.text, node) or ast.unparse(node)
+
+def _is_too_deep(tree: ast.AST) -> bool:
+    level = [tree]
+    for _ in range(_MOST_TREE_LEVELS):
+        children: list[ast.AST] = []
+        for node in level:
+            children += ast.iter_child_nodes(node)
+        level = children
+    return bool(level)
 
 
 class Place(NamedTuple):
-    """One line of the user's."""
+    """One line of the user's code."""
 
     source: Source
     line: int
@@ -103,41 +123,49 @@ class Place(NamedTuple):
 
     @property
     def statements(self) -> list[ast.stmt]:
-        """Those that this line is in, from the outermost."""
-        around = [n for n in self.nodes if isinstance(n, ast.stmt)]
-        return sorted(around, key=lambda each: (each.lineno, each.col_offset))
+        """The statements that cover this line, from the outermost."""
+        statements = [node for node in self.nodes if isinstance(node, ast.stmt)]
+        return sorted(statements, key=lambda statement: (statement.lineno, statement.col_offset))
 
     @property
     def statements_in_scope(self) -> list[ast.stmt]:
-        """Those of them that are inside its own function."""
-        statements, function = self.statements, self.function
-        return (
-            statements[statements.index(function) + 1 :] or statements if function else statements
-        )
+        """The statements that cover this line and are inside the line's own function."""
+        statements = self.statements
+        function = self.function
+        if function is None or function is statements[-1]:
+            return statements
+        return statements[statements.index(function) + 1 :]
 
     @property
     def statement(self) -> ast.stmt:
-        """Of several on one line, which one ran is not known, so this is the first."""
-        innermost = self.statements[-1]
-        siblings = (
-            s for s in self.statements if self.source.parents[s] is self.source.parents[innermost]
-        )
-        return next(siblings)
+        """The innermost statement. If semicolons join several, any may have run: take the first."""
+        statements = self.statements
+        parents = self.source.parents
+        block = parents[statements[-1]]
+        siblings = [statement for statement in statements if parents[statement] is block]
+        return siblings[0]
 
     @property
     def function(self) -> Function | None:
-        return next((n for n in reversed(self.statements) if isinstance(n, Function)), None)
+        for statement in reversed(self.statements):
+            if isinstance(statement, Function):
+                return statement
+        return None
 
     @property
     def body(self) -> list[ast.stmt]:
-        """Of its function, or else of its cell."""
-        return (self.function or self.source.tree).body
+        """The body of this line's function, or of its cell if it is in no function."""
+        function = self.function
+        if function is None:
+            return self.source.tree.body
+        return function.body
 
     @property
     def loops(self) -> list[Loop]:
-        """Those of its own function or cell that it is in, from the outermost."""
-        start = self.function.lineno if self.function else 0
-        return [n for n in self.statements if isinstance(n, Loop) and n.lineno > start]
+        """The loops around this line within its own function or cell, from the outermost."""
+        function = self.function
+        start = function.lineno if function else 0
+        return [node for node in self.statements if isinstance(node, Loop) and node.lineno > start]
 
     @property
     def nodes(self) -> list[ast.stmt | ast.expr]:
@@ -152,7 +180,7 @@ def spans(node: ast.stmt | ast.expr, line: int) -> bool:
 
 
 def called_name(call: ast.Call) -> str:
-    """`cat`, for both `cat(…)` and `torch.cat(…)`."""
+    """Return `cat` for both `cat(…)` and `torch.cat(…)`."""
     return last_name(call.func)
 
 
@@ -163,19 +191,25 @@ def is_method_call(node: ast.AST, *methods: str) -> TypeGuard[ast.Call]:
 
 
 def last_name(node: ast.expr) -> str:
-    """`losses`, for `self.losses` and for `losses['train']`."""
+    """Return `losses` for `self.losses` and for `losses['train']`."""
     while isinstance(node, ast.Subscript):
         node = node.value
     if isinstance(node, ast.Attribute):
         return node.attr
-    return node.id if isinstance(node, ast.Name) else ""
+    if isinstance(node, ast.Name):
+        return node.id
+    return ""
 
 
 def identifier(node: ast.AST) -> str:
-    """The word that a variable, an attribute or a key in quotes is written with, or else none."""
+    """Return `loss` for `loss`, `self.loss` and `batch['loss']`. Other nodes have no name."""
+    if isinstance(node, ast.Name | ast.Attribute):
+        return last_name(node)
     if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-        return node.slice.value if isinstance(node.slice.value, str) else ""
-    return last_name(node) if isinstance(node, ast.Name | ast.Attribute) else ""
+        key = node.slice.value
+        if isinstance(key, str):
+            return key
+    return ""
 
 
 def words_in(node: ast.AST) -> set[str]:
@@ -183,18 +217,17 @@ def words_in(node: ast.AST) -> set[str]:
 
 
 class Sources:
-    """All the user's code that can be had. Each text is parsed once."""
+    """Finds the user's cells and files, and parses each text only once."""
 
     def __init__(self, cells: Sequence[str]) -> None:
-        self._cells = cells  # by their counts
+        self._cells = cells  # A cell's index is its execution count.
         self._by_text: dict[str, Source] = {}
 
     def of_file(self, filename: str) -> Source | None:
-        """IPython gives each cell a made-up file name, and puts its text in `linecache`."""
+        """Find a file or a cell. IPython puts each cell in `linecache` under a made-up name."""
         text = "".join(linecache.getlines(filename))
-        return self.of_text(text, filename) if text else None
-
-    def of_text(self, text: str, filename: str = "") -> Source:
+        if not text:
+            return None
         key = text.rstrip()
         if key not in self._by_text:
             self._by_text[key] = Source(self._name(key, filename), text)
@@ -202,11 +235,14 @@ class Sources:
 
     def _name(self, text: str, filename: str) -> str:
         for count in reversed(range(len(self._cells))):
-            # Under a cell magic, the code is a string in the cell.
-            if text == self._cells[count].rstrip() or _is_body_of(text, self._cells[count]):
+            cell = self._cells[count]
+            if text == cell.rstrip() or _is_body_of_magic(text, cell):
                 return f"In[{count}]"
-        return os.path.basename(filename) if os.path.exists(filename) else "the cell"
+        if os.path.exists(filename):
+            return os.path.basename(filename)
+        return "the cell"
 
 
-def _is_body_of(text: str, cell: str) -> bool:
+def _is_body_of_magic(text: str, cell: str) -> bool:
+    """Whether the text is the code under a cell magic, which IPython turns into a string."""
     return cell.startswith("get_ipython().run_cell_magic(") and repr(f"{text}\n") in cell

@@ -1,1 +1,1 @@
-"""The machine: NVML, processes and host memory."""
+"""Read the machine: its GPUs, its processes, its CPU RAM and the installed PyTorch."""

@@ -1,20 +1,23 @@
-"""Where each card's memory is. The known parts always sum to the card's size."""
+"""Divide each GPU's memory into parts that sum to the GPU's size."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..results.accounts import DeviceAccount
 from .nvml import Card, Reading
 
-_SPILLED = (
-    "PyTorch holds more than the card's size: the rest is in host RAM, and slow until it goes"
-)
+_CHANGED = "Memory use changed while it was being read, so some figures are unknown"
+_SPILLED = "PyTorch has reserved more than this GPU has. The rest is in CPU RAM, which is slow"
+_NO_SIZES = "The driver does not report each process's memory here, as on Windows and WSL2"
+_NO_PROCESSES = "The driver lists no processes here"
+_NOT_LISTED = "The driver does not list this process by its pid, as in a container"
 
 
 class Use(NamedTuple):
-    """What PyTorch says of one card that it sees."""
+    """What PyTorch reports about one GPU. The state file stores these fields by name."""
 
-    number: int  # CUDA's
+    number: int  # This is CUDA's index, as in `cuda:0`.
     uuid: str | None
     name: str
     total: int
@@ -23,76 +26,133 @@ class Use(NamedTuple):
     has_context: bool | None
 
 
+class _ProcessMemory(NamedTuple):
+    """The bytes on one GPU that are outside PyTorch's allocator. None stands for unknown."""
+
+    overhead: int | None  # This process uses these, mostly for its CUDA context.
+    others: int | None
+    why_unknown: str | None = None
+
+
 def balance(
     reading: Reading, uses: Sequence[Use], own_pid: int | None
 ) -> tuple[DeviceAccount, ...]:
-    """One account for each card that NVML or PyTorch knows. `own_pid` is NVML's number for us."""
-    seen = [reading.card(use.uuid) for use in uses]
-    accounts = [_balance_card(card, use, own_pid) for card, use in zip(seen, uses, strict=True)]
-    accounts += [_balance_card(card, None, own_pid) for card in reading.cards if card not in seen]
+    """Make an account of each GPU that PyTorch or NVML knows, with PyTorch's first.
+
+    `own_pid` is the pid under which NVML lists this process.
+    """
+    accounts = []
+    seen_by_pytorch = []
+    for use in uses:
+        gpu = reading.card(use.uuid)
+        seen_by_pytorch.append(gpu)
+        accounts.append(_account(gpu, use, own_pid))
+    for gpu in reading.cards:
+        if gpu not in seen_by_pytorch:
+            accounts.append(_account(gpu, None, own_pid))
     return tuple(accounts)
 
 
-def _balance_card(card: Card | None, use: Use | None, own_pid: int | None) -> DeviceAccount:
-    known = card or use
-    assert known is not None
-    allocated, reserved = (use.allocated, use.reserved) if use else (0, 0)
-    cached = None if allocated is None or reserved is None else reserved - allocated
-    overhead, others, note = _split_processes(card, use, own_pid)
-    total = card.total if card else None
-    if total is None and use:
-        total = use.total
-    free, driver = (card.free, card.driver) if card else (None, None)
+def _account(gpu: Card | None, use: Use | None, own_pid: int | None) -> DeviceAccount:
+    processes = _process_memory(gpu, use, own_pid)
+    account = _as_reported(gpu, use, processes)
+    note = processes.why_unknown
 
-    def rest() -> int | None:
-        parts = (allocated, cached, overhead, others, driver, free)
-        return None if total is None else total - sum(part or 0 for part in parts)
+    # The parts can exceed the total: NVML and the allocator are read a moment apart, and Windows
+    # can overcommit a GPU. Give up the least reliable figures first, until the rest fit.
+    if _exceeds_total(account):
+        account = replace(account, overhead=None, other_processes=None)
+        note = _CHANGED
+    if _exceeds_total(account):
+        account = replace(account, free=None, driver=None)
+    if _exceeds_total(account):
+        account = replace(account, total=None)
+        note = _SPILLED
 
-    # NVML and the allocator are read a moment apart, and Windows can overcommit a card.
-    if (rest() or 0) < 0:
-        overhead, others, note = None, None, "the figures changed while they were read"
-    if (rest() or 0) < 0:
-        free = driver = None
-    if (rest() or 0) < 0:
-        total, note = None, _SPILLED
-    return DeviceAccount(
-        index=use.number if use else None,
-        nvml_index=card.number if card else None,
-        uuid=known.uuid,
-        name=known.name,
-        total=total,
-        allocated=allocated,
-        cached=cached,
-        overhead=overhead,
-        other_processes=others,
-        driver=driver,
-        unattributed=rest(),
-        free=free,
-        notes=tuple(each for each in (card and card.problem, note) if each),
+    notes = []
+    if gpu and gpu.problem:
+        notes.append(gpu.problem)
+    if note:
+        notes.append(note)
+    return replace(account, unattributed=_remainder(account), notes=tuple(notes))
+
+
+def _as_reported(gpu: Card | None, use: Use | None, processes: _ProcessMemory) -> DeviceAccount:
+    """Put NVML's figures beside PyTorch's. Either of the two may not know this GPU."""
+    described = gpu or use
+    assert described is not None
+    account = DeviceAccount(
+        index=None,
+        nvml_index=None,
+        uuid=described.uuid,
+        name=described.name,
+        total=None,
+        allocated=0,
+        cached=0,
+        overhead=processes.overhead,
+        other_processes=processes.others,
+        driver=None,
+        unattributed=None,
+        free=None,
     )
+    if use:
+        cached = None
+        if use.allocated is not None and use.reserved is not None:
+            cached = use.reserved - use.allocated
+        account = replace(
+            account, index=use.number, total=use.total, allocated=use.allocated, cached=cached
+        )
+    if gpu:
+        account = replace(account, nvml_index=gpu.number, driver=gpu.driver, free=gpu.free)
+        if gpu.total is not None:
+            account = replace(account, total=gpu.total)
+    return account
 
 
-def _split_processes(
-    card: Card | None, use: Use | None, own_pid: int | None
-) -> tuple[int | None, int | None, str | None]:
-    """This process's overhead, the other processes' bytes, and why either is unknown."""
-    on_card = use is not None and (use.has_context is not False or bool(use.reserved))
-    no_overhead = None if on_card else 0  # unknown, unless there is no context
-    if card is None or card.processes is None:
-        return no_overhead, None, None
-    listed = card.processes
-    if None in listed.values():
-        note = "NVML gives no sizes for processes here, as on Windows and WSL2"
-        return None if own_pid in listed else no_overhead, None, note
-    used = (card.total or 0) - (card.free or 0) - (card.driver or 0)
-    if not listed and used > 0 and card.driver is not None:
-        return no_overhead, None, "NVML lists no processes here"
-    everyone = sum(size or 0 for size in listed.values())
-    if own_pid is not None and own_pid in listed:
-        own = listed[own_pid] or 0
-        reserved = use.reserved if use else 0
-        overhead = own - reserved if reserved is not None and own >= reserved else None
-        return overhead, everyone - own, None
-    if on_card:
-        return None, None, "NVML does not list this process by its pid, as in a container"
-    return 0, everyone, None
+def _remainder(account: DeviceAccount) -> int | None:
+    if account.total is None:
+        return None
+    parts = (
+        account.allocated,
+        account.cached,
+        account.overhead,
+        account.other_processes,
+        account.driver,
+        account.free,
+    )
+    return account.total - sum(part for part in parts if part is not None)
+
+
+def _exceeds_total(account: DeviceAccount) -> bool:
+    remainder = _remainder(account)
+    return remainder is not None and remainder < 0
+
+
+def _process_memory(gpu: Card | None, use: Use | None, own_pid: int | None) -> _ProcessMemory:
+    may_have_context = use is not None and (use.has_context is not False or bool(use.reserved))
+    # Without NVML's figure for this process, its overhead is known only if it has no context.
+    overhead = None if may_have_context else 0
+    if gpu is None or gpu.processes is None:
+        return _ProcessMemory(overhead, None)
+
+    if None in gpu.processes.values():
+        if own_pid in gpu.processes:
+            overhead = None
+        return _ProcessMemory(overhead, None, _NO_SIZES)
+    if not gpu.processes and gpu.used > 0 and gpu.driver is not None:
+        return _ProcessMemory(overhead, None, _NO_PROCESSES)
+
+    if own_pid is not None and own_pid in gpu.processes:
+        own_bytes = gpu.processes[own_pid] or 0
+        return _ProcessMemory(_overhead(own_bytes, use), gpu.listed_bytes - own_bytes)
+    if may_have_context:
+        return _ProcessMemory(None, None, _NOT_LISTED)
+    return _ProcessMemory(0, gpu.listed_bytes)
+
+
+def _overhead(own_bytes: int, use: Use | None) -> int | None:
+    if use is None:
+        return own_bytes
+    if use.reserved is None or own_bytes < use.reserved:
+        return None
+    return own_bytes - use.reserved

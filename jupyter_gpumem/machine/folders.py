@@ -1,4 +1,4 @@
-"""Where this package may put large files of the user's."""
+"""Choose the folders in which this package may put the user's large files."""
 
 import os
 import shutil
@@ -6,22 +6,24 @@ import tempfile
 from pathlib import Path
 
 import platformdirs
-import psutil
 
+from ..interpreter.collector import first_use
 from . import own_process
 
 FOLDER = "JUPYTER_GPUMEM_DIR"
-_IN_RAM = ("tmpfs", "ramfs")
+_FILE_SYSTEMS_IN_RAM = ("tmpfs", "ramfs")
 
 
 def own() -> Path:
-    """It may not exist yet."""
-    chosen = os.environ.get(FOLDER) or platformdirs.user_cache_dir("jupyter-gpumem")
+    """Return the package's own folder, which may not exist yet."""
+    chosen = os.environ.get(FOLDER)
+    if not chosen:
+        chosen = platformdirs.user_cache_dir("jupyter-gpumem")
     return Path(chosen).expanduser().absolute()
 
 
 def was_chosen_here() -> bool:
-    """Whether this process has named the folder itself, so that the next will look elsewhere."""
+    """Whether this process set the folder itself, so that the next kernel will look elsewhere."""
     return os.environ.get(FOLDER) != own_process.environment_at_start().get(FOLDER)
 
 
@@ -30,17 +32,29 @@ def make(folder: Path) -> None:
 
 
 def for_spilling() -> list[Path]:
-    """The temporary folder comes first, since a home folder is often remote and under a quota."""
-    folders = [own()] if os.environ.get(FOLDER) else [Path(tempfile.gettempdir()), own()]
-    return [folder for folder in folders if not _is_in_ram(folder)]
+    """Return the folders on disk that can take parked tensors, with the best first."""
+    candidates = [own()]
+    if not os.environ.get(FOLDER):
+        # A home folder is often remote and under a quota, so the temporary folder is better.
+        candidates.insert(0, Path(tempfile.gettempdir()))
+    return [folder for folder in candidates if not _is_in_ram(folder)]
 
 
 def free_space(folder: Path) -> int:
-    return shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    """Return the free bytes on a folder's disk. The folder need not exist yet."""
+    while not folder.exists() and folder != folder.parent:
+        folder = folder.parent
+    return shutil.disk_usage(folder).free
 
 
 def _is_in_ram(folder: Path) -> bool:
-    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    with first_use():
+        import psutil
+
+    mounts = psutil.disk_partitions(all=True)
+    file_systems = {Path(mount.mountpoint): mount.fstype for mount in mounts}
     folder = folder.resolve()
-    mount = next((each for each in (folder, *folder.parents) if each in kinds), None)
-    return mount is not None and kinds[mount] in _IN_RAM
+    for ancestor in (folder, *folder.parents):
+        if ancestor in file_systems:
+            return file_systems[ancestor] in _FILE_SYSTEMS_IN_RAM
+    return False

@@ -1,4 +1,4 @@
-"""Other frameworks in this process, which keep GPU memory that PyTorch cannot use."""
+"""Notice other frameworks in this process, which keep GPU memory that PyTorch cannot use."""
 
 import os
 import sys
@@ -6,42 +6,55 @@ from typing import NamedTuple
 
 
 class _Framework(NamedTuple):
+    module: str
     name: str
-    remedy: str
-    tamed_by: tuple[tuple[str, str], ...] = ()  # settings that stop it from preallocating
+    advice: str
+    on_demand_settings: dict[str, str]  # Any one of these stops it from preallocating.
+
+    def allocates_on_demand(self) -> bool:
+        for variable, value in self.on_demand_settings.items():
+            if os.environ.get(variable, "").lower() == value:
+                return True
+        return False
 
 
-_FRAMEWORKS = {
-    "tensorflow": _Framework(
+_FRAMEWORKS = (
+    _Framework(
+        "tensorflow",
         "TensorFlow",
-        "takes nearly the whole card at its first use: set `TF_FORCE_GPU_ALLOW_GROWTH=true` first",
-        (("TF_FORCE_GPU_ALLOW_GROWTH", "true"),),
+        "takes nearly all GPU memory when it is first used. "
+        "Set `TF_FORCE_GPU_ALLOW_GROWTH=true` before importing it",
+        {"TF_FORCE_GPU_ALLOW_GROWTH": "true"},
     ),
-    "jax": _Framework(
+    _Framework(
+        "jax",
         "JAX",
-        "takes 75% of the card at its first use: set `XLA_PYTHON_CLIENT_PREALLOCATE=false` first",
-        (
-            ("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
-            ("XLA_PYTHON_CLIENT_ALLOCATOR", "platform"),
-            ("JAX_PLATFORMS", "cpu"),
-        ),
+        "takes 75% of GPU memory when it is first used. "
+        "Set `XLA_PYTHON_CLIENT_PREALLOCATE=false` before importing it",
+        {
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
+            "JAX_PLATFORMS": "cpu",
+        },
     ),
-    "cupy": _Framework(
+    _Framework(
+        "cupy",
         "CuPy",
-        "has a cache of its own: `cupy.get_default_memory_pool().free_all_blocks()` empties it",
+        "keeps its own cache of GPU memory. "
+        "Empty it with `cupy.get_default_memory_pool().free_all_blocks()`",
+        {},
     ),
-}
+)
 
 
 def imported() -> list[str]:
-    return [each.name for module, each in _FRAMEWORKS.items() if module in sys.modules]
+    return [framework.name for framework in _FRAMEWORKS if framework.module in sys.modules]
 
 
 def greedy() -> list[str]:
-    """A sentence for each imported framework that has not been told to hold back."""
-    return [
-        f"{each.name} is imported here, and {each.remedy}."
-        for module, each in _FRAMEWORKS.items()
-        if module in sys.modules
-        and not any(os.environ.get(name, "").lower() == value for name, value in each.tamed_by)
-    ]
+    """Return advice for each imported framework that may take more GPU memory than it needs."""
+    advice = []
+    for framework in _FRAMEWORKS:
+        if framework.module in sys.modules and not framework.allocates_on_demand():
+            advice.append(f"{framework.name} is imported here, and {framework.advice}.")
+    return advice

@@ -1,4 +1,8 @@
-"""Who is on the cards: kernels, orphans and other processes."""
+"""Identify the processes that NVML lists: kernels, orphans and others.
+
+An orphan is a dead process whose GPU memory is still in use, because its forks have the driver
+open. Those forks are its keepers.
+"""
 
 import contextlib
 from collections.abc import Mapping
@@ -7,85 +11,119 @@ from dataclasses import replace
 import psutil
 
 from ..results.accounts import Resident, Residents
-from . import driver_users, lineage, processes
+from . import driver_users, lineage, processes, procfs
 from .driver_users import DriverUsers
 from .nvml import Card, Reading
 
-_OUT_OF_SIGHT = "not visible from here: in another container, or known by the host's pid"
+_NOT_VISIBLE = "not visible from here: in another container, or listed under a different pid"
+_DESKTOP = "part of the desktop"
+
+# Both of these are keyed by the pid that NVML lists.
+_LocalProcesses = dict[int, psutil.Process]
+_Keepers = dict[int, list[psutil.Process]]
 
 
 def identify(reading: Reading, aliases: Mapping[int, int] | None = None) -> Residents:
-    """`aliases` maps NVML's pid to the local one, for processes that have found their entry."""
-    aliases = {listed: local for listed, local in (aliases or {}).items() if listed != local}
-    listed = {pid for card in reading.cards for pid in card.processes or ()}
-    users = DriverUsers()
-    local = {
-        pid: process
-        for pid in listed
-        if (process := processes.find(pid)) and users.includes(pid) is not False
-    }
-    keepers: dict[int, list[psutil.Process]] = {}
-    if absent := listed - local.keys():
-        unlisted = [each for each in users.mine() if each.pid not in listed]
-        keepers = _keepers({pid for pid in absent if not processes.find(pid)}, unlisted, listed)
-        # An entry with no process, and a process with no entry: these are the host's pids, and
-        # any that match one here do so by chance.
-        is_doubtful = absent - keepers.keys() and not users.can_vouch
-        if is_doubtful and any(not driver_users.is_fork(p.pid) for p in unlisted):
-            local = {}
+    """Describe each process on each GPU, with the largest first.
+
+    `aliases` maps NVML's pid to the local pid, for processes that have found their own entry.
+    """
+    local, keepers = _match_by_pid(reading.pids)
     if aliases:
-        local = {pid: found for pid, here in aliases.items() if (found := processes.find(here))}
+        renumbered = {listed: pid for listed, pid in aliases.items() if listed != pid}
+        if renumbered:  # NVML's pids are not the local ones, so any match by pid was by chance.
+            local = _match_by_alias(renumbered)
+
     residents = []
-    for card in reading.cards:
-        for pid, size in (card.processes or {}).items():
-            entry = Resident(pid, card.uuid, card.number, size)
-            entry = _identified(entry, local.get(pid), keepers.get(pid))
-            if _is_the_desktops(entry, card):
-                entry = replace(entry, note="the desktop's", _is_the_desktops=True)
+    for gpu in reading.cards:
+        for pid, size in (gpu.processes or {}).items():
+            entry = Resident(pid, gpu.uuid, gpu.number, size)
+            if pid in keepers:
+                entry = _as_orphan(entry, keepers[pid])
+            elif pid in local:
+                entry = _as_live_process(entry, local[pid])
+            else:
+                entry = replace(entry, note=_NOT_VISIBLE)
+            if _belongs_to_the_desktop(entry, gpu):
+                entry = replace(entry, note=_DESKTOP, _is_the_desktops=True)
             residents.append(entry)
-    residents.sort(key=lambda each: (each.nvml_index, -(each.bytes or 0), each.pid))
-    problems = [reading.problem, *(card.problem for card in reading.cards)]
-    return Residents(tuple(residents), tuple(dict.fromkeys(each for each in problems if each)))
+    residents.sort(key=lambda entry: (entry.nvml_index, -(entry.bytes or 0), entry.pid))
+    return Residents(tuple(residents), _problems(reading))
 
 
-def _is_the_desktops(entry: Resident, card: Card) -> bool:
-    """Browsers and remote desktops compute too, and a simulator in Python draws too."""
-    is_in_sight = entry.local_pid is not None
-    is_of_a_notebook = entry.kind != "other" or entry.started_by
-    if entry.pid not in card.drawing or not is_in_sight or is_of_a_notebook:
-        return False
-    program = entry.command or entry.name or ""  # a script's name is its own, and not Python's
-    return entry.pid not in card.computing or not program.lower().startswith("python")
+def _problems(reading: Reading) -> tuple[str, ...]:
+    problems = []
+    for problem in (reading.problem, *(gpu.problem for gpu in reading.cards)):
+        if problem and problem not in problems:
+            problems.append(problem)
+    return tuple(problems)
 
 
-def _keepers(
-    dead: set[int], unlisted: list[psutil.Process], listed: set[int]
-) -> dict[int, list[psutil.Process]]:
-    """For each dead process, the forks that it left behind with the driver open."""
-    stranded = [each for each in unlisted if _has_outlived_its_parent(each, listed)]
-    found: dict[int, list[psutil.Process]] = {}
+def _match_by_pid(listed: set[int]) -> tuple[_LocalProcesses, _Keepers]:
+    users = DriverUsers()
+    local = {}
+    dead = set()
+    for pid in listed:
+        process = processes.find(pid)
+        if process is None:
+            dead.add(pid)
+        elif users.includes(pid) is not False:
+            local[pid] = process
+    unmatched = listed - local.keys()
+    if not unmatched:
+        return local, {}
+
+    unlisted = [process for process in users.mine() if process.pid not in listed]
+    keepers = _find_keepers(dead, unlisted, listed)
+    has_unexplained_entry = bool(unmatched - keepers.keys())
+    if has_unexplained_entry and not users.is_conclusive:
+        for process in unlisted:
+            if not driver_users.is_fork(process.pid):
+                # There is an entry with no process, and a process with no entry. So NVML lists
+                # the pids of the container's host, and any match with a local pid is by chance.
+                return {}, keepers
+    return local, keepers
+
+
+def _match_by_alias(aliases: Mapping[int, int]) -> _LocalProcesses:
+    local = {}
+    for listed_pid, local_pid in aliases.items():
+        process = processes.find(local_pid)
+        if process:
+            local[listed_pid] = process
+    return local
+
+
+def _find_keepers(dead: set[int], unlisted: list[psutil.Process], listed: set[int]) -> _Keepers:
+    """For each dead process, find the forks that it left behind with the driver open."""
+    keepers: _Keepers = {}
     unlinked = []
-    for fork in stranded:
-        if leaders := dead.intersection(lineage.session_and_group(fork.pid)):
-            found.setdefault(max(leaders), []).append(fork)
+    for process in unlisted:
+        if not _has_outlived_its_parent(process, listed):
+            continue
+        dead_leaders = dead.intersection(lineage.leaders_of(process.pid) or ())
+        if dead_leaders:
+            keepers.setdefault(max(dead_leaders), []).append(process)
         else:
-            unlinked.append(fork)
-    # With one dead process left they can only be its forks, unless its pid is the host's.
-    left = dead - found.keys()
-    families = {lineage.session_and_group(fork.pid) for fork in unlinked}
-    if len(families) == len(left) == 1 and driver_users.sees_host_pids():
-        found[left.pop()] = unlinked
-    return found
+            unlinked.append(process)
+
+    # If one dead process and one family of forks are left over, they belong together. That does
+    # not follow in a container, where the pid may be that of a live process outside.
+    unexplained = dead - keepers.keys()
+    families = {lineage.leaders_of(fork.pid) for fork in unlinked}
+    if len(families) == len(unexplained) == 1 and procfs.sees_host_pids():
+        keepers[unexplained.pop()] = unlinked
+    return keepers
 
 
 def _has_outlived_its_parent(process: psutil.Process, listed: set[int]) -> bool:
-    """Whether no original is left above this fork, only other forks of the same program."""
+    """Whether this is a fork whose original has died, leaving at most other forks above it."""
     with contextlib.suppress(psutil.Error):
         program = process.exe()
-        for each in (process, *process.parents()):
-            if not processes.is_mine(each) or _program(each) != program:
+        for ancestor in (process, *process.parents()):
+            if not processes.is_mine(ancestor) or _program(ancestor) != program:
                 return True
-            if each.pid in listed or not driver_users.is_fork(each.pid):
+            if ancestor.pid in listed or not driver_users.is_fork(ancestor.pid):
                 return False
     return False
 
@@ -97,26 +135,44 @@ def _program(process: psutil.Process) -> str | None:
         return None
 
 
-def _identified(
-    entry: Resident, process: psutil.Process | None, keepers: list[psutil.Process] | None
-) -> Resident:
-    if keepers:
-        process = min(keepers, key=lambda each: (processes.describe(each).started, each.pid))
-    if process is None:
-        return replace(entry, note=_OUT_OF_SIGHT)
-    who = processes.describe(process)
-    if keepers:
-        entry = replace(entry, kind="orphan", kept_by=tuple(sorted(each.pid for each in keepers)))
-    else:
-        entry = replace(entry, kind="kernel" if who.is_kernel else "other", local_pid=process.pid)
-        if not who.is_kernel or driver_users.is_fork(process.pid):
-            entry = replace(entry, started_by=lineage.kernel_above(process))
+def _as_orphan(entry: Resident, keepers: list[psutil.Process]) -> Resident:
+    """Describe a dead process by its oldest keeper, which runs the same program."""
+    oldest = min(keepers, key=lambda keeper: (processes.describe(keeper).started, keeper.pid))
+    pids = sorted(keeper.pid for keeper in keepers)
+    entry = replace(entry, kind="orphan", kept_by=tuple(pids))
+    return _with_description(entry, processes.describe(oldest))
+
+
+def _as_live_process(entry: Resident, process: psutil.Process) -> Resident:
+    description = processes.describe(process)
+    entry = replace(entry, local_pid=process.pid)
+    if description.is_kernel:
+        entry = replace(entry, kind="kernel")
+    if not description.is_kernel or driver_users.is_fork(process.pid):
+        entry = replace(entry, started_by=lineage.kernel_above(process))
+    return _with_description(entry, description)
+
+
+def _with_description(entry: Resident, description: processes.Description) -> Resident:
     return replace(
         entry,
-        notebook=who.notebook,
-        name=who.name,
-        command=who.command,
-        user=who.user,
-        mine=who.mine,
-        started=who.started,
+        notebook=description.notebook,
+        name=description.name,
+        command=description.command,
+        user=description.user,
+        mine=description.mine,
+        started=description.started,
     )
+
+
+def _belongs_to_the_desktop(entry: Resident, gpu: Card) -> bool:
+    if entry.pid not in gpu.graphics_pids or entry.local_pid is None:
+        return False
+    if entry.kind != "other" or entry.started_by:  # It belongs to a notebook.
+        return False
+    if entry.pid not in gpu.compute_pids:
+        return True
+    # Browsers and remote desktops both draw and compute, but so does a simulator in Python.
+    # The command is the better evidence, since a script's process can be named after the script.
+    program = entry.command or entry.name or ""
+    return not program.lower().startswith("python")

@@ -1,42 +1,76 @@
-"""How much RAM this process uses, and how much more it may take."""
+"""Measure how much CPU RAM this process uses, and how much more it may take."""
 
+import mmap
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-import psutil
-
-# Each version of cgroups has its own folder, files for limits and usage, and prefix of totals.
-_CGROUP_V1 = ("memory", ["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_")
-_CGROUP_V2 = ("", ["memory.max", "memory.high"], "memory.current", "")
-_RECLAIMABLE = ("inactive_file", "active_file")  # Linux drops both before it kills anything.
+from ..interpreter.collector import first_use
 
 
 class Room(NamedTuple):
-    """Bytes that may still be taken, and the limit that sets this figure."""
+    """How many more bytes this process may take, and a phrase that names the limit."""
 
     bytes: int
     limit: str
 
 
+class _CgroupLayout(NamedTuple):
+    """Where one version of cgroups keeps its memory figures."""
+
+    subfolder: str
+    limit_files: tuple[str, ...]
+    usage_file: str
+    cache_statistics: tuple[str, ...]  # Linux drops these caches before it kills a process.
+
+
+_CGROUP_V1 = _CgroupLayout(
+    subfolder="memory",
+    limit_files=("memory.limit_in_bytes",),
+    usage_file="memory.usage_in_bytes",
+    cache_statistics=("total_inactive_file", "total_active_file"),
+)
+_CGROUP_V2 = _CgroupLayout(
+    subfolder="",
+    limit_files=("memory.max", "memory.high"),
+    usage_file="memory.current",
+    cache_statistics=("inactive_file", "active_file"),
+)
+
+
 def used() -> int | None:
+    """Return this process's resident memory, or None if it cannot be read."""
+    if sys.platform == "linux":
+        return _used_on_linux()
+    with first_use():
+        import psutil
+
     try:
-        if sys.platform != "linux":
-            return psutil.Process().memory_info().rss
-        # This runs twice in every cell, and psutil takes several times as long.
-        handle = os.open("/proc/self/statm", os.O_RDONLY)
-        try:
-            return int(os.read(handle, 256).split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        finally:
-            os.close(handle)
+        return psutil.Process().memory_info().rss
     except (psutil.Error, OSError):
         return None
 
 
+def _used_on_linux() -> int | None:
+    """Read /proc directly. This runs twice in every cell, and psutil is several times slower."""
+    try:
+        descriptor = os.open("/proc/self/statm", os.O_RDONLY)
+        try:
+            resident_pages = int(os.read(descriptor, 256).split()[1])
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    return resident_pages * mmap.PAGESIZE
+
+
 def available() -> Room:
-    """The tightest limit. Past a cgroup's, the process is killed without an error."""
+    """Return the room under the tightest limit. Past a cgroup's limit, Linux kills the process."""
+    with first_use():
+        import psutil
+
     rooms = [Room(psutil.virtual_memory().available, "on this machine")]
     if sys.platform == "linux":
         rooms += cgroup_rooms(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
@@ -50,22 +84,31 @@ def available() -> Room:
 
 
 def cgroup_rooms(membership: Path, mount: Path) -> Iterator[Room]:
-    """The room under each memory limit of the process's cgroups and of their ancestors."""
+    """Yield the room under each memory limit of the process's cgroups and their ancestors."""
     for line in _read(membership).splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+        if not controllers:
+            layout = _CGROUP_V2
+        elif "memory" in controllers.split(","):
+            layout = _CGROUP_V1
+        else:
             continue
-        subfolder, limits, usage, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
         group = PurePosixPath(path.lstrip("/"))
-        # A container sees its own cgroup at the top of the mount, whatever its path.
+        # A container sees its own cgroup at the top of the mount, whatever the cgroup's path.
         for ancestor in (group, *group.parents):
-            folder = mount / subfolder / ancestor
-            statistics = dict(each.split() for each in _read(folder / "memory.stat").splitlines())
-            cache = sum(int(statistics.get(prefix + name, 0)) for name in _RECLAIMABLE)
-            taken = int(_read(folder / usage) or 0) - cache
-            for name in limits:
-                if (limit := _read(folder / name)).isdigit():
-                    yield Room(max(0, int(limit) - taken), "under the cgroup's memory limit")
+            yield from _rooms_in(mount / layout.subfolder / ancestor, layout)
+
+
+def _rooms_in(folder: Path, layout: _CgroupLayout) -> Iterator[Room]:
+    taken = int(_read(folder / layout.usage_file) or 0)
+    for line in _read(folder / "memory.stat").splitlines():
+        statistic, value = line.split()
+        if statistic in layout.cache_statistics:
+            taken -= int(value)
+    for file in layout.limit_files:
+        limit = _read(folder / file)
+        if limit.isdigit():
+            yield Room(max(0, int(limit) - taken), "under the cgroup's memory limit")
 
 
 def _read(path: Path) -> str:

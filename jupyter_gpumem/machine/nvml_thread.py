@@ -1,4 +1,4 @@
-"""NVML behind a timeout, on a thread of its own."""
+"""Call NVML on a thread of its own, so that a hung driver costs only a timeout."""
 
 import os
 import queue
@@ -6,38 +6,46 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from . import nvml, own_threads
 from .nvml import Reading
 
 T = TypeVar("T")
-_Jobs = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
-PATIENT = 3.0  # seconds to wait when the user has asked for the figures
-BRIEF = 0.04  # and when they have not
-NO_ANSWER = Reading(problem="NVML does not answer in time")
+# These timeouts are in seconds.
+PATIENT = 3.0  # The user has asked for the figures.
+BRIEF = 0.04  # The figures are for a footer or a warning, which must not delay the cell.
+
+NO_ANSWER = Reading(problem="the NVIDIA driver did not answer in time")
+
+
+class _Job(NamedTuple):
+    query: Callable[[], Any]
+    future: Future[Any]
+
+
+_Jobs = queue.SimpleQueue[_Job | None]  # None tells the thread to end.
 
 
 class _NvmlThread:
     def __init__(self) -> None:
-        self._pid = 0
+        self._running_in: int | None = None  # This is a pid, since a fork inherits no threads.
         self._jobs: _Jobs = queue.SimpleQueue()
         self._busy_since: float | None = None
 
-    def submit(self, query: Callable[[], T]) -> "Future[T]":
-        if self._pid != os.getpid():  # the first use, or the first after a fork
-            self._pid, self._jobs, self._busy_since = os.getpid(), queue.SimpleQueue(), None
-            own_threads.start("gpumem-nvml", partial(self._serve, self._jobs))
+    def submit(self, query: Callable[[], T]) -> Future[T]:
+        if self._running_in != os.getpid():
+            self._start()
         future: Future[T] = Future()
-        self._jobs.put((query, future))
+        self._jobs.put(_Job(query, future))
         return future
 
     def ask(self, query: Callable[[], T], timeout: float) -> T | None:
-        """The answer, or None. No wait at all if an earlier query is already that late."""
+        """Return the answer, or None after the timeout."""
         busy_since = self._busy_since
         if busy_since is not None and time.monotonic() - busy_since > timeout:
-            return None
+            return None  # An earlier query is already later than this one may be.
         future = self.submit(query)
         try:
             return future.result(timeout)
@@ -46,29 +54,47 @@ class _NvmlThread:
             return None
 
     def stop(self) -> None:
-        self._pid = 0
+        self._running_in = None
         self._jobs.put(None)
 
+    def _start(self) -> None:
+        self._jobs = queue.SimpleQueue()
+        self._busy_since = None
+        self._running_in = os.getpid()
+        own_threads.start("gpumem-nvml", partial(self._serve, self._jobs))
+
     def _serve(self, jobs: _Jobs) -> None:
-        for query, future in iter(jobs.get, None):
-            if future.set_running_or_notify_cancel():
+        while True:
+            job = jobs.get()
+            if job is None:
+                return
+            if job.future.set_running_or_notify_cancel():
                 self._busy_since = time.monotonic()
-                answer = query()
+                answer = job.query()
                 self._busy_since = None
-                future.set_result(answer)
+                job.future.set_result(answer)
 
 
-_thread = _NvmlThread()
-stop = _thread.stop
+_nvml_thread = _NvmlThread()
 
 
 def read(timeout: float = PATIENT, with_processes: bool = True) -> Reading:
-    return _thread.ask(lambda: nvml.read(with_processes), timeout) or NO_ANSWER
+    reading = _nvml_thread.ask(partial(nvml.read, with_processes), timeout)
+    if reading is None:
+        return NO_ANSWER
+    return reading
 
 
 def read_later(callback: Callable[[Reading], None]) -> None:
-    _thread.submit(nvml.read).add_done_callback(lambda done: callback(done.result()))
+    """Start a reading without waiting for it. The callback may run on NVML's thread."""
+    future = _nvml_thread.submit(nvml.read)
+    future.add_done_callback(lambda done: callback(done.result()))
 
 
 def driver() -> nvml.Driver | None:
-    return _thread.ask(nvml.driver, PATIENT)
+    return _nvml_thread.ask(nvml.driver, PATIENT)
+
+
+def stop() -> None:
+    """End the thread. The next query starts a new one."""
+    _nvml_thread.stop()

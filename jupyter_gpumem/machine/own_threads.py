@@ -8,8 +8,11 @@ _are_hidden = False
 
 
 def hide() -> None:
-    """Keep later ones out of `threading`'s list. A script may join every thread in it, or wait
-    for their count to fall. A kernel routes a thread's output by that list, so it keeps them in."""
+    """Keep the threads that we start from now on out of `threading.enumerate()`.
+
+    A script may join every thread in that list, or wait for their count to fall. A kernel does not
+    hide ours, because ipykernel routes a thread's output by that list.
+    """
     global _are_hidden
     _are_hidden = True
 

@@ -1,4 +1,4 @@
-"""Who a process is, told without giving away anyone's secrets."""
+"""Describe a process without giving away anyone's secrets."""
 
 import contextlib
 import functools
@@ -11,8 +11,9 @@ import psutil
 
 from . import secrets
 
-_KERNEL = re.compile("ipykernel|colab_kernel_launcher")
-_SERVER = re.compile(r"jupyter[-_ ]?(lab|notebook|server|nbclassic|hub)|-m notebook\b")
+# These patterns are looked for in the first words of a command line.
+_KERNEL = "ipykernel|colab_kernel_launcher"
+_SERVER = r"jupyter[-_ ]?(lab|notebook|server|nbclassic|hub)|-m notebook\b"
 
 
 class Description(NamedTuple):
@@ -22,16 +23,18 @@ class Description(NamedTuple):
     user: str | None
     mine: bool
     name: str
-    command: str | None  # only of the user's own
+    command: str | None  # This is None for another user's process.
     is_kernel: bool
     notebook: str | None
 
 
 def find(pid: int) -> psutil.Process | None:
-    """The live process with this pid. A zombie has closed its files, so it does not count."""
+    """Return the live process with this pid. A zombie has closed its files, and does not count."""
     try:
         process = psutil.Process(pid)
-        return process if process.status() != psutil.STATUS_ZOMBIE else None
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return None
+        return process
     except (psutil.Error, ValueError, OverflowError):
         return None
 
@@ -61,21 +64,28 @@ def environment(process: psutil.Process) -> dict[str, str]:
 
 def is_jupyter_server(process: psutil.Process) -> bool:
     words = [os.path.basename(word) for word in arguments(process)[:3]]
-    return bool(_SERVER.search(" ".join(words)))
+    return bool(re.search(_SERVER, " ".join(words)))
 
 
-@functools.lru_cache(maxsize=256)  # a Process is equal only to one with the same start time
+# A reused pid cannot hit this cache: processes are equal only if their start times are too.
+@functools.lru_cache(maxsize=256)
 def describe(process: psutil.Process) -> Description:
-    user, name, started = None, "unknown", 0.0
+    started = 0.0
+    name = "unknown"
+    user = None
     with contextlib.suppress(psutil.Error):
-        started, name = process.create_time(), process.name()
+        started = process.create_time()
+        name = process.name()
         user = process.username()
-    mine, words = is_mine(process), arguments(process)
-    is_kernel = any(_KERNEL.search(word) for word in words[:6])
-    command = notebook = None
+
+    mine = is_mine(process)
+    words = arguments(process)
+    is_kernel = bool(re.search(_KERNEL, " ".join(words[:6])))
+    command = None
+    notebook = None
     if mine:
         program = [os.path.basename(word) for word in words[:1]]
         command = secrets.masked_command(program + words[1:])
-    if mine and is_kernel:
-        notebook = environment(process).get("JPY_SESSION_NAME")
+        if is_kernel:
+            notebook = environment(process).get("JPY_SESSION_NAME")
     return Description(started, user, mine, name, command, is_kernel, notebook)

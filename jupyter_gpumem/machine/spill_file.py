@@ -1,5 +1,6 @@
-"""A private file with no name, so that it goes with its last extent or with the process."""
+"""Hold parked tensors in a file with no name, which goes with its last extent or the process."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -14,7 +15,7 @@ _PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 
 class SpillFile:
-    """It is written once, an extent after another."""
+    """A private temporary file that is written once, one extent after another."""
 
     def __init__(self, folder: Path) -> None:
         folders.make(folder)
@@ -23,37 +24,37 @@ class SpillFile:
         weakref.finalize(self, _close, self.file)
 
     def new_extent(self, size: int) -> "Extent":
-        """For what is about to be written."""
+        """Claim the next `size` bytes. Their disk space is freed when the extent is dropped."""
         extent = Extent(self, self.file.tell())
-        weakref.finalize(extent, self._give_back, extent.start, size).atexit = False
+        finalizer = weakref.finalize(extent, self._punch_hole, extent.start, size)
+        finalizer.atexit = False
         return extent
 
     def sync(self) -> None:
-        """Some file systems report a full disk only now."""
+        """Write everything to disk. Some file systems report a full disk only at this point."""
         self.file.flush()
         os.fsync(self.file.fileno())
 
-    def _give_back(self, start: int, size: int) -> None:
-        # A fork shares the file, and its variables die without the parent's.
+    def _punch_hole(self, start: int, size: int) -> None:
+        # A fork shares the file. When it drops an extent, the parent may still need the data.
         if sys.platform == "linux" and os.getpid() == self._pid:
-            span = ctypes.c_int64(start), ctypes.c_int64(size)
-            ctypes.CDLL(None).fallocate(self.file.fileno(), _PUNCH_HOLE, *span)
+            fallocate = ctypes.CDLL(None).fallocate
+            fallocate(self.file.fileno(), _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size))
 
 
 class Extent:
     """A stretch of a spill file."""
 
     def __init__(self, spill: SpillFile, start: int) -> None:
-        self._spill, self.start = spill, start
+        self._spill = spill
+        self.start = start
 
     def open(self) -> IO[bytes]:
-        """The file, at this extent's start."""
+        """Return the shared file, positioned at this extent's start."""
         self._spill.file.seek(self.start)
         return self._spill.file
 
 
 def _close(file: IO[bytes]) -> None:
-    try:
+    with contextlib.suppress(OSError):  # A full disk cannot take the buffer, which nobody needs now.
         file.close()
-    except OSError:  # it could not write out its buffer, which nobody needs now
-        return

@@ -1,4 +1,4 @@
-"""End processes: with SIGTERM, and after a grace period with SIGKILL."""
+"""End processes: first with SIGTERM, and after a grace period with SIGKILL."""
 
 import contextlib
 import time
@@ -8,42 +8,50 @@ import psutil
 
 from . import lineage, processes
 
-_GRACE = 0.4  # seconds
+_GRACE_SECONDS = 0.4
+_POLL_SECONDS = 0.02
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    """Return whether the condition came true in time."""
     deadline = time.monotonic() + seconds
-    while not (met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return met
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
 
 
-def end(targets: Iterable[psutil.Process], grace: float = _GRACE) -> list[psutil.Process]:
-    """Returns those that survive. psutil checks each one's start time before it signals."""
-    left = list(targets)
-
-    def all_gone() -> bool:
-        left[:] = [each for each in left if each.is_running() and processes.find(each.pid)]
-        return not left
-
-    for signal, seconds in ((psutil.Process.terminate, grace), (psutil.Process.kill, _GRACE)):
-        for process in left:
-            with contextlib.suppress(psutil.Error):
-                signal(process)
-        wait_until(all_gone, seconds)
-    return left
+def end(targets: Iterable[psutil.Process], grace: float = _GRACE_SECONDS) -> list[psutil.Process]:
+    """End these processes, and return those that survive."""
+    survivors = _signal_and_wait(list(targets), psutil.Process.terminate, grace)
+    return _signal_and_wait(survivors, psutil.Process.kill, _GRACE_SECONDS)
 
 
 def end_descendants(ancestor: psutil.Process, spared: Container[int | None] = ()) -> list[int]:
-    """Returns the pids ended, and spares detached jobs.
-
-    A pool replaces its workers, so look again, without the grace.
-    """
+    """End a process's descendants, except detached jobs, and return their pids."""
     ended: list[int] = []
-    for grace in (_GRACE, 0, 0):
-        found = [each for each in lineage.family(ancestor).attached if each.pid not in spared]
-        if not found:
+    # A pool replaces the workers that it loses, so look twice more, and give those no grace.
+    for grace in (_GRACE_SECONDS, 0, 0):
+        attached = lineage.family(ancestor).attached
+        targets = [process for process in attached if process.pid not in spared]
+        if not targets:
             break
-        end(found, grace)
-        ended += [each.pid for each in found]
+        end(targets, grace)
+        ended += [process.pid for process in targets]
     return ended
+
+
+def _signal_and_wait(
+    targets: list[psutil.Process], send: Callable[[psutil.Process], None], seconds: float
+) -> list[psutil.Process]:
+    """Return the survivors. psutil checks start times first, so a reused pid gets no signal."""
+    for process in targets:
+        with contextlib.suppress(psutil.Error):
+            send(process)
+    wait_until(lambda: not _still_alive(targets), seconds)
+    return _still_alive(targets)
+
+
+def _still_alive(targets: list[psutil.Process]) -> list[psutil.Process]:
+    return [process for process in targets if process.is_running() and processes.find(process.pid)]
