@@ -56,5 +56,5 @@ class Extent:
 
 
 def _close(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # A full disk cannot take the buffer, which nobody needs now.
+    with contextlib.suppress(OSError):  # The disk may be full, but nobody needs the data now.
         file.close()

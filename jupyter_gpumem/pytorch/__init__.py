@@ -1,1 +1,1 @@
-"""All that knows PyTorch's insides. It hands out typed records, and never imports PyTorch."""
+"""Everything that knows PyTorch's internals. It returns typed records, and never imports torch."""

@@ -1,4 +1,4 @@
-"""The counters of PyTorch's caching allocator, and the cards that it serves."""
+"""Read the counters of PyTorch's caching allocator, and list the GPUs that it serves."""
 
 import functools
 import os
@@ -7,23 +7,23 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..errors import GpumemError, first_line
-from . import cuda_driver, runtime
+from . import cuda_driver, private_api, runtime
 from .patches import original
 
 Stats = dict[str, Any]
 
-capturing: weakref.WeakSet[Any] = weakref.WeakSet()  # the CUDA graphs being captured now
+capturing: weakref.WeakSet[Any] = weakref.WeakSet()  # These CUDA graphs are being captured now.
 
 
 class Counters(NamedTuple):
-    """One card's counters, or their sum over the cards."""
+    """One GPU's counters, or their sum over all GPUs."""
 
     allocated: int = 0
     reserved: int = 0
-    peak: int = 0  # the allocator's own, since it was last reset
-    allocations: int = 0  # blocks ever handed out
-    frees: int = 0  # blocks ever taken back
-    turnover: int = 0  # bytes ever handed out
+    peak: int = 0  # This is the allocator's own peak, since it was last reset.
+    allocations: int = 0  # This many blocks have ever been allocated.
+    frees: int = 0  # This many blocks have ever been freed.
+    turnover: int = 0  # This many bytes have ever been allocated.
     reserved_peak: int = 0
 
     def without_peaks(self) -> "Counters":
@@ -31,7 +31,7 @@ class Counters(NamedTuple):
 
 
 class Device(NamedTuple):
-    """A card, as CUDA describes it."""
+    """A GPU, as CUDA describes it."""
 
     uuid: str | None
     name: str
@@ -39,47 +39,47 @@ class Device(NamedTuple):
 
 
 def devices() -> tuple[Device, ...]:
-    """The cards that this process sees, in CUDA's order. Empty until CUDA has started."""
+    """Return the GPUs that this process sees, in CUDA's order. There are none until CUDA starts."""
     torch = runtime.started()
-    return _devices(torch) if torch else ()
+    if not torch:
+        return ()
+    return _devices(torch)
 
 
 @functools.cache
 def _devices(torch: Any) -> tuple[Device, ...]:
     # In older PyTorch the public calls follow a mask that was set too late to take effect.
-    count = getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)
-    describe = getattr(torch.cuda, "_get_device_properties", torch.cuda.get_device_properties)
-    found = []
-    for index in range(count()):
-        card = describe(index)
-        uuid = cuda_driver.uuid_of(index) or getattr(card, "uuid", None)  # ROCm has only the second
-        found.append(Device(uuid and f"GPU-{uuid}", card.name, card.total_memory))
-    return tuple(found)
+    gpus = []
+    for index in range(torch._C._cuda_getDeviceCount()):
+        properties = torch.cuda._get_device_properties(index)
+        uuid = cuda_driver.uuid_of(index) or properties.uuid  # ROCm has no CUDA driver to ask.
+        gpus.append(Device(f"GPU-{uuid}", properties.name, properties.total_memory))
+    return tuple(gpus)
 
 
 def raw_stats(index: int) -> Stats:
-    """One card's statistics, without the peaks that `peaks` folds in for the user."""
-    torch = runtime.loaded()
-    fast = getattr(torch._C, "_cuda_memoryStats", None)
-    stats: Stats = (original(fast) or torch.cuda.memory_stats_as_nested_dict)(index)
+    """Return one GPU's statistics, without the earlier peaks that `peaks` adds for the user."""
+    stats: Stats = original(runtime.loaded()._C._cuda_memoryStats)(index)
     return stats
 
 
 def counters_in(stats: Stats) -> Counters:
-    allocated, blocks = stats["allocated_bytes"]["all"], stats["allocation"]["all"]
+    allocated = stats["allocated_bytes"]["all"]
+    reserved = stats["reserved_bytes"]["all"]
+    blocks = stats["allocation"]["all"]
     return Counters(
         allocated=allocated["current"],
-        reserved=stats["reserved_bytes"]["all"]["current"],
+        reserved=reserved["current"],
         peak=allocated["peak"],
         allocations=blocks["allocated"],
         frees=blocks["freed"],
         turnover=allocated["allocated"],
-        reserved_peak=stats["reserved_bytes"]["all"]["peak"],
+        reserved_peak=reserved["peak"],
     )
 
 
 def counters() -> list[Counters]:
-    """One entry for each of `devices()`; none where there are no counts, or none can be read."""
+    """Return the counters of each of `devices()`, or an empty list if they cannot be read."""
     torch = runtime.started()
     if not torch or _why_no_counters(torch) or must_not_read():
         return []
@@ -87,7 +87,7 @@ def counters() -> list[Counters]:
 
 
 def total(levels: Iterable[Counters]) -> Counters:
-    return Counters(*(sum(column) for column in zip(*levels, strict=True)))
+    return Counters(*map(sum, zip(*levels, strict=True)))
 
 
 def backend() -> str:
@@ -96,17 +96,18 @@ def backend() -> str:
 
 
 def can_sample() -> bool:
-    """Whether counters may be read at any time: under cudaMallocAsync that breaks a capture."""
+    """Whether the counters may be read at any time. Under cudaMallocAsync that breaks a capture."""
     return bool(runtime.started()) and backend() == "native"
 
 
 def must_not_read() -> bool:
+    """Whether reading the counters now would break the capture of a CUDA graph."""
     return len(capturing) > 0 and not can_sample()
 
 
 def refuse_during_a_capture() -> None:
     if capturing:
-        raise GpumemError("A CUDA graph is being captured. Try again when that has ended.")
+        raise GpumemError("A CUDA graph is being captured. Try again when the capture has ended.")
 
 
 def caching_is_off() -> bool:
@@ -114,45 +115,49 @@ def caching_is_off() -> bool:
 
 
 def why_no_counters() -> str | None:
+    """Return a clause that says why PyTorch's memory cannot be counted, or None if it can."""
     torch = runtime.started()
-    return _why_no_counters(torch) if torch else None
+    if not torch:
+        return None
+    return _why_no_counters(torch)
 
 
 @functools.cache
 def _why_no_counters(torch: Any) -> str | None:
+    if not private_api.has_counters():
+        return private_api.problem()
     if caching_is_off():
         return "PYTORCH_NO_CUDA_MEMORY_CACHING turns PyTorch's memory counters off"
-    if backend() in ("native", "cudaMallocAsync"):
-        return None
-    return f"PyTorch's {backend()} allocator keeps no counters that can be read"
+    if backend() not in ("native", "cudaMallocAsync"):
+        return f"PyTorch's {backend()} allocator does not count its memory"
+    return None
 
 
-def has_context(index: int) -> bool | None:
-    check = getattr(runtime.started()._C, "_cuda_hasPrimaryContext", None)
-    return bool(check(index)) if check else None
+def has_context(index: int) -> bool:
+    return bool(runtime.loaded()._C._cuda_hasPrimaryContext(index))
 
 
 def cards_in_use() -> list[int]:
-    """Those on which this process has a context."""
-    return [index for index in range(len(devices())) if has_context(index)]
+    """Return the indices of the GPUs on which this process has a CUDA context."""
+    return list(filter(has_context, range(len(devices()))))
 
 
 def sticky_error(wait: bool = False) -> str | None:
-    """The error that has ended the context, if one has. With `wait`, queued work runs first."""
-    cuda = runtime.loaded() and runtime.loaded().cuda
+    """Return the error that has ended the CUDA context. With `wait`, queued work runs first."""
+    torch = runtime.loaded()
     try:
         for index in cards_in_use():
             if wait:
-                cuda.synchronize(index)
+                torch.cuda.synchronize(index)
             else:
-                cuda.mem_get_info(index)
+                torch.cuda.mem_get_info(index)
     except RuntimeError as error:
         return first_line(error)
     return None
 
 
 def capacity(index: int) -> int:
-    """All that PyTorch could reserve on a card that it already uses."""
+    """Return the most that PyTorch could reserve on a GPU that it already uses."""
     cuda = runtime.loaded().cuda
     free, size = cuda.mem_get_info(index)
     with cuda.device(index):  # In PyTorch 2.7, this question changes the current device.
@@ -161,10 +166,13 @@ def capacity(index: int) -> int:
 
 
 def empty_cache() -> None:
-    torch = runtime.started()
     in_use = [index for index, level in enumerate(counters()) if level.reserved]
-    if in_use:
-        # Older PyTorch opens a context on the current card, so make that one already in use.
-        current = torch.cuda.current_device()
-        with torch.cuda.device(current if current in in_use else in_use[0]):
-            torch.cuda.empty_cache()
+    if not in_use:
+        return
+    # Older PyTorch opens a context on the current GPU, so switch to a GPU that already has one.
+    cuda = runtime.loaded().cuda
+    index = cuda.current_device()
+    if index not in in_use:
+        index = in_use[0]
+    with cuda.device(index):
+        cuda.empty_cache()

@@ -1,16 +1,16 @@
-"""Where the allocator's settings come from, and which are in force."""
+"""Tell where the allocator's settings come from, and which of them are in force."""
 
 import os
 
 from ..machine.torch_build import installed_build
 from . import runtime
 
+CUDA = "PYTORCH_CUDA_ALLOC_CONF"
+HIP = "PYTORCH_HIP_ALLOC_CONF"
+GENERAL = "PYTORCH_ALLOC_CONF"
 # PyTorch reads the first of these that exists, even if it is empty, and none of the rest.
-VARIABLES = CUDA, HIP, GENERAL = (
-    "PYTORCH_CUDA_ALLOC_CONF",
-    "PYTORCH_HIP_ALLOC_CONF",
-    "PYTORCH_ALLOC_CONF",
-)
+VARIABLES = (CUDA, HIP, GENERAL)
+
 _EXPANDABLE = "expandable_segments:True"
 
 
@@ -19,20 +19,25 @@ def variables_set() -> list[str]:
 
 
 def in_force() -> str | None:
-    """The text that was parsed last. Asking before CUDA starts would fix the settings early."""
-    torch = runtime.started()
-    get = getattr(torch._C, "_accelerator_getAllocatorSettings", None) if torch else None
-    return str(get()) if get else None
+    """Return the settings that PyTorch parsed last, or None if it cannot be asked."""
+    torch = runtime.started()  # Asking before CUDA starts would fix the settings too early.
+    if not torch or not hasattr(torch._C, "_accelerator_getAllocatorSettings"):
+        return None
+    return str(torch._C._accelerator_getAllocatorSettings())
 
 
 def setting_to_expand_segments() -> str:
     build = installed_build()
-    return f"`{HIP if build and build.hip and CUDA not in os.environ else CUDA}={_EXPANDABLE}`"
+    if build and build.hip and CUDA not in os.environ:
+        return f"`{HIP}={_EXPANDABLE}`"
+    return f"`{CUDA}={_EXPANDABLE}`"
 
 
 def code_to_expand_segments() -> str | None:
-    """The call, after `torch.`, that turns them on in a running process. It resets the other
-    settings, so there is none if the user has any."""
+    """Return the call, without its `torch.`, that turns expandable segments on in this process.
+
+    That call resets all other settings, so it is not offered to a user who has any.
+    """
     if variables_set() or in_force():
         return None
     if hasattr(runtime.loaded()._C, "_accelerator_setAllocatorSettings"):

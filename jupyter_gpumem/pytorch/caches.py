@@ -1,30 +1,36 @@
-"""The caches that PyTorch keeps beside its allocator's, and that `empty_cache()` leaves."""
+"""Clear the caches that PyTorch keeps beside its allocator's, which `empty_cache()` leaves."""
 
 import os
 from types import FrameType
 
 from ..interpreter import frames, libraries
-from . import allocator, runtime
+from . import allocator, private_api, runtime
 from .cuda_graphs import captures
 from .memory_map import MemoryMap, PoolId
 from .pools import Owners
 
-# The code in these folders of PyTorch moves data and multiplies no matrices.
-_HELPERS = (("utils", "data"), ("_inductor", "compile_worker"), ("multiprocessing",))
+# PyTorch's own background threads wait in these folders, whose code multiplies no matrices.
+_MOVES_DATA_ONLY = (
+    os.path.join("utils", "data"),
+    os.path.join("_inductor", "compile_worker"),
+    "multiprocessing",
+)
 
 
 def autocast_is_open() -> bool:
-    """Autocast keeps its half-precision copies of weights until its outermost context ends."""
+    """Whether autocast has copies of weights. It keeps them until its outermost context ends."""
     torch = runtime.started()
     return bool(torch and torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled())
 
 
 def why_workspaces_stay(blocks: MemoryMap, owners: dict[PoolId, Owners]) -> str | None:
-    """cuBLAS and cuFFT use their memory by its address, so it may go only while nothing does."""
-    if not hasattr(runtime.loaded()._C, "_cuda_clearCublasWorkspaces"):
-        return "this PyTorch cannot clear them"
-    mem_pools = {pool for pool, each in owners.items() if each.kind == "mem_pool"}
-    if blocks.pools - mem_pools or captures.blocks_in_use(blocks):
+    """Return why the workspaces of cuBLAS and cuFFT must not be cleared now, or None if they may.
+
+    Those libraries use a workspace by its raw address, so it may go only while nothing uses it.
+    """
+    mem_pools = {pool for pool, owner in owners.items() if owner.kind == "mem_pool"}
+    pools_of_graphs = blocks.pools - mem_pools
+    if pools_of_graphs or captures.blocks_in_use(blocks):
         return "a CUDA graph may use them"
     if another_thread_may_compute():
         return "another thread may be using them"
@@ -36,20 +42,22 @@ def another_thread_may_compute() -> bool:
 
 
 def _may_compute(innermost: FrameType) -> bool:
-    """PyTorch's own helper threads wait inside its folder for as long as the process lives."""
-    package = os.path.dirname(runtime.loaded().__file__) + os.sep
+    """Whether a thread runs the user's code, or a part of PyTorch that may multiply matrices."""
     stack = list(frames.outwards(innermost))
     if any(map(frames.is_users, stack)):
         return True
     if libraries.is_standard_file(innermost.f_code.co_filename):
         return False  # It waits in a queue, a lock or a pipe.
-    helpers = tuple(os.path.join(package, *folder) for folder in _HELPERS)
-    files = [frame.f_code.co_filename for frame in stack]
-    return any(file.startswith(package) and not file.startswith(helpers) for file in files)
+    package = os.path.dirname(runtime.loaded().__file__) + os.sep
+    for frame in stack:
+        file = frame.f_code.co_filename
+        if file.startswith(package) and not file.startswith(_MOVES_DATA_ONLY, len(package)):
+            return True
+    return False
 
 
 def clear(autocast: bool, workspaces: bool) -> None:
-    """The workspaces are cuBLAS's, and cuFFT's plans. Each is made again at its next use."""
+    """Clear autocast's copies, or cuBLAS's workspaces and cuFFT's plans. All are remade on use."""
     torch = runtime.loaded()
     if autocast:
         torch.clear_autocast_cache()
@@ -60,17 +68,15 @@ def clear(autocast: bool, workspaces: bool) -> None:
 
 
 def empty_host_cache() -> int:
-    """Give back the pinned host memory that no tensor uses, and return how much that was."""
-    torch = runtime.loaded()
-    empty = getattr(torch._C, "_host_emptyCache", None)
-    if empty is None or not allocator.cards_in_use():
+    """Give back the pinned CPU RAM that no tensor uses, and return how much that was."""
+    if private_api.missing() or not allocator.cards_in_use():
         return 0
     before = _pinned_bytes()
-    empty()
+    runtime.loaded()._C._host_emptyCache()
     return before - _pinned_bytes()
 
 
 def _pinned_bytes() -> int:
-    stats: dict[str, int] = getattr(runtime.loaded().cuda, "host_memory_stats", dict)()
-    # Before PyTorch 2.9, "allocated" was what is now "active".
+    stats: dict[str, int] = runtime.loaded().cuda.host_memory_stats()
+    # PyTorch 2.9 renamed "reserved" to "allocated", and "allocated" to "active".
     return int(stats.get("reserved_bytes.current", stats.get("allocated_bytes.current", 0)))

@@ -16,8 +16,10 @@ _LOADERS = (
 
 
 def loads_weights(frame: FrameType) -> bool:
+    """Whether a library loads or moves a model's weights in this frame."""
     return frame.f_code.co_name in _LOADERS and not frames.is_users(frame)
 
 
 def runs_model(frame: FrameType) -> bool:
+    """Whether a library runs a model in this frame."""
     return frame.f_code.co_name in ("_call_impl", "generate") and not frames.is_users(frame)

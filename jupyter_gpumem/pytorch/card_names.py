@@ -1,4 +1,4 @@
-"""A card's name, from the number that PyTorch knows it by."""
+"""Name a GPU for the user, given the index that PyTorch knows it by."""
 
 from ..machine import nvml
 from ..results.accounts import label
@@ -6,6 +6,8 @@ from . import allocator
 
 
 def card_name(index: int) -> str:
-    """It asks neither the driver nor NVML."""
+    """Use only what is known already, so that a hung driver cannot delay a message."""
     devices = allocator.devices()
-    return label(nvml.number_of(devices[index].uuid) if index < len(devices) else None, index)
+    if index >= len(devices):
+        return label(None, index)
+    return label(nvml.number_of(devices[index].uuid), index)

@@ -1,4 +1,4 @@
-"""The CUDA driver's cards, and whether it has started, which fixes them for good."""
+"""Ask the CUDA driver about its GPUs, and whether it has started. After that, they are fixed."""
 
 import ctypes
 import os
@@ -11,12 +11,14 @@ from ..machine.mask import MASK
 from . import runtime
 from .patches import Patches
 
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
 
 class _StartWatch(Patches):
     """Notes the mask that was in force when PyTorch first asked the driver anything."""
 
     def __init__(self) -> None:
-        super().__init__(dict.fromkeys(("_cuda_getDeviceCount", "_cuda_init"), self._around))
+        super().__init__({"_cuda_getDeviceCount": self._note_start, "_cuda_init": self._note_start})
         self.seen = False
         self.mask: str | None = None
 
@@ -24,9 +26,10 @@ class _StartWatch(Patches):
         if not has_started():
             super().install(owner)
 
-    def _around(self, function: Callable[[], Any]) -> Any:
+    def _note_start(self, function: Callable[[], Any]) -> Any:
         if not self.seen:
-            self.seen, self.mask = True, os.environ.get(MASK)
+            self.mask = os.environ.get(MASK)
+            self.seen = True
         self.remove()
         return function()
 
@@ -34,28 +37,33 @@ class _StartWatch(Patches):
 start = _StartWatch()
 
 
-def _call(name: str, *arguments: object) -> bool:
-    """Whether it succeeded. Until the driver has started every call fails, and none starts it."""
-    try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        return bool(getattr(library, name)(*arguments) == 0)
-    except (OSError, AttributeError):
-        return False
+def has_started() -> bool:
+    return start.seen or bool(runtime.started()) or visible_count() is not None
 
 
 def visible_count() -> int | None:
-    """How many cards a started driver shows."""
+    """Return how many GPUs the driver shows, or None if it has not started."""
     count = ctypes.c_int()
-    return count.value if _call("cuDeviceGetCount", ctypes.byref(count)) else None
+    if not _succeeds("cuDeviceGetCount", ctypes.byref(count)):
+        return None
+    return count.value
 
 
 def uuid_of(index: int) -> uuid.UUID | None:
-    """Under MIG it is the instance's. Old PyTorch gives none of its own."""
-    device, found = ctypes.c_int(), ctypes.create_string_buffer(16)
-    if not _call("cuDeviceGet", ctypes.byref(device), index):
+    """Return a GPU's UUID. Under MIG, this is the UUID of the instance."""
+    device = ctypes.c_int()
+    if not _succeeds("cuDeviceGet", ctypes.byref(device), index):
         return None
-    return uuid.UUID(bytes=found.raw) if _call("cuDeviceGetUuid_v2", found, device) else None
+    buffer = ctypes.create_string_buffer(16)
+    if not _succeeds("cuDeviceGetUuid_v2", buffer, device):
+        return None
+    return uuid.UUID(bytes=buffer.raw)
 
 
-def has_started() -> bool:
-    return start.seen or bool(runtime.started()) or visible_count() is not None
+def _succeeds(function: str, *arguments: object) -> bool:
+    """Call the driver. Until it has started, each of our calls fails, and none starts it."""
+    try:
+        status = getattr(ctypes.CDLL(_LIBRARY), function)(*arguments)
+    except (OSError, AttributeError):
+        return False
+    return bool(status == 0)

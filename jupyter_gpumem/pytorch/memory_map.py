@@ -1,11 +1,10 @@
-"""The allocator's map: its segments, the live blocks in each, and what could be released."""
+"""Read the allocator's map: its segments, the live blocks in each, and what could be released."""
 
 import contextlib
 import ctypes
 import os
 import re
 import threading
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,14 +13,18 @@ from typing import Any, NamedTuple
 from ..errors import GpumemError
 from ..interpreter import collector
 from ..units import MIB
-from . import allocator, runtime
+from . import allocator, private_api, runtime
 from .patches import Patch
 
-SMALL_BLOCK = MIB  # blocks up to this size have segments of their own kind
-_SMALL_SEGMENT, _MEDIUM_SEGMENT = 2 * MIB, 20 * MIB  # also the pages of expandable segments
-_MEDIUM_BLOCK = 10 * MIB  # from here on, a block gets a segment to itself
+# These sizes are those of PyTorch's allocator.
+SMALL_BLOCK = MIB  # Blocks up to this size share small segments.
+_MEDIUM_BLOCK = 10 * MIB  # Smaller blocks share medium segments. Any other gets its own segment.
+_SMALL_SEGMENT = 2 * MIB  # An expandable segment has pages of one of these two sizes.
+_MEDIUM_SEGMENT = 20 * MIB
 _GRAIN = 512
-_MOST_THREADS = 32  # that have multiplied matrices at once; Python's thread pools stop there
+
+_WORKSPACE_BEFORE_HOPPER = 8_519_680
+_MOST_THREADS = 32  # Python's thread pools stop at this size, and each thread may have a workspace.
 
 PoolId = tuple[int, int]
 
@@ -33,38 +36,46 @@ class Segment:
     device: int
     address: int
     size: int
-    blocks: dict[int, int]  # the live ones' sizes by address, in order
-    page: int | None = None  # an expandable segment is released in pages of this size
-    pool: PoolId | None = None  # a private one, as of a CUDA graph
+    blocks: dict[int, int]  # This has the size of each live block, in the order of their addresses.
+    page: int | None = None  # An expandable segment is released in pages of this size.
+    pool: PoolId | None = None  # This is set in a private pool, such as a CUDA graph's.
 
     @property
     def unused(self) -> int:
         return self.size - sum(self.blocks.values())
 
     def releasable(self, dying: Collection[int] = ()) -> int:
-        """What `empty_cache()` would give back, with the `dying` blocks gone."""
-        live = [address for address in self.blocks if address not in dying]
+        """Return what `empty_cache()` would give back, with the `dying` blocks gone."""
         if self.pool:
             return 0
-        if self.page is None:
-            return 0 if live else self.size
-        pages, gap_start = 0, 0
+        live = [address for address in self.blocks if address not in dying]
+        if self.page:
+            return self._empty_pages(live, self.page) * self.page
+        if live:
+            return 0
+        return self.size
+
+    def _empty_pages(self, live: list[int], page: int) -> int:
+        """Count the whole pages in the gaps around the live blocks."""
+        pages = 0
+        gap_start = 0
         for address in [*live, self.address + self.size]:
-            offset = address - self.address
-            pages += max(0, offset // self.page - _round_up(gap_start, self.page) // self.page)
-            gap_start = offset + self.blocks.get(address, 0)
-        return pages * self.page
+            gap_end = address - self.address
+            first_page = _round_up(gap_start, page) // page
+            pages += max(0, gap_end // page - first_page)
+            gap_start = gap_end + self.blocks.get(address, 0)
+        return pages
 
 
 class Cache(NamedTuple):
     """The bytes that are reserved and unused, outside private pools."""
 
     releasable: int = 0
-    unreleasable: int = 0  # in a segment that also has a live block
+    unreleasable: int = 0  # These share a segment with a live block.
 
 
 class Packed(NamedTuple):
-    """Bytes in each kind of segment."""
+    """The bytes in each kind of segment."""
 
     small: int
     large: int
@@ -76,15 +87,19 @@ class MemoryMap:
     def __init__(
         self, segments: list[Segment], workspace_sized: dict[int, int] | None = None
     ) -> None:
+        """`workspace_sized` has the stream of each block that has a cuBLAS workspace's size."""
         self.segments = segments
-        self._workspace_sized = workspace_sized or {}  # each one's stream, by its address
+        self._workspace_sized = workspace_sized or {}
         self.sizes: dict[int, int] = {}
         for segment in segments:
             self.sizes.update(segment.blocks)
 
     @cached_property
     def device_of(self) -> dict[int, int]:
-        return {address: each.device for each in self.segments for address in each.blocks}
+        devices: dict[int, int] = {}
+        for segment in self.segments:
+            devices.update(dict.fromkeys(segment.blocks, segment.device))
+        return devices
 
     @cached_property
     def pools(self) -> set[PoolId]:
@@ -94,29 +109,33 @@ class MemoryMap:
         return sum(self.sizes[address] for address in blocks)
 
     def cache(self, dying: Collection[int] = (), device: int | None = None) -> Cache:
-        """The unused bytes on one card or on all, as they would be with the `dying` blocks gone."""
+        """Return the unused bytes on one GPU or on all, with the `dying` blocks gone."""
         releasable = unreleasable = 0
         for segment in self.segments:
-            if device in (None, segment.device) and not segment.pool:
-                used = sum(n for address, n in segment.blocks.items() if address not in dying)
-                released = segment.releasable(dying)
-                releasable += released
-                unreleasable += segment.size - used - released
+            if segment.pool or device not in (None, segment.device):
+                continue
+            used = sum(size for address, size in segment.blocks.items() if address not in dying)
+            released = segment.releasable(dying)
+            releasable += released
+            unreleasable += segment.size - used - released
         return Cache(releasable, unreleasable)
 
     def new_segments(self, copies: dict[int, list[int]], dying: Collection[int]) -> dict[int, int]:
-        """About how much each card must give the allocator, for blocks to be replaced by copies
-        of these sizes."""
-        homeless: dict[int, list[int]] = {}
+        """Estimate how much more the allocator must reserve on each GPU, to replace some blocks.
+
+        `copies` has the sizes of the copies that replace each block, by that block's address.
+        """
+        without_room: dict[int, list[int]] = {}
         for segment in self.segments:
-            stays = segment.page is None and not segment.releasable(dying)
+            segment_stays = segment.page is None and not segment.releasable(dying)
             for address in segment.blocks.keys() & copies.keys():
                 was_small = segment.blocks[address] <= SMALL_BLOCK
-                for copy in copies[address]:
-                    # It fits where it was, unless it now belongs among the small blocks.
-                    if not stays or was_small != (copy <= SMALL_BLOCK):
-                        homeless.setdefault(segment.device, []).append(copy)
-        return {device: reserved_for(sizes) for device, sizes in homeless.items()}
+                for size in copies[address]:
+                    # A copy fits where its block was, unless it needs another kind of segment.
+                    is_small = size <= SMALL_BLOCK
+                    if not segment_stays or is_small != was_small:
+                        without_room.setdefault(segment.device, []).append(size)
+        return {device: reserved_for(sizes) for device, sizes in without_room.items()}
 
     def including(self, segments: list[Segment]) -> "MemoryMap":
         return MemoryMap(self.segments + segments, self._workspace_sized)
@@ -135,34 +154,47 @@ class MemoryMap:
         return shares
 
     def workspaces(self, unfound: Collection[int]) -> set[int]:
-        """Those of these blocks that seem to be cuBLAS's: one for each thread and stream."""
-        kinds = {
-            address: (self.device_of[address], stream, self.sizes[address])
-            for address, stream in self._workspace_sized.items()
-            if address in unfound
-        }
-        copies = Counter(kinds.values())
-        # Tensors have round sizes too. Beside others of C++, allow only for forward and backward.
-        most = _MOST_THREADS if len(kinds) == len(unfound) else 2
-        return {a for a, kind in kinds.items() if self.sizes[a] % MIB or copies[kind] <= most}
+        """Pick the blocks that seem to be cuBLAS workspaces from those that no tensor explains.
+
+        cuBLAS has one for each thread and stream. Tensors that only C++ holds can have the same
+        round size, so too many blocks of one such size are taken to be tensors.
+        """
+        groups: dict[tuple[int, int, int], list[int]] = {}
+        for address, stream in self._workspace_sized.items():
+            if address in unfound:
+                key = (self.device_of[address], stream, self.sizes[address])
+                groups.setdefault(key, []).append(address)
+
+        most_threads = _MOST_THREADS
+        if sum(map(len, groups.values())) != len(unfound):
+            most_threads = 2  # C++ does hold tensors, so allow only for forward and backward.
+
+        workspaces = set()
+        for (_, _, size), addresses in groups.items():
+            is_round = size % MIB == 0
+            if not is_round or len(addresses) <= most_threads:
+                workspaces.update(addresses)
+        return workspaces
 
     def rule_out_tensors(self, addresses: Collection[int]) -> None:
-        """Tensors are known to be here, so no workspace is."""
+        """Note that these blocks hold tensors, and so are not workspaces."""
         for address in self._workspace_sized.keys() & addresses:
             del self._workspace_sized[address]
 
 
 def why_no_map() -> str | None:
+    """Return a clause that says why blocks cannot be traced to tensors, or None if they can."""
     if runtime.started() and allocator.backend() != "native":
-        return f"PyTorch's {allocator.backend()} allocator gives no map of its blocks"
-    return allocator.why_no_counters()
+        return f"PyTorch's {allocator.backend()} allocator does not list its allocations"
+    return allocator.why_no_counters() or private_api.problem()
 
 
 def read() -> MemoryMap:
-    """An empty map before CUDA starts. Raises GpumemError under an allocator that has none."""
+    """Read the map, which is empty before CUDA starts. Raise GpumemError if there is no map."""
     if not runtime.started():
         return MemoryMap([])
-    if reason := why_no_map():
+    reason = why_no_map()
+    if reason:
         raise GpumemError(f"Cannot tell what holds the memory: {reason}.")
     with collector.paused():
         return _parse(raw_segments())
@@ -173,24 +205,27 @@ def raw_segments() -> list[dict[str, Any]]:
     # PyTorch 2.14 releases a reference to its `include_traces` argument that it never took. Before
     # Python 3.12 made False immortal, some 18,000 snapshots would abort the interpreter.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(False))
-    try:
-        with without_importing_the_compiler():
+    with without_importing_the_compiler():
+        try:
             return list(snapshot(include_traces=False))
-    except TypeError:  # older PyTorch always adds the recorded history
-        with without_importing_the_compiler():
+        except TypeError:  # Older PyTorch always adds the recorded history.
             return list(snapshot())
 
 
 @contextlib.contextmanager
 def without_importing_the_compiler() -> Iterator[None]:
-    """To read a recorded stack, PyTorch asks for `torch._inductor`. That import takes seconds."""
-    torch, ours = runtime.loaded(), threading.get_ident()
+    """Hide `torch._inductor` from this thread, unless it has been imported already.
+
+    PyTorch asks for it whenever it reads a recorded stack, and importing it takes seconds.
+    """
+    torch = runtime.loaded()
+    our_thread = threading.get_ident()
     if "_inductor" in vars(torch) or "__getattr__" not in vars(torch):
         yield
         return
 
     def unless_it_is_the_compiler(get_attribute: Callable[[str], Any], name: str) -> Any:
-        if name == "_inductor" and threading.get_ident() == ours:
+        if name == "_inductor" and threading.get_ident() == our_thread:
             raise AttributeError(name)
         return get_attribute(name)
 
@@ -202,34 +237,45 @@ def without_importing_the_compiler() -> Iterator[None]:
 
 
 def _parse(snapshot: list[dict[str, Any]]) -> MemoryMap:
-    segments, workspace_sized = [], {}
-    of_workspaces = workspace_sizes()
+    segments = []
+    workspace_sized = {}
+    sizes_of_workspaces = workspace_sizes()
     for raw in snapshot:
-        live = [block for block in raw["blocks"] if block["state"] == "active_allocated"]
-        sizes = {block["address"]: block["size"] for block in live}
-        segment = Segment(raw["device"], raw["address"], raw["total_size"], sizes)
-        if any(raw.get("segment_pool_id", ())):
-            segment.pool = raw["segment_pool_id"]
-        if raw.get("is_expandable"):
-            segment.page = _SMALL_SEGMENT if raw["segment_type"] == "small" else _MEDIUM_SEGMENT
-        if sizes and max(sizes.values()) >= min(of_workspaces):
-            sized = (block["address"] for block in live if block["requested_size"] in of_workspaces)
-            workspace_sized.update(dict.fromkeys(sized, raw["stream"]))
+        segment = _empty_segment(raw)
+        for block in raw["blocks"]:
+            if block["state"] == "active_allocated":
+                segment.blocks[block["address"]] = block["size"]
+                if block["requested_size"] in sizes_of_workspaces:
+                    workspace_sized[block["address"]] = raw["stream"]
         segments.append(segment)
     return MemoryMap(segments, workspace_sized)
 
 
+def _empty_segment(raw: dict[str, Any]) -> Segment:
+    segment = Segment(raw["device"], raw["address"], raw["total_size"], blocks={})
+    if any(raw.get("segment_pool_id", ())):
+        segment.pool = raw["segment_pool_id"]
+    if raw.get("is_expandable"):
+        segment.page = _SMALL_SEGMENT if raw["segment_type"] == "small" else _MEDIUM_SEGMENT
+    return segment
+
+
 def workspace_sizes() -> set[int]:
-    """The sizes of the blocks that cuBLAS and cuBLASLt keep for each thread and stream."""
-    native = runtime.loaded()._C
-    getters = ("_cuda_getCublasWorkspaceSize", "_cuda_getCublasLtWorkspaceSize")
-    if all(hasattr(native, name) for name in getters):
-        return {getattr(native, name)() for name in getters}
+    """Return the sizes of the blocks that cuBLAS and cuBLASLt keep for each thread and stream."""
+    torch = runtime.loaded()
+    with contextlib.suppress(AttributeError):  # Older PyTorch cannot be asked.
+        return {torch._C._cuda_getCublasWorkspaceSize(), torch._C._cuda_getCublasLtWorkspaceSize()}
+
+    if torch.version.hip:
+        for_cublas = {32 * MIB, 128 * MIB}
+        for_cublas_lt = 76 * MIB
+    else:
+        for_cublas = {_WORKSPACE_BEFORE_HOPPER, 32 * MIB}
+        for_cublas_lt = MIB
     chunks = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
-    chosen = sum(int(kib) * 1024 * int(count) for kib, count in chunks)
-    if runtime.loaded().version.hip:
-        return {chosen, 76 * MIB} if chunks else {32 * MIB, 128 * MIB, 76 * MIB}
-    return {chosen, MIB} if chunks else {8_519_680, 32 * MIB, MIB}  # before and since Hopper
+    if chunks:
+        for_cublas = {sum(int(kib) * 1024 * int(count) for kib, count in chunks)}
+    return {*for_cublas, for_cublas_lt}
 
 
 def block_size(requested: int) -> int:
@@ -237,24 +283,33 @@ def block_size(requested: int) -> int:
 
 
 def has_own_segment(size: int) -> bool:
-    """Whether a new segment of this size is for one block, and so tells the size of that."""
+    """Whether a new segment of this size is for a single block, and so tells that block's size."""
     return size >= _MEDIUM_BLOCK and size != _MEDIUM_SEGMENT
 
 
 def reserved_for(sizes: Collection[int]) -> int:
-    """About how much the allocator reserves to place these blocks in new segments."""
-    small = sum(n for n in sizes if n <= SMALL_BLOCK)
-    medium = sum(n for n in sizes if SMALL_BLOCK < n < _MEDIUM_BLOCK)
-    large = sum(_round_up(n, _SMALL_SEGMENT) for n in sizes if n >= _MEDIUM_BLOCK)
+    """Estimate how much the allocator reserves to place these blocks in new segments."""
+    small = medium = large = 0
+    for size in sizes:
+        if size <= SMALL_BLOCK:
+            small += size
+        elif size < _MEDIUM_BLOCK:
+            medium += size
+        else:
+            large += _round_up(size, _SMALL_SEGMENT)
     return _round_up(small, _SMALL_SEGMENT) + _round_up(medium, _MEDIUM_SEGMENT) + large
 
 
 def packed_size(requests: Collection[int]) -> Packed:
-    """The least that the allocator could reserve for these."""
-    small = sum(block_size(n) for n in requests if n <= SMALL_BLOCK)
-    large = sum(block_size(n) for n in requests if n > SMALL_BLOCK)
+    """Return the least that the allocator could reserve for requests of these sizes."""
+    small = large = 0
+    for size in requests:
+        if size <= SMALL_BLOCK:
+            small += block_size(size)
+        else:
+            large += block_size(size)
     return Packed(_round_up(small, _SMALL_SEGMENT), _round_up(large, _SMALL_SEGMENT))
 
 
-def _round_up(n: int, unit: int) -> int:
-    return (n + unit - 1) // unit * unit
+def _round_up(size: int, unit: int) -> int:
+    return (size + unit - 1) // unit * unit

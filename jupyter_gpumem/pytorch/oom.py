@@ -1,4 +1,4 @@
-"""Hear of an out-of-memory error as it is raised. Unwinding frees much of what filled the card."""
+"""Hear of an out-of-memory error as it is raised. Unwinding frees much of what filled the GPU."""
 
 import contextlib
 import functools
@@ -13,31 +13,33 @@ class Request(NamedTuple):
     """The allocation that failed, and the modes of the thread that asked for it."""
 
     device: int
-    size: int  # of the segment that it needed
+    size: int  # This is the size of the segment that it needed.
     grad_enabled: bool = False
     autocast: str | None = None  # It names the data type, if autocast is on.
 
 
-Listener = Callable[[Request, dict[int, int]], None]  # with that card's blocks' sizes by address
+# The second argument has the size of each block on the request's GPU, by its address.
+Listener = Callable[[Request, dict[int, int]], None]
+
 _listeners: list[Listener] = []
-_expecting: list[None] = []  # It has an entry for each block of ours that may run out of memory.
+_expecting: list[None] = []  # This has an entry for each open `expected()`, on any thread.
 
 
 def listen(listener: Listener) -> None:
-    """The listener may be called on autograd's thread."""
+    """Call the listener when an allocation fails. That may happen on autograd's thread."""
     _listeners.append(listener)
     runtime.when_cuda_starts(_attach)
 
 
 def stop_listening(listener: Listener) -> None:
-    """An observer cannot be detached, but with no listeners it does nothing."""
+    """Remove a listener. PyTorch cannot detach our observer, but without listeners it is idle."""
     with contextlib.suppress(ValueError):
         _listeners.remove(listener)
 
 
 @contextlib.contextmanager
 def expected() -> Iterator[None]:
-    """Our own trials run out of memory on purpose, which is no error of the user's."""
+    """Keep failures from the listeners, while our own trials run out of memory on purpose."""
     _expecting.append(None)
     try:
         yield
@@ -46,7 +48,7 @@ def expected() -> Iterator[None]:
 
 
 def listen_for_exceptions(listener: Callable[[str], None]) -> Patch:
-    """The listener gets the message of each error that reaches Python.
+    """Pass the listener the message of each out-of-memory error that reaches Python.
 
     A failed allocation may never get that far: cuDNN tries for a workspace, and does without.
     """
@@ -67,11 +69,24 @@ def _attach() -> None:
 
 
 def _observe(device: int, size: int, *_: int) -> None:
-    with contextlib.suppress(Exception):  # an error of ours would take the place of theirs
-        torch = runtime.loaded()
-        for listener in () if _expecting else _listeners:
-            blocks = memory_map.read()
-            on_card = {at: n for at, n in blocks.sizes.items() if blocks.device_of[at] == device}
-            dtype = str(torch.get_autocast_dtype("cuda")).removeprefix("torch.")
-            autocast = dtype if torch.is_autocast_enabled("cuda") else None
-            listener(Request(device, size, torch.is_grad_enabled(), autocast), on_card)
+    if _expecting:
+        return
+    with contextlib.suppress(Exception):  # An error of ours would take the place of the user's.
+        for listener in _listeners:
+            listener(_request(device, size), _block_sizes(device))
+
+
+def _request(device: int, size: int) -> Request:
+    torch = runtime.loaded()
+    autocast = None
+    if torch.is_autocast_enabled("cuda"):
+        autocast = str(torch.get_autocast_dtype("cuda")).removeprefix("torch.")
+    return Request(device, size, torch.is_grad_enabled(), autocast)
+
+
+def _block_sizes(device: int) -> dict[int, int]:
+    sizes = {}
+    for segment in memory_map.read().segments:
+        if segment.device == device:
+            sizes.update(segment.blocks)
+    return sizes

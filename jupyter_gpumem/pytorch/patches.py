@@ -1,4 +1,4 @@
-"""Replace functions of PyTorch's, in a way that can be undone."""
+"""Replace functions of PyTorch in a way that can be undone."""
 
 import functools
 import types
@@ -12,7 +12,8 @@ class Patch:
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         self.function = getattr(owner, name)
         functools.update_wrapper(self, self.function, updated=())
-        self._owner, self._name = owner, name
+        self._owner = owner
+        self._name = name
         self._around: Callable[..., Any] | None = around
         setattr(owner, name, self)
 
@@ -22,12 +23,13 @@ class Patch:
         return self._around(self.function, *args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """Bind like a method, if the patch is on a class."""
         if instance is None or not isinstance(self._owner, type):
             return self
         return types.MethodType(self, instance)
 
     def __reduce__(self) -> str:
-        """Copied and pickled by name, as the function was."""
+        """Make `copy` and `pickle` go by name, as they do for the function."""
         return str(self.function.__qualname__)
 
     def remove(self) -> None:
@@ -38,7 +40,11 @@ class Patch:
 
 
 class Patches:
-    """Patches on those of some functions that this version of PyTorch has."""
+    """Several patches that are installed and removed together.
+
+    A function that does not exist is skipped. CPU builds have no `_cuda_*` functions, and older
+    versions have no `_accelerator_*` functions.
+    """
 
     def __init__(self, arounds: dict[str, Callable[..., Any]]) -> None:
         self._arounds = arounds
@@ -61,6 +67,7 @@ class Patches:
 
 
 def original(function: Any) -> Any:
+    """Return the function under any patches of ours."""
     while isinstance(function, Patch):
         function = function.function
     return function

@@ -1,7 +1,8 @@
-"""An exact peak for each span, from the one peak counter that the user reads too.
+"""Get an exact peak for each span from PyTorch's one peak counter, which the user reads too.
 
 The counter is reset when a span begins. What it showed is kept here, and folded back into every
-statistic that the user asks for. No reset, theirs or another span's, costs a span its peak.
+statistic that the user asks for. Before any reset, the user's or ours, each open span is told the
+peak so far.
 """
 
 import contextlib
@@ -15,44 +16,52 @@ from .patches import Patches, original
 
 
 class PeakRecorder:
-    """Each card's highest level since this was made."""
+    """Records each GPU's highest level, from the moment when the recorder is made."""
 
     def __init__(self) -> None:
-        self.highest: dict[int, Counters] = {}  # with the peaks as of the last reset
-        self.may_repeat: set[int] = set()  # the cards whose last lap may have an older lap's peak
-        self._not_reset: set[int] = set()
+        self.highest: dict[int, Counters] = {}  # These have the peaks up to the last reset.
+        self.may_repeat: set[int] = set()  # On these GPUs, the last lap's peak may be older.
+        self._not_reset: set[int] = set()  # The last lap could not reset these GPUs' peaks.
         self.before = keeper.start(self)
 
     def before_on(self, index: int) -> Counters:
-        """All zero if CUDA had not started."""
-        return self.before[index] if index < len(self.before) else Counters()
+        """Return a GPU's counters at the start, which are all zero if CUDA had not started."""
+        if index < len(self.before):
+            return self.before[index]
+        return Counters()
 
     def peak(self, index: int, now: Counters) -> int | None:
+        """Return a GPU's peak of allocated bytes, or None if it cannot be known."""
         if keeper.is_installed:
             return max(now.peak, self.highest.get(index, now).peak)
-        # Without our reset, the counter tells of this span only if it was level, or has risen.
+        # Without our reset, the counter has this span's peak only if no earlier peak hides it.
         before = self.before_on(index)
         if before.peak == before.allocated or now.peak > before.peak:
             return now.peak
         return None
 
     def lap(self) -> list[Counters]:
-        """The counters, with the peaks since the last lap. `peak` is of no use after this."""
+        """Return the counters, with the peaks since the last lap. Do not call `peak` after this."""
         with keeper.lock:
             levels = keeper.restart()
-            earlier, self.highest = self.highest, {}
-            self.may_repeat, self._not_reset = self._not_reset, keeper.not_reset
+            earlier = self.highest
+            self.highest = {}
+            self.may_repeat = self._not_reset
+            self._not_reset = keeper.not_reset
         return [_with_peaks(level, earlier.get(index, level)) for index, level in enumerate(levels)]
 
 
 def _with_peaks(level: Counters, other: Counters) -> Counters:
+    """Return `level` with the higher of each pair of peaks."""
     reserved_peak = max(level.reserved_peak, other.reserved_peak)
     return level._replace(peak=max(level.peak, other.peak), reserved_peak=reserved_peak)
 
 
 class _PeakKeeper:
+    """Resets the peak counters for the recorders, and hides those resets from the user."""
+
     def __init__(self) -> None:
-        self._users: dict[int, Stats] = {}  # the user's peaks from before our resets
+        self._user_peaks: dict[int, Stats] = {}  # These are from before our resets.
         self._recorders: list[weakref.ref[PeakRecorder]] = []
         self._patches = Patches(
             {
@@ -63,8 +72,8 @@ class _PeakKeeper:
             }
         )
         self._retiring = False
-        self.not_reset: set[int] = set()  # the cards whose peaks the last restart had to leave
-        self.lock = threading.RLock()  # a watched span's sampler resets the counter too
+        self.not_reset: set[int] = set()  # The last restart had to leave these GPUs' peaks.
+        self.lock = threading.RLock()  # A watched span's sampler resets the counters too.
 
     @property
     def is_installed(self) -> bool:
@@ -73,18 +82,21 @@ class _PeakKeeper:
     def install(self) -> None:
         self._retiring = False
         native = runtime.loaded()._C
-        if hasattr(native, "_cuda_memoryStats") and hasattr(native, "_cuda_resetPeakMemoryStats"):
+        if hasattr(native, "_cuda_memoryStats"):  # Leave the counters of other accelerators alone.
             self._patches.install(native)
 
     def retire(self) -> None:
         """Remove the patches as soon as the user's peaks read the same without them."""
         self._retiring = True
-        if not any(_fold(allocator.raw_stats(i), kept) for i, kept in self._users.items()):
-            self._patches.remove()
-            self._users = {}
+        for index, kept in self._user_peaks.items():
+            if _fold(allocator.raw_stats(index), kept):
+                return
+        self._patches.remove()
+        self._user_peaks = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        """Install the patches for a while, unless a session has installed them for good."""
         was_idle = not self.is_installed or self._retiring
         self.install()
         try:
@@ -94,22 +106,26 @@ class _PeakKeeper:
                 self.retire()
 
     def start(self, recorder: PeakRecorder) -> list[Counters]:
-        """Returns the counters from before the recorder."""
+        """Add a recorder, and return the counters from just before it starts."""
         with self.lock:
             levels = self.restart(unless_busy=False)
-            self._recorders = [each for each in self._recorders if each()] + [weakref.ref(recorder)]
+            alive = [reference for reference in self._recorders if reference()]
+            self._recorders = [*alive, weakref.ref(recorder)]
         return levels
 
     def restart(self, unless_busy: bool = True) -> list[Counters]:
-        """Bring each card's peaks down to its levels. Returns the counters from before that."""
-        levels, self.not_reset = allocator.counters(), set()
+        """Bring each GPU's peaks down to its levels, and return the counters from before that."""
+        levels = allocator.counters()
+        self.not_reset = set()
         for index, level in enumerate(levels):
             if level.peak == level.allocated and level.reserved_peak == level.reserved:
                 continue
             stats = allocator.raw_stats(index)
-            levels[index] = now = allocator.counters_in(stats)
-            # A spike between this reading and the reset would be lost. A recorded allocation needs
-            # the GIL, which we have, so only one that was under way can still come.
+            now = allocator.counters_in(stats)
+            levels[index] = now
+            # A spike between this reading and the reset would be lost, so leave the peak if another
+            # thread is allocating. While the history is on, each allocation needs the GIL, which
+            # we hold. So only one that was already under way can still come.
             is_busy = unless_busy and now.allocations != level.allocations
             if is_busy or not self.is_installed:
                 self.not_reset.add(index)
@@ -119,18 +135,19 @@ class _PeakKeeper:
 
     def _reset_for_ourselves(self, index: int, stats: Stats) -> None:
         self._tell_recorders(index, allocator.counters_in(stats))
-        _fold(stats, self._users.get(index, {}))
-        self._users[index] = stats
+        _fold(stats, self._user_peaks.get(index, {}))
+        self._user_peaks[index] = stats
         original(runtime.loaded()._C._cuda_resetPeakMemoryStats)(index)
 
     def _tell_recorders(self, index: int, level: Counters) -> None:
         for reference in self._recorders:
-            if recorder := reference():
+            recorder = reference()
+            if recorder:
                 recorder.highest[index] = _with_peaks(level, recorder.highest.get(index, level))
 
     def _read(self, read: Callable[[int], Stats], index: int) -> Stats:
         stats = read(index)
-        _fold(stats, self._users.get(index, {}))
+        _fold(stats, self._user_peaks.get(index, {}))
         return stats
 
     def _reset(self, reset: Callable[[int], None], index: int) -> None:
@@ -139,13 +156,13 @@ class _PeakKeeper:
             reset(index)
             if 0 <= index < len(levels):
                 self._tell_recorders(index, levels[index])
-            self._users.pop(index, None)
+            self._user_peaks.pop(index, None)
         if self._retiring:
             self.retire()
 
 
 def _fold(stats: Stats, earlier: Stats) -> bool:
-    """Raise each peak in `stats` to its value in `earlier`. True if any rose."""
+    """Raise each peak in `stats` to its value in `earlier`, and return whether any rose."""
     rose = False
     for key, value in earlier.items():
         if type(value) is not dict or key not in stats:
@@ -158,5 +175,5 @@ def _fold(stats: Stats, earlier: Stats) -> bool:
     return rose
 
 
-# One for the process, like the counters themselves: the user's peaks outlive a reload.
+# The process has one keeper, so that the user's peaks outlive a reload of the extension.
 keeper = _PeakKeeper()

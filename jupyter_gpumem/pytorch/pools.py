@@ -1,4 +1,4 @@
-"""Who owns each private pool. The allocator gives none of a pool back while its owner lives."""
+"""Find who owns each private pool. The allocator releases none of a pool while its owner lives."""
 
 import sys
 from typing import Literal, NamedTuple
@@ -12,31 +12,32 @@ OwnerKind = Literal["compiled", "cuda_graph", "mem_pool"]
 
 
 class Owners(NamedTuple):
-    """Those of one pool."""
+    """The owners of one pool."""
 
     kind: OwnerKind
-    objects: list[int]  # their ids
+    objects: list[int]  # These are the owners' ids.
 
 
 def owners(blocks: MemoryMap) -> dict[PoolId, Owners]:
-    """A pool that is not here has lost its owners, or has them in C++."""
-    found: dict[PoolId, Owners] = {}
+    """Return the owners by pool. A pool that is left out has no owners, or has them in C++."""
+    by_pool: dict[PoolId, Owners] = {}
     if not blocks.pools:
-        return found
-    for pool, graph in captures.pools(blocks):
-        found.setdefault(pool, Owners("cuda_graph", [])).objects.append(graph)
-    for pool in _compilers_pools():
-        found[pool] = Owners("compiled", [])
-    if blocks.pools - found.keys():
-        for each in collector.instances(runtime.loaded().cuda.MemPool):
-            found.setdefault(each.id, Owners("mem_pool", [id(each)]))
-    return found
+        return by_pool
+    for pool, graph_id in captures.pools(blocks):
+        by_pool.setdefault(pool, Owners("cuda_graph", [])).objects.append(graph_id)
+    for pool in _pools_of_the_compiler():
+        by_pool[pool] = Owners("compiled", [])
+    if blocks.pools - by_pool.keys():
+        for mem_pool in collector.instances(runtime.loaded().cuda.MemPool):
+            by_pool.setdefault(mem_pool.id, Owners("mem_pool", [id(mem_pool)]))
+    return by_pool
 
 
-def _compilers_pools() -> list[PoolId]:
-    """`torch.compile` has one for each card, which all its graphs share."""
-    local = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
-    managers = [
-        each.tree_manager for each in getattr(local, "tree_manager_containers", {}).values()
-    ]
-    return [each.cuda_graphs_thread_pool for each in managers if each is not None]
+def _pools_of_the_compiler() -> list[PoolId]:
+    """Return the pools of `torch.compile`. All of its graphs on one GPU share one pool."""
+    thread_local = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
+    pools = []
+    for container in getattr(thread_local, "tree_manager_containers", {}).values():
+        if container.tree_manager is not None:
+            pools.append(container.tree_manager.cuda_graphs_thread_pool)
+    return pools

@@ -9,14 +9,18 @@ from ..machine.torch_build import installed_build
 
 
 def loaded() -> Any:
-    """The `torch` module if the user has imported it, else None."""
-    return sys.modules.get("torch") if "torch._C" in sys.modules else None
+    """Return the `torch` module, or None if the user has not imported it."""
+    if "torch._C" not in sys.modules:
+        return None
+    return sys.modules.get("torch")
 
 
 def started() -> Any:
-    """The `torch` module once it has started CUDA, else None. Nothing may be read before."""
+    """Return the `torch` module, or None until it has started CUDA. We must never start it."""
     is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
-    return loaded() if is_initialized and is_initialized() else None
+    if is_initialized and is_initialized():
+        return loaded()
+    return None
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> None:
@@ -25,13 +29,15 @@ def when_cuda_starts(callback: Callable[[], None]) -> None:
 
 
 def missing() -> str | None:
-    """Why no GPU tensors can be seen here, if none can."""
+    """Return a clause that says why no GPU tensors can be seen here, or None if they can."""
     build = installed_build()
     if build is None:
         return "PyTorch is not installed here"
     if build.xpu:
-        return f"PyTorch {build.version} is for Intel's GPUs, whose allocator is not supported"
-    return None if build.cuda or build.hip else f"PyTorch {build.version} is a CPU build"
+        return f"PyTorch {build.version} is built for Intel's GPUs, which are not supported"
+    if not build.cuda and not build.hip:
+        return f"PyTorch {build.version} is a CPU build"
+    return None
 
 
 class ImportWatch:
@@ -45,12 +51,14 @@ class ImportWatch:
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Let the usual finders find `torch`, and follow the loader that they return."""
         if name != "torch":
             return None
         for finder in sys.meta_path:
             if finder is self or not hasattr(finder, "find_spec"):
                 continue
-            if spec := finder.find_spec(name, path, target):
+            spec = finder.find_spec(name, path, target)
+            if spec:
                 if hasattr(spec.loader, "__dict__"):
                     self._follow(spec.loader)
                 return spec
@@ -69,5 +77,5 @@ class ImportWatch:
         loader.exec_module = run_and_tell
 
     def remove(self) -> None:
-        # A new list, since another thread may be going through this one.
-        sys.meta_path = [each for each in sys.meta_path if each is not self]
+        # Make a new list, since another thread may be looping over the old one.
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]

@@ -1,16 +1,18 @@
-"""The stacks that the recorder keeps, and the phase of training that each is from."""
+"""Read the stacks in PyTorch's memory history, and tell the phase of training from each."""
 
 import enum
 from typing import Any, NamedTuple
 
 from ..interpreter import libraries
 
-RawStack = list[dict[str, Any]]  # as in a snapshot: the innermost frame first
+RawStack = list[dict[str, Any]]  # A snapshot lists the innermost frame first.
 
-# The outermost frame of a Python thread. Autograd's own threads have none, or start in a hook.
+# A Python thread starts in one of these. Autograd's own threads have no frames, or start in a hook.
 _THREAD_STARTS = ("_run_module_as_main", "<module>", "_bootstrap")
 _RUNS_THE_MODEL = ("_call_impl", "training_step", "closure")
 _MAKES_WEIGHTS = ("_apply", "from_pretrained", "load_state_dict", "reset_parameters", "replicate")
+_MAKES_OPTIMIZER_STATE = ("_init_group", "__init__", "load_state_dict")
+_NATIVE_SUFFIXES = (".c", ".cpp", ".cc", ".h", ".cu", ".S")
 
 
 class Frame(NamedTuple):
@@ -21,7 +23,7 @@ class Frame(NamedTuple):
     function: str
 
 
-Stack = tuple[Frame, ...]  # the innermost first
+Stack = tuple[Frame, ...]  # The innermost frame is first.
 
 
 class Phase(enum.Enum):
@@ -35,7 +37,7 @@ class Phase(enum.Enum):
 
 
 class StackReader:
-    """For one snapshot, in which equal frames are one object."""
+    """Reads the stacks of one snapshot. Equal frames are one object there, so `id` is a key."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, ...], tuple[Stack, Phase]] = {}
@@ -43,19 +45,23 @@ class StackReader:
     def read(self, raw: RawStack) -> tuple[Stack, Phase]:
         key = tuple(map(id, raw))
         if key not in self._known:
-            found = (Frame(each["filename"], each["line"], each["name"]) for each in raw)
-            stack = tuple(frame for frame in found if _is_python(frame.file))
+            stack = _python_frames(raw)
             self._known[key] = stack, _phase_of(stack)
         return self._known[key]
 
 
-def _is_python(file: str) -> bool:
-    """The user's own history may have C++ frames too."""
-    return not file.endswith((".c", ".cpp", ".cc", ".h", ".cu", ".S")) and file not in ("", "??")
+def _python_frames(raw: RawStack) -> Stack:
+    """Leave out the C++ frames, which a history has if the user turned it on."""
+    frames = []
+    for entry in raw:
+        file = entry["filename"]
+        if file not in ("", "??") and not file.endswith(_NATIVE_SUFFIXES):
+            frames.append(Frame(file, entry["line"], entry["name"]))
+    return tuple(frames)
 
 
 def _phase_of(stack: Stack) -> Phase:
-    """The innermost sign counts: a closure runs the model inside the optimizer's step."""
+    """Go by the innermost telling frame, since an optimizer's step may run the model."""
     if is_on_autograds_thread(stack):
         return Phase.BACKWARD
     for frame in stack:
@@ -67,7 +73,9 @@ def _phase_of(stack: Stack) -> Phase:
             return Phase.LOADING
         if frame.function in _RUNS_THE_MODEL or _is_in(frame, "torch/_dynamo/eval_frame.py"):
             return Phase.FORWARD
-    return Phase.FORWARD if _is_in(stack[0], "torch/nn/functional.py") else Phase.OTHER
+    if _is_in(stack[0], "torch/nn/functional.py"):
+        return Phase.FORWARD
+    return Phase.OTHER
 
 
 def is_on_autograds_thread(stack: Stack) -> bool:
@@ -79,11 +87,14 @@ def starts_a_backward_pass(frame: Frame) -> bool:
 
 
 def makes_optimizer_state(stack: Stack) -> bool | None:
-    """None if the stack does not tell. PyTorch's own optimizers but SGD have one place for it."""
-    if any(frame.function in ("_init_group", "__init__", "load_state_dict") for frame in stack[:6]):
-        return True
-    is_pytorchs = _is_in(stack[0], "torch/optim/") and not _is_in(stack[0], "/sgd.py")
-    return False if is_pytorchs else None
+    """Whether an optimizer's allocation is for its state. None means that the stack cannot tell."""
+    for frame in stack[:6]:
+        if frame.function in _MAKES_OPTIMIZER_STATE:
+            return True
+    # PyTorch's own optimizers make their state nowhere else, except for SGD.
+    if _is_in(stack[0], "torch/optim/") and not _is_in(stack[0], "/sgd.py"):
+        return False
+    return None
 
 
 def _makes_weights(frame: Frame) -> bool:

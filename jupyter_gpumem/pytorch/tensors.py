@@ -1,7 +1,7 @@
 """Look inside tensors without running any of the user's code.
 
 Everything goes through `torch._C`'s own descriptors, so that a subclass's overrides are not
-reached. Use it inside `undisturbed()`.
+reached. Use this inside `undisturbed()`.
 """
 
 import contextlib
@@ -30,14 +30,12 @@ _SPARSE_PARTS = {
 def undisturbed() -> Iterator[None]:
     """Turn off `__torch_function__`, `__torch_dispatch__` and their modes."""
     native = runtime.loaded()._C
-    functions = getattr(native, "DisableTorchFunction", contextlib.nullcontext)
-    dispatch = getattr(native, "_DisableTorchDispatch", contextlib.nullcontext)
-    with functions(), dispatch():
+    with native.DisableTorchFunction(), native._DisableTorchDispatch():
         yield
 
 
 class _PythonWeakReference:
-    """It answers as PyTorch's StorageWeakRef does."""
+    """A weak reference to a storage, with the interface of PyTorch's StorageWeakRef."""
 
     def __init__(self, storage: Any) -> None:
         self._reference = weakref.ref(storage)
@@ -51,9 +49,11 @@ class TensorReader:
 
     def __init__(self, torch: Any) -> None:
         native = torch._C
+        tensor = native.TensorBase
+        storage = native.StorageBase
         self._torch = torch
-        self.tensor_type = tensor = native.TensorBase
-        self.storage_type = storage = native.StorageBase
+        self.tensor_type = tensor
+        self.storage_type = storage
         self.plain_tensor_type = torch.Tensor
         self.parameter_type = torch.nn.Parameter
         self.module_type = torch.nn.Module
@@ -66,20 +66,18 @@ class TensorReader:
         self._grad_fn = tensor.grad_fn.__get__
         self._grad = tensor.grad.__get__
         self._storage = tensor.untyped_storage
-        self._tensor_uses = getattr(tensor, "_use_count", None)
         self._storage_device = storage.device.__get__
         self._storage_address = storage.data_ptr
         self.handle = storage._cdata.__get__
-        self._storage_uses = getattr(native, "_storage_Use_Count", None)
-        # For storages. A Python weak reference would make `swap_tensors` refuse the tensor.
-        reductions = sys.modules.get("torch.multiprocessing.reductions")
-        self.weak_reference: Any = getattr(reductions, "StorageWeakRef", None)
+        self._native = native
         self.native_reference = self._measure_native_reference()
-        if not self.native_reference:  # In such a PyTorch, dropping one can crash the process.
+        # This is for storages. A weak reference to a tensor would make `swap_tensors` refuse it.
+        self.weak_reference: Any = torch.multiprocessing.reductions.StorageWeakRef
+        if not self.native_reference:  # In such an older PyTorch, dropping one of those can crash.
             self.weak_reference = _PythonWeakReference
 
     def _measure_native_reference(self) -> int:
-        """Newer PyTorch holds one Python reference to a tensor or storage that C++ also uses."""
+        """Count the Python references that C++ holds to a storage: 1, or 0 in older PyTorch."""
         with undisturbed():
             tensor = self._torch.empty(1, device="cpu")
             storage = self._storage(tensor)
@@ -90,7 +88,7 @@ class TensorReader:
     def grad_fn(self, tensor: Any) -> Any:
         try:
             return self._grad_fn(tensor)
-        except RuntimeError:  # a view whose base has since been changed in place
+        except RuntimeError:  # This is a view whose base has since been changed in place.
             return None
 
     def grad(self, tensor: Any) -> Any:
@@ -103,21 +101,23 @@ class TensorReader:
         return None
 
     def gpu_storage(self, tensor: Any) -> Any:
-        """The storage of a dense tensor on a GPU, else None."""
+        """Return a tensor's storage, or None if the tensor is sparse or is not on a GPU."""
         try:
-            return self._storage(tensor) if self._is_cuda(tensor) else None
+            if self._is_cuda(tensor):
+                return self._storage(tensor)
         except RuntimeError:
-            return None
+            pass
+        return None
 
     def dense_storage(self, tensor: Any) -> Any:
-        """On any device. None for a sparse tensor."""
+        """Return a tensor's storage on any device, or None if the tensor is sparse."""
         try:
             return self._storage(tensor)
         except RuntimeError:
             return None
 
     def sparse_storages(self, tensor: Any) -> list[Any]:
-        """The storages of a sparse tensor on a GPU, else none."""
+        """Return the storages of a sparse tensor on a GPU. Any other tensor has none."""
         if not self._is_cuda(tensor):
             return []
         parts = _SPARSE_PARTS.get(str(self.tensor_type.layout.__get__(tensor)), ())
@@ -125,25 +125,27 @@ class TensorReader:
             return [self._storage(getattr(self.tensor_type, part)(tensor)) for part in parts]
 
     def address(self, storage: Any) -> int:
-        """Where a storage's data is on a GPU, or 0."""
+        """Return where a storage's data is on a GPU, or 0 if it has no data there."""
         try:
             # A fake tensor's storage is on the meta device, and warns if asked for its address.
             if self._storage_device(storage).type == "cuda":
                 return int(self._storage_address(storage))
-        except RuntimeError:  # a wrapper subclass, whose data is in its attributes
+        except RuntimeError:  # A wrapper subclass keeps its data in its attributes.
             pass
         return 0
 
     def tensor_users(self, tensor: Any) -> int:
-        """How many C++ objects hold this tensor: views, graphs, or the owner of a gradient."""
-        return self._tensor_uses(tensor) - 1 if self._tensor_uses else 0
+        """Count the C++ objects that hold this tensor: views, graphs, or a gradient's owner."""
+        uses: int = self.tensor_type._use_count(tensor)
+        return uses - 1
 
     def storage_users(self, storage: Any) -> int:
-        """How many tensors use this storage."""
-        return self._storage_uses(self.handle(storage)) - 1 if self._storage_uses else 0
+        """Count the tensors that use this storage."""
+        uses: int = self._native._storage_Use_Count(self.handle(storage))
+        return uses - 1
 
     def visible_bytes(self, tensor: Any) -> int:
-        """The size of the tensor's elements, whatever the size of its storage."""
+        """Return the size of the tensor's elements, whatever the size of its storage."""
         return int(self.tensor_type.numel(tensor) * self.element_size(tensor))
 
     def summary(self, tensor: Any) -> str:
@@ -153,11 +155,14 @@ class TensorReader:
     def shape(self, tensor: Any) -> tuple[int, ...]:
         try:
             return tuple(self.tensor_type.size(tensor))
-        except RuntimeError:  # a nested tensor has no one shape
+        except RuntimeError:  # A nested tensor has no single shape.
             return ()
 
     def card(self, tensor: Any) -> int | None:
-        return int(self.tensor_type.get_device(tensor)) if self._is_cuda(tensor) else None
+        """Return the index of a tensor's GPU, or None if it is on no GPU."""
+        if not self._is_cuda(tensor):
+            return None
+        return int(self.tensor_type.get_device(tensor))
 
     def is_ordinary(self, tensor: Any) -> bool:
         """Whether a dense tensor is no more than its storage and layout, so that it can move."""
@@ -172,23 +177,35 @@ def reader() -> TensorReader:
 
 
 def versions_of(some: Iterable[Any]) -> list[int]:
-    """A change in place raises a tensor's version. One from `inference_mode` has none."""
+    """Return the counters that in-place changes raise. Tensors from `inference_mode` have none."""
     return [tensor._version for tensor in some if not tensor.is_inference()]
 
 
 def hooks_of(leaf: Any) -> dict[str, Any]:
-    """Its dicts of gradient hooks, by the attribute that has each."""
-    return {name: hooks for name in _HOOKS if (hooks := getattr(leaf, name)) is not None}
+    """Return a tensor's dicts of gradient hooks, by the name of the attribute that has each."""
+    by_attribute = {}
+    for name in _HOOKS:
+        hooks = getattr(leaf, name)
+        if hooks is not None:
+            by_attribute[name] = hooks
+    return by_attribute
 
 
 def addresses_in_the_heap(known: Container[int] = ()) -> set[int]:
-    """Those of every tensor and storage that Python has, but for the objects with `known` ids."""
-    tensors, everything = reader(), collector.tracked_objects()
+    """Return the GPU address of each tensor and storage in Python whose id is not `known`."""
+    tensors = reader()
+    everything = collector.tracked_objects()
+    # The heap can have millions of objects, so they are filtered in C.
     kinds = (tensors.tensor_type, tensors.storage_type)
-    found = set()
+    is_wanted = map(issubclass, map(type, everything), repeat(kinds))
+    addresses = set()
     with undisturbed():
-        for each in compress(everything, map(issubclass, map(type, everything), repeat(kinds))):
-            if id(each) not in known:
-                storage = each if is_a(each, tensors.storage_type) else tensors.gpu_storage(each)
-                found.add(0 if storage is None else tensors.address(storage))
-    return found - {0}
+        for value in compress(everything, is_wanted):
+            if id(value) in known:
+                continue
+            storage = value
+            if not is_a(value, tensors.storage_type):
+                storage = tensors.gpu_storage(value)
+            if storage is not None:
+                addresses.add(tensors.address(storage))
+    return addresses - {0}

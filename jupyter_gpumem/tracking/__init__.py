@@ -1,1 +1,1 @@
-"""Keep the books: each card's account, each block's cell, and what happens during a span."""
+"""Keep the books: each GPU's account, each block's cell, and what happens during a span."""

@@ -1,10 +1,11 @@
-"""What is known of an out-of-memory error from the moment at which it was raised."""
+"""Record an out-of-memory error at the moment when it is raised, before the stack unwinds."""
 
 import contextlib
 import gc
 import os
 import sys
 import time
+from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -28,7 +29,9 @@ class Position(NamedTuple):
 
 def position_of(frame: FrameType, line: int | None) -> Position:
     module = frame.f_globals.get("__name__")
-    return Position(frame.f_code, line or 0, module if type(module) is str else "")
+    if type(module) is not str:
+        module = ""
+    return Position(frame.f_code, line or 0, module)
 
 
 class Failure:
@@ -37,21 +40,24 @@ class Failure:
     def __init__(
         self, request: Request, sizes: dict[int, int], earlier: set[int], thread: int
     ) -> None:
+        # If the allocation failed on autograd's thread, the user's code waits on its own thread.
         innermost = frames.of_other_threads().get(thread) or sys._getframe(1)
-        stack = [frame for frame in frames.outwards(innermost) if not frames.is_ours(frame)][::-1]
+        stack = [frame for frame in frames.outwards(innermost) if not frames.is_ours(frame)]
+        stack.reverse()
         self.request = request
         self.sizes = sizes  # These are all the blocks on that GPU.
-        self.earlier = earlier  # These are from before the span.
+        self.earlier = earlier  # These blocks are from before the span.
         self.positions = [position_of(frame, frame.f_lineno) for frame in stack]
         self.roles = _roles_in_running_models(stack)
         self.after_an_error = hasattr(sys, "last_value")
         self.message = ""
         self.collected = 0  # This many bytes of garbage have gone since.
-        self._before, self._pid = 0, os.getpid()
+        self._before_collection = 0
+        self._pid = os.getpid()
         self._until = time.monotonic() + _WATCHED_SECONDS
 
     def note_exception(self, message: str) -> None:
-        """Printing the traceback can set off a collection, so what those free is counted."""
+        """Start to count what the collector frees, since printing a traceback can set it off."""
         self.message = message
         gc.callbacks.append(self._on_collection)
 
@@ -65,21 +71,41 @@ class Failure:
             return
         allocated = allocator.counters_in(allocator.raw_stats(self.request.device)).allocated
         if phase == "stop":
-            self.collected += max(0, self._before - allocated)
-        self._before = allocated
+            self.collected += max(0, self._before_collection - allocated)
+        self._before_collection = allocated
 
 
 def _roles_in_running_models(stack: list[FrameType]) -> dict[int, str]:
-    """By block. As an error passes through Lightning, it moves all of these to the CPU."""
-    reader, roles = tensors.reader(), {}
-    owners = [first_argument(frame) for frame in stack]
-    optimizers = [owner for owner in owners if is_a(owner, reader.optimizer_type)]
+    """Return the role of each block of the outermost running model, and of running optimizers.
+
+    This cannot wait, because Lightning moves all of them to the CPU as the error passes through.
+    """
+    reader = tensors.reader()
+    running_models = []
+    optimizers = []
+    for owner in map(first_argument, stack):
+        if is_a(owner, reader.module_type):
+            running_models.append(owner)
+        if is_a(owner, reader.optimizer_type):
+            optimizers.append(owner)
+
     with tensors.undisturbed():
-        weights = models.weights([owner for owner in owners if is_a(owner, reader.module_type)][:1])
-        states = [models.state_tensors(models.unwrapped(optimizer)) for optimizer in optimizers]
-        members = [(PARAMETERS, weights), (GRADIENTS, list(map(reader.grad, weights)))]
-        for role, found in members + [(OPTIMIZER_STATE, state) for state in states]:
-            for tensor in found:
-                if tensor is not None and (storage := reader.gpu_storage(tensor)) is not None:
-                    roles[reader.address(storage)] = role
+        weights = models.weights(running_models[:1])
+        roles = _with_role(PARAMETERS, weights)
+        roles |= _with_role(GRADIENTS, map(reader.grad, weights))
+        for optimizer in optimizers:
+            roles |= _with_role(OPTIMIZER_STATE, models.state_tensors(models.unwrapped(optimizer)))
+    return roles
+
+
+def _with_role(role: str, members: Iterable[Any]) -> dict[int, str]:
+    """Map the block of each GPU tensor to this role. A missing gradient is None."""
+    reader = tensors.reader()
+    roles = {}
+    for tensor in members:
+        if tensor is None:
+            continue
+        storage = reader.gpu_storage(tensor)
+        if storage is not None:
+            roles[reader.address(storage)] = role
     return roles

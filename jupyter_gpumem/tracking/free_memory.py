@@ -1,4 +1,4 @@
-"""What is free on each card, for the footers."""
+"""Read what is free on each GPU, for the footers."""
 
 import math
 import time
@@ -8,11 +8,11 @@ from ..machine import nvml_thread
 from ..pytorch import allocator
 from ..pytorch.allocator import Counters
 
-_FRESH = 0.25  # seconds
+_FRESH_SECONDS = 0.25
 
 
 class FreeMemory:
-    """A burst of quick cells that are all served from PyTorch's cache needs only one reading."""
+    """Reuses one reading for a burst of quick cells that are all served from PyTorch's cache."""
 
     def __init__(self) -> None:
         self._free: dict[int, int | None] = {}
@@ -20,10 +20,21 @@ class FreeMemory:
         self._reserved: list[int] = []
 
     def by_card(self, levels: Sequence[Counters]) -> dict[int, int | None]:
-        now, reserved = time.monotonic(), [level.reserved for level in levels]
-        if reserved != self._reserved or now - self._read_at > _FRESH:
-            reading = nvml_thread.read(nvml_thread.BRIEF, with_processes=False)
-            cards = [reading.card(device.uuid) for device in allocator.devices()]
-            self._free = {index: card.free for index, card in enumerate(cards) if card}
-            self._read_at, self._reserved = now, reserved
+        """Return the free bytes by CUDA's index. A GPU that NVML does not show is left out."""
+        now = time.monotonic()
+        reserved = [level.reserved for level in levels]
+        if reserved != self._reserved or now - self._read_at > _FRESH_SECONDS:
+            self._free = _read_free()
+            self._read_at = now
+            self._reserved = reserved
         return self._free
+
+
+def _read_free() -> dict[int, int | None]:
+    reading = nvml_thread.read(nvml_thread.BRIEF, with_processes=False)
+    free = {}
+    for index, device in enumerate(allocator.devices()):
+        gpu = reading.card(device.uuid)
+        if gpu:
+            free[index] = gpu.free
+    return free

@@ -1,7 +1,7 @@
-"""The footer of one cell, and the history of all."""
+"""Word the footer of a cell, and the history of all cells."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..display.document import Block, Chart, Document, Series, Table, Text, cell_name
 from ..pytorch import allocator
@@ -11,31 +11,43 @@ from ..results.diagnoses import Notice
 from ..results.fixes import Wording
 from ..units import counted, signed, size
 
-_MOST_ROWS = 40
-_MOST_LABELS = 10
+_MOST_CELLS = 40
+_MOST_TICKS = 10
+
+_TITLES = ("Cell", "GPU", "Change", "Tensors", "Peak", "Reserved", "CPU RAM", "Source", "")
+_GPU_COLUMNS = 5
+
+
+def notice(result: Notice, _: Wording) -> Document:
+    return Document([Text(f"gpumem: {result.text}", "muted")])
 
 
 def footer(result: Footer, wording: Wording) -> Document:
-    lines = [_footer_line(each, result) for each in result.devices]
+    lines = [_footer_line(device, result) for device in result.devices]
     if result.caught_errors:
         errors = counted(result.caught_errors, "out-of-memory error")
-        lines.append(f"The code caught {errors}. {wording.mention('explain')} has the cause.")
+        lines.append(f"The code caught {errors}. Run {wording.mention('explain')} to see why.")
     return Document([Text(line, "muted") for line in lines])
 
 
 def _footer_line(device: CellDevice, footer: Footer) -> str:
-    free = footer.free.get(device.index)
     change = f"{signed(device.allocated_delta)} → {size(device.allocated)}"
-    parts = [
-        f"{card_name(device.index)}  {change} in tensors",
-        f"peak {size(device.peak)}",
-        "free unknown" if free is None else f"{size(free)} free",
-    ]
-    if not device.allocated_delta and device.reserved_delta:
-        parts.insert(1, f"cache {signed(device.reserved_delta)}")
-    if (spilled := device.reserved - allocator.devices()[device.index].total) > 0:
-        parts.append(f"over {size(spilled)} has spilled into host RAM, which is slow")
-    if parked := footer.parked.get(device.index):
+    parts = [f"{card_name(device.index)}  {change} in tensors"]
+    if device.reserved_delta and not device.allocated_delta:
+        parts.append(f"cache {signed(device.reserved_delta)}")
+    parts.append(f"peak {size(device.peak)}")
+
+    free = footer.free.get(device.index)
+    if free is None:
+        parts.append("free unknown")
+    else:
+        parts.append(f"{size(free)} free")
+
+    spilled = device.reserved - allocator.devices()[device.index].total
+    if spilled > 0:
+        parts.append(f"over {size(spilled)} has spilled into CPU RAM, which is slow")
+    parked = footer.parked.get(device.index)
+    if parked:
         parts.append(f"{size(parked)} parked")
     return " · ".join(parts)
 
@@ -44,58 +56,100 @@ def history(result: History, _: Wording) -> Document:
     cells = result.cells
     if not cells:
         return Document([Text("No cell has finished since the extension was loaded.")])
-    rows = [row for cell in cells[-_MOST_ROWS:] for row in _rows(cell)]
-    titles = ("Cell", "GPU", "Change", "Tensors", "Peak", "Reserved", "RAM", "Source", "")
-    blocks: list[Block] = [Table(("text", *("number",) * 6, "code", "text"), rows, titles)]
-    if len(cells) > _MOST_ROWS:
-        blocks.append(Text(f"The last {_MOST_ROWS} of {len(cells):,}; `--json` has all.", "muted"))
-    for index in sorted({device.index for cell in cells for device in cell.devices}):
+    rows: list[Sequence[str]] = []
+    for cell in cells[-_MOST_CELLS:]:
+        rows += _rows(cell)
+    blocks: list[Block] = [Table(("text", *("number",) * 6, "code", "text"), rows, _TITLES)]
+    if len(cells) > _MOST_CELLS:
+        text = f"These are the last {_MOST_CELLS} of {len(cells):,} cells. Add `--json` for all."
+        blocks.append(Text(text, "muted"))
+
+    gpus: set[int] = set()
+    for cell in cells:
+        gpus.update(device.index for device in cell.devices)
+    for index in sorted(gpus):
         blocks.append(_chart(cells, index))
     return Document(blocks)
 
 
-def _rows(cell: Cell) -> Iterator[Sequence[str]]:
-    marks = [f"{each.kind} warning" for each in cell.warnings]
+def _rows(cell: Cell) -> list[Sequence[str]]:
+    """Make a row for each GPU that the cell used. Only the first row describes the cell itself."""
+    figures = [_figures(device) for device in cell.devices]
+    if not figures:
+        figures = [("",) * _GPU_COLUMNS]
+    first, *others = figures
+    rows: list[Sequence[str]] = [
+        (cell_name(cell.count), *first, signed(cell.host_delta), cell.title, _remarks(cell))
+    ]
+    for other in others:
+        rows.append(("", *other, "", "", ""))
+    return rows
+
+
+def _figures(device: CellDevice) -> tuple[str, ...]:
+    return (
+        card_name(device.index).removeprefix("GPU "),
+        signed(device.allocated_delta),
+        size(device.allocated),
+        size(device.peak),
+        signed(device.reserved_delta),
+    )
+
+
+def _remarks(cell: Cell) -> str:
+    remarks = []
     if not cell.ok:
-        marks.insert(0, "failed")
-    rest = (signed(cell.host_delta), cell.title, ", ".join(marks))
-    name = cell_name(cell.count)
-    for d in cell.devices:
-        figures = (
-            signed(d.allocated_delta),
-            size(d.allocated),
-            size(d.peak),
-            signed(d.reserved_delta),
-        )
-        yield (name, card_name(d.index).removeprefix("GPU "), *figures, *rest)
-        name, rest = "", ("", "", "")
-    if not cell.devices:
-        yield (name, *[""] * 5, *rest)
+        remarks.append("failed")
+    for warning in cell.warnings:
+        remarks.append(f"{warning.kind} warning")
+    return ", ".join(remarks)
 
 
 def _chart(cells: Sequence[Cell], index: int) -> Chart:
-    """A cell that left the card alone has the level of the one before it."""
-    by_cell = [next((d for d in cell.devices if d.index == index), None) for cell in cells]
-    level = next(device.before for device in by_cell if device)
-    levels, peaks = [], []
-    for device in by_cell:
-        peak = None
-        if device:
-            level, peak = device.allocated, device.peak
-        levels.append(level)
-        peaks.append(peak or level)
-    highest, step = peaks.index(max(peaks)), math.ceil(len(cells) / _MOST_LABELS)
-    labelled = sorted(range(len(cells) - 1, -1, -step))
-    where = cell_name(cells[highest].count)
+    levels, peaks = _levels_and_peaks(cells, index)
+
+    def middle_of(bar: int) -> float:
+        return (bar + 0.5) / len(cells)
+
+    # The ticks are counted back from the last cell, so that it always has one.
+    step = math.ceil(len(cells) / _MOST_TICKS)
+    ticks = []
+    for bar in reversed(range(len(cells) - 1, -1, -step)):
+        ticks.append((middle_of(bar), cell_name(cells[bar].count)))
+
+    highest = peaks.index(max(peaks))
+    label = size(peaks[highest])
+    name = cell_name(cells[highest].count)
+    if name:
+        label += f" in {name}"
     return Chart(
         card_name(index),
         back=Series("peak in the cell", peaks),
         front=Series("after the cell", levels),
-        ticks=[((n + 0.5) / len(cells), cell_name(cells[n].count)) for n in labelled],
-        mark=((highest + 0.5) / len(cells), f"{size(peaks[highest])} {where and 'in '}{where}"),
+        ticks=ticks,
+        mark=(middle_of(highest), label),
         has_gaps=True,
     )
 
 
-def notice(result: Notice, _: Wording) -> Document:
-    return Document([Text(f"gpumem: {result.text}", "muted")])
+def _levels_and_peaks(cells: Sequence[Cell], index: int) -> tuple[list[int], list[int]]:
+    """Return each cell's figures on one GPU. A cell that did not use it keeps the last level."""
+    changes = [_change_on(cell, index) for cell in cells]
+    level = next(filter(None, changes)).before
+    levels = []
+    peaks = []
+    for change in changes:
+        peak = None
+        if change:
+            level = change.allocated
+            peak = change.peak
+        levels.append(level)
+        peaks.append(peak or level)
+    return levels, peaks
+
+
+def _change_on(cell: Cell, index: int) -> CellDevice | None:
+    for device in cell.devices:
+        if device.index == index:
+            return device
+    return None

@@ -10,11 +10,13 @@ from ..interpreter.objects import is_a, module_name, own_attributes
 from ..pytorch import tensors
 
 _MOST_STEPS = 96
-_FIRST, _LAST = 16, 8  # the items looked at in a container
+# Only this many items are looked at, at the start and at the end of a container.
+_FIRST_ITEMS = 16
+_LAST_ITEMS = 8
 
 
 def nearby_tensors(value: object) -> Iterator[Any]:
-    """Looks into containers, models, and instances of the notebook's own classes."""
+    """Look into containers, models, and instances of the notebook's own classes."""
     reader = tensors.reader()
     pending = deque([value])
     for _ in range(_MOST_STEPS):
@@ -33,14 +35,22 @@ def nearby_tensors(value: object) -> Iterator[Any]:
 
 
 def _both_ends(container: Any) -> list[Any]:
-    """The first items, and the last, which is where a cell appends."""
-    items = dict.values(container) if is_a(container, dict) else container
-    # The built-in type's methods, past any overrides of a subclass.
-    base: Any = next(each for each in (list, tuple, deque, type(items)) if is_a(items, each))
+    """Return a container's first items, and its last ones, since that is where a cell appends."""
+    if is_a(container, dict):
+        container = dict.values(container)
+    base = _built_in_type(container)
     try:
-        found = list(islice(base.__iter__(items), _FIRST))
-        if base is not tuple and base.__len__(items) > _FIRST:
-            found += islice(base.__reversed__(items), _LAST)
-    except RuntimeError:  # another thread has changed it
+        items = list(islice(base.__iter__(container), _FIRST_ITEMS))
+        if base is not tuple and base.__len__(container) > _FIRST_ITEMS:
+            items += islice(base.__reversed__(container), _LAST_ITEMS)
+    except RuntimeError:  # Another thread has changed the container.
         return []
-    return found
+    return items
+
+
+def _built_in_type(container: object) -> Any:
+    """Return the type whose methods read a container without running a subclass's overrides."""
+    for base in (list, tuple, deque):
+        if is_a(container, base):
+            return base
+    return type(container)

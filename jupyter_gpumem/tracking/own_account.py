@@ -1,9 +1,10 @@
-"""Read this process's own account."""
+"""Read this process's account of each GPU, from PyTorch's counters and from NVML."""
 
 import os
 from dataclasses import replace
 
-from ..machine import gpu_processes, host_memory, nvml_thread
+from ..interpreter.collector import first_use
+from ..machine import host_memory, nvml_thread
 from ..machine.account import Use, balance
 from ..machine.nvml import Reading
 from ..pytorch import allocator, memory_map, moved, runtime
@@ -17,66 +18,94 @@ entry = OwnEntry()
 
 
 def uses(levels: list[Counters] | None = None) -> list[Use]:
-    """From these counters, or from those of this moment."""
+    """Describe PyTorch's use of each GPU, from these counters or else from the current ones."""
     if levels is None:
         levels = allocator.counters()
-    found = []
+    by_gpu = []
     for index, device in enumerate(allocator.devices()):
         allocated = reserved = None
         if levels:
-            allocated, reserved = levels[index].allocated, levels[index].reserved
-        found.append(Use(index, *device, allocated, reserved, allocator.has_context(index)))
-    return found
+            allocated = levels[index].allocated
+            reserved = levels[index].reserved
+        has_context = allocator.has_context(index)
+        by_gpu.append(
+            Use(index, device.uuid, device.name, device.total, allocated, reserved, has_context)
+        )
+    return by_gpu
 
 
 def devices(reading: Reading) -> tuple[DeviceAccount, ...]:
-    ours = uses()
-    accounts, parked = balance(reading, ours, entry.identify(reading, ours)), moved.parked_by_card()
-    return tuple(
-        each if each.index is None else replace(each, parked=parked[each.index])
-        for each in accounts
-    )
+    own_uses = uses()
+    own_pid = entry.identify(reading, own_uses)
+    parked = moved.parked_by_card()
+    accounts = []
+    for account in balance(reading, own_uses, own_pid):
+        if account.index is not None:
+            account = replace(account, parked=parked[account.index])
+        accounts.append(account)
+    return tuple(accounts)
 
 
 def devices_at_one_moment(timeout: float) -> tuple[DeviceAccount, ...] | None:
-    """None if another thread kept changing what is reserved while NVML was read."""
+    """Return None if another thread kept changing what is reserved while NVML was read."""
     for _ in range(_ATTEMPTS):
         before = [level.reserved for level in allocator.counters()]
-        found = devices(nvml_thread.read(timeout))
-        if before == [(each.allocated or 0) + (each.cached or 0) for each in found[: len(before)]]:
-            return found
+        accounts = devices(nvml_thread.read(timeout))
+        after = [_reserved(account) for account in accounts[: len(before)]]
+        if before == after:
+            return accounts
     return None
 
 
+def _reserved(account: DeviceAccount) -> int:
+    return (account.allocated or 0) + (account.cached or 0)
+
+
 def aliases(reading: Reading) -> dict[int, int]:
-    """This process's pid, under the one that NVML lists it by."""
-    ours = uses()
-    listed = entry.identify(reading, ours) if ours else None
-    return {listed: os.getpid()} if listed else {}
+    """Map the pid under which NVML lists this process to its local pid, if the former is known."""
+    own_uses = uses()
+    if not own_uses:
+        return {}
+    listed_pid = entry.identify(reading, own_uses)
+    if not listed_pid:
+        return {}
+    return {listed_pid: os.getpid()}
 
 
 def neighbours(device: int, reading: Reading) -> list[Resident]:
-    """The other processes on one of our cards, largest first."""
-    card, ours = reading.card(allocator.devices()[device].uuid), aliases(reading)
-    everyone = gpu_processes.identify(reading, ours).processes
-    return [each for each in everyone if card and each.uuid == card.uuid and each.pid not in ours]
+    """Return the other processes on one of our GPUs, with the largest first."""
+    with first_use():
+        from ..machine import gpu_processes
+
+    gpu = reading.card(allocator.devices()[device].uuid)
+    if gpu is None:
+        return []
+    own_pids = aliases(reading)
+    others = []
+    for process in gpu_processes.identify(reading, own_pids).processes:
+        if process.uuid == gpu.uuid and process.pid not in own_pids:
+            others.append(process)
+    return others
 
 
 def read() -> Account:
+    """Read the whole account, as `%gpumem` shows it."""
     reading = nvml_thread.read()
-    blocks = None if memory_map.why_no_map() else memory_map.read()
+    blocks = None
+    if not memory_map.why_no_map():
+        blocks = memory_map.read()
     accounts = []
     for account in devices(reading):
-        if not account.cached:
+        if not account.cached:  # The releasable part of the cache is 0 or unknown, like the cache.
             account = replace(account, releasable=account.cached)
         elif blocks:
             account = replace(account, releasable=blocks.cache(device=account.index).releasable)
         accounts.append(account)
-    notes = (reading.problem, allocator.why_no_counters(), runtime.missing())
+    problems = (reading.problem, allocator.why_no_counters(), runtime.missing())
     return Account(
         pid=os.getpid(),
         devices=tuple(accounts),
         host_used=host_memory.used(),
         host_available=host_memory.available().bytes,
-        notes=tuple(note for note in notes if note),
+        notes=tuple(filter(None, problems)),
     )

@@ -26,16 +26,21 @@ _NAME = re.compile(r"[^\W\d]\w*")
 
 
 class Span:
-    """It owns its recorders, since spans can overlap, as the cells of two subshells do."""
+    """The state of one span. Each has its own recorders, since cells of two subshells overlap."""
 
     def __init__(self, source: str, count: int | None = None, cell_id: str | None = None) -> None:
-        self.source, self.count, self.cell_id = source, count, cell_id
+        self.source = source
+        self.count = count
+        self.cell_id = cell_id
         self.thread = threading.get_ident()
         # ipykernel finds the cell that an output belongs to in a context variable.
         self.context = contextvars.copy_context()
-        self.prints_json = False  # then nothing else may be shown
-        self.peaks = None if allocator.must_not_read() else PeakRecorder()
-        self.cache_calls, self.replication = CacheCalls(), Replication()
+        self.prints_json = False  # If it does, nothing else may be shown.
+        self.peaks: PeakRecorder | None = None
+        if not allocator.must_not_read():
+            self.peaks = PeakRecorder()
+        self.cache_calls = CacheCalls()
+        self.replication = Replication()
         self.failed_allocation: Failure | None = None  # It has not become an exception yet.
         self.failure: Failure | None = None  # This is the last one that did.
         self.failures = 0
@@ -44,30 +49,31 @@ class Span:
         self.at_the_end = contextlib.ExitStack()
         self.warnings: list[CellWarning] = []
         self.subject: Subject = "cell"
-        self.home: tuple[str, str] | None = None  # of a block: the file and function that it is in
-        self.report: Watched | None = None  # of a watched one, after its end
+        self.home: tuple[str, str] | None = None  # A block is in this file and function.
+        self.report: Watched | None = None  # A watched span has this after its end.
         self._host_before = host_memory.used()
         self.started = time.monotonic()
 
     @property
     def title(self) -> str:
-        """The start of its first line of code, without its secrets."""
+        """The start of the span's first line of code, without any secrets."""
         for line in self.source[:2000].splitlines():
             line = line.strip()
             if line and not line.startswith("%%"):
-                line = secrets.masked_line(line)
-                return line if len(line) <= _LONGEST_TITLE else line[: _LONGEST_TITLE - 1] + "…"
+                return _shortened(secrets.masked_line(line))
         return ""
 
     def note_lengths(self, namespace: dict[str, Any]) -> None:
-        """After a failure, `fix` can then take out what the span has added."""
+        """Note how long each mentioned list is, so that `fix` can undo a failed span's appends."""
         for name in set(_NAME.findall(self.source)):
-            if type(value := namespace.get(name)) is list:
+            value = namespace.get(name)
+            if type(value) is list:
                 self.lengths[name] = len(value)
 
     def note_exception(self, message: str) -> None:
-        """Only the last out-of-memory error is kept: the code may have caught the others."""
-        failure, self.failed_allocation = self.failed_allocation, None
+        """Keep the latest out-of-memory error. The code must have caught any earlier ones."""
+        failure = self.failed_allocation
+        self.failed_allocation = None
         if failure is None:  # A library is raising the same error anew.
             return
         if self.failure:
@@ -77,18 +83,37 @@ class Span:
         self.failures += 1
 
     def host_delta(self) -> int | None:
+        """Return the change in this process's CPU RAM so far, or None if it is unknown."""
         now = host_memory.used()
-        return now - self._host_before if now and self._host_before else None
+        if not now or not self._host_before:
+            return None
+        return now - self._host_before
 
     def devices(self, levels: list[Counters]) -> tuple[CellDevice, ...]:
-        """What it has done to each card that it touched."""
+        """Return what the span has done to each GPU that it used."""
         if self.peaks is None:
             return ()
         devices = []
         for index, now in enumerate(levels):
-            before, peak = self.peaks.before_on(index), self.peaks.peak(index, now)
+            before = self.peaks.before_on(index)
+            peak = self.peaks.peak(index, now)
+            has_changed = now.without_peaks() != before.without_peaks()
             # cudaMallocAsync counts no allocations, so there only the peak shows a spike.
-            if now.without_peaks() != before.without_peaks() or (peak or 0) > before.allocated:
-                deltas = now.allocated - before.allocated, now.reserved - before.reserved
-                devices.append(CellDevice(index, *deltas, peak, now.allocated, now.reserved))
+            has_spiked = peak is not None and peak > before.allocated
+            if has_changed or has_spiked:
+                device = CellDevice(
+                    index=index,
+                    allocated_delta=now.allocated - before.allocated,
+                    reserved_delta=now.reserved - before.reserved,
+                    peak=peak,
+                    allocated=now.allocated,
+                    reserved=now.reserved,
+                )
+                devices.append(device)
         return tuple(devices)
+
+
+def _shortened(line: str) -> str:
+    if len(line) <= _LONGEST_TITLE:
+        return line
+    return line[: _LONGEST_TITLE - 1] + "…"

@@ -169,7 +169,7 @@ def test_a_lost_gpu(machine, browser):
     expect(page.panel.get_by_label("On the cards")).to_contain_text("the GPU is lost")
     expect(page.panel).not_to_contain_text("lists no process")
     page.press("Clean")
-    page.expect_report("Nothing to clean: NVML says that the GPU is lost")
+    page.expect_report("Nothing to clean: the NVIDIA driver reports that the GPU is lost")
     page.screenshot("lost")
 
 

@@ -22,7 +22,7 @@ def test_cuda_malloc_async(machine):
     kernel.run("torch.cuda.empty_cache()")
     assert kernel.value("torch.cuda.memory_reserved()") == 128 * MIB
     assert "cannot be named" in kernel.run("del x; torch.cuda.empty_cache()").text
-    assert "no map" in kernel.run("%gpumem why", check=False).stderr
+    assert "does not list its allocations" in kernel.run("%gpumem why", check=False).stderr
     assert kernel.json("clean")["allocated_freed"] == 100 * MIB
     # The first cell has the state file written during the second's capture.
     kernel.run("x = mib(1)")
@@ -44,26 +44,41 @@ def test_a_capture_and_the_users_memory_history_are_undisturbed(kernel):
 
 def test_no_caching(machine):
     kernel = machine.kernel(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
-    assert "cells' GPU memory is unknown" in kernel.run("x = mib(100)").text
+    assert "the GPU memory of each cell is unknown" in kernel.run("x = mib(100)").text
     assert kernel.run("y = mib(100); torch.cuda.empty_cache()").shown == []
     assert kernel.json()["devices"][0]["allocated"] is None
     assert "Cannot tell" in kernel.run("%gpumem why", check=False).stderr
 
 
-def test_a_pytorch_without_its_private_calls_costs_features_only(machine):
+def test_a_pytorch_that_the_search_cannot_use_still_gets_footers(machine):
     kernel = machine.kernel(load=False)
     kernel.run("""
         for name in ("_storage_Use_Count", "_swap_tensor_impl", "_cuda_attach_out_of_memory_observer",
-                     "_cuda_hasPrimaryContext", "_cuda_getCublasWorkspaceSize", "_broadcast_coalesced",
-                     "_cuda_resetPeakMemoryStats", "_accelerator_emptyCache"):
+                     "_cuda_getCublasWorkspaceSize", "_broadcast_coalesced", "_host_emptyCache",
+                     "_accelerator_emptyCache"):
             vars(torch._C).pop(name, None)
-        mib(900);
     """)
     kernel.run("%load_ext jupyter_gpumem")
-    assert "+100 MiB → 100 MiB in tensors · peak unknown" in kernel.run("x = mib(100)[:9]").text
-    assert "larger than the whole card" in kernel.run("mib(10**6)", check=False).text
-    kernel.run(kernel.json("why")["holders"][0]["fix"])
-    assert kernel.allocated() == 0
+    missing = (
+        "lacks `torch._C._host_emptyCache`, `torch._C._storage_Use_Count`, "
+        "`torch._C._swap_tensor_impl`"
+    )
+    footer, notice = kernel.run("x = mib(100)[:9]").shown
+    assert "+100 MiB → 100 MiB in tensors · peak 100 MiB" in footer and missing in notice
+    assert "is larger than the whole" in kernel.run("mib(10**6)", check=False).text
+    for command in ("why", "compact x", "park"):
+        assert missing in kernel.run(f"%gpumem {command}", check=False).stderr
+    assert kernel.json("free x")["allocated_freed"] == 100 * MIB
+
+
+def test_a_pytorch_whose_counters_cannot_be_read_says_so_once(machine):
+    kernel = machine.kernel(load=False)
+    kernel.run("del torch._C._cuda_resetPeakMemoryStats")
+    kernel.run("%load_ext jupyter_gpumem")
+    (notice,) = kernel.run("x = mib(100)").shown
+    assert "lacks `torch._C._cuda_resetPeakMemoryStats`" in notice
+    assert kernel.run("mib(200); torch.cuda.empty_cache()").shown == []
+    assert kernel.json()["devices"][0]["allocated"] is None
 
 
 def test_snapshots_do_not_use_up_the_references_to_false(kernel):

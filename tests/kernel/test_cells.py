@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from support import snapshots
 from support.machine import MIB
 
 pytestmark = pytest.mark.cuda
@@ -99,6 +100,28 @@ def test_the_history_is_bounded_and_drawn(kernel):
     assert "x4 = mib(10)" in output.text and "█" in output.text and output.result is None
 
 
+def test_the_wording_of_footers_and_of_the_history(kernel):
+    kernel.run("%config GpuMem.history_length = 5")
+    cells = (
+        "x = mib(100); mib(200);",
+        "y = mib(20); 1 / 0",
+        "try: mib(10**6)\nexcept torch.OutOfMemoryError: pass",
+        "del x",
+        "total = 1 + 1",
+    )
+    footers = []
+    for cell in cells:
+        footers += kernel.run(cell, check=False).shown
+    table = kernel.run("%gpumem cells").text.splitlines()[: len(cells) + 1]
+    varying = {
+        r"[\d.]+ .iB free": "SIZE free",
+        r"[-+]?[\d.]+ (.i)?B(?=  +[a-z])": "RAM",
+        r"GPU \d+": "GPU N",
+        r"(?<=\])  +\d+(?=  )": "  N",
+    }
+    snapshots.check("cells", "\n".join([*footers, "", *table]), varying)
+
+
 def test_quiet_hides_footers_then_warnings_and_keeps_the_record(kernel):
     kernel.run("%gpumem quiet")
     (warning,) = kernel.run("x = mib(200); torch.cuda.empty_cache()").shown
@@ -124,7 +147,7 @@ def test_a_patched_function_can_be_copied_and_pickled(kernel):
 
 
 @pytest.mark.needs(pids=True)
-def test_the_account_sums_and_a_neighbour_is_never_charged(machine):
+def test_the_account_explains_the_gpu_and_a_neighbour_is_never_charged(machine):
     kernel = machine.kernel()
     kernel.run("x = mib(100); mib(200);")
     others_before = kernel.json()["devices"][0]["other_processes"]
@@ -134,9 +157,9 @@ def test_the_account_sums_and_a_neighbour_is_never_charged(machine):
     assert kernel.collect(request).shown == []
     account, truth = kernel.json(), machine.on_cards()
     card = account["devices"][0]
-    parts = ("allocated", "cached", "overhead", "other_processes", "driver", "unattributed", "free")
-    assert account["pid"] == kernel.pid and sum(card[part] for part in parts) == card["total"]
-    assert [card[part] for part in parts[:4]] == [
+    assert account["pid"] == kernel.pid
+    assert 0 <= card["unattributed"] <= card["total"] / 200
+    assert [card[part] for part in ("allocated", "cached", "overhead", "other_processes")] == [
         100 * MIB,
         200 * MIB,
         truth[kernel.pid] - 300 * MIB,

@@ -5,7 +5,6 @@ from support.machine import MIB
 
 pytestmark = [pytest.mark.cuda, pytest.mark.simulated, pytest.mark.long]
 
-PARTS = ("allocated", "cached", "overhead", "other_processes", "driver", "unattributed", "free")
 COMMANDS = (
     "",
     "cells",
@@ -56,7 +55,7 @@ def test_the_account_is_right_or_unknown(machine, settings, unknown, notices):
         output = kernel.run(f"%gpumem {command}", check=False)
         assert output.status == "ok" or "Cannot tell" in output.stderr, output.error
     card = kernel.json()["devices"][0]
-    assert sum(card[part] or 0 for part in PARTS) == card["total"]
+    assert card["unattributed"] == sum(TRUE_MIB[part] for part in unknown) * MIB
     expected = {part: None if part in unknown else n * MIB for part, n in TRUE_MIB.items()}
     assert {part: card[part] for part in TRUE_MIB} == expected
 

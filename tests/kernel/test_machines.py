@@ -59,7 +59,7 @@ def test_a_card_that_the_build_has_no_kernels_for(machine):
 def test_a_card_that_spills_into_host_ram(machine):
     kernel = machine.kernel(SIMGPU_PRESET="wsl2")
     kernel.run("torch.ones(99, device='cuda').cumsum(0);")
-    assert "has spilled into host RAM" in kernel.run("x = mib(9000)").text
+    assert "has spilled into CPU RAM" in kernel.run("x = mib(9000)").text
     assert "the RAM that it had spilled into, got back 8.79" in kernel.run("%gpumem free x").text
 
 
@@ -131,7 +131,7 @@ def test_kill_refuses_the_desktop_and_not_a_script_that_draws(machine):
     rename = "open('/proc/self/comm', 'w').write('render.py')"
     script = machine.neighbour(100, then=rename, SIMGPU_PROCESS_TYPE="C+G")
     assert "desktop" not in machine.gpumem("processes", SIMGPU_PID_OFFSET=5_000_000).stdout
-    assert machine.gpumem("processes").stdout.count("(the desktop's)") == 2
+    assert machine.gpumem("processes").stdout.count("(part of the desktop)") == 2
     for each in (screen, browser):
         assert "draws on the screen" in machine.gpumem("kill", each.pid).stderr
         assert is_alive(each.pid)

@@ -35,7 +35,6 @@ def quiet(x): box = Box(); box.shown = x; return box
 def fail(*held): raise ValueError
 gc.disable()  # or a collection could come between a promise and its test
 """
-PARTS = ("allocated", "cached", "overhead", "other_processes", "driver", "unattributed", "free")
 
 
 @pytest.mark.long
@@ -53,7 +52,9 @@ def test_random_notebook(kernel, seed):
         if step % 5 != 4:
             continue
         card = kernel.json()["devices"][0]
-        assert sum(card[part] or 0 for part in PARTS) == card["total"]
+        if card["overhead"] is not None:  # A real machine may not say which process is ours.
+            assert 0 <= card["unattributed"] <= card["total"] / 100
+        assert card["allocated"] + card["cached"] == kernel.value("torch.cuda.memory_reserved()")
         answer = kernel.json("why")
         assert sum(h["bytes"] for h in answer["holders"]) == card["allocated"] == kernel.allocated()
         holder = rng.choice([h for h in answer["holders"] if h["path"] != "w"] or [None])
