@@ -1,6 +1,5 @@
 """Measure how much CPU RAM this process uses, and how much more it may take."""
 
-import mmap
 import os
 import sys
 from collections.abc import Iterator
@@ -63,7 +62,7 @@ def _used_on_linux() -> int | None:
             os.close(descriptor)
     except OSError:
         return None
-    return resident_pages * mmap.PAGESIZE
+    return resident_pages * os.sysconf("SC_PAGE_SIZE")
 
 
 def available() -> Room:
