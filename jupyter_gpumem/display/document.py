@@ -1,4 +1,7 @@
-"""What there is to show, apart from how. Every string in a document is plain text."""
+"""The blocks that reports are made of. `text.py` and `html.py` render them.
+
+Every string in a document is plain text, and the renderers escape it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,24 +9,26 @@ from typing import Literal, NamedTuple
 
 Style = Literal["text", "number", "code"]
 
+_MOST_SIZE_STEPS = 4
+
 
 class Text(NamedTuple):
-    """One paragraph. What stands between backticks is code."""
+    """A paragraph. Text between backticks is shown as code."""
 
     text: str
     tone: Literal["plain", "strong", "muted"] = "plain"
     indented: bool = False
-    spaced: bool = False  # It starts a new part, after a gap.
+    spaced: bool = False  # A gap comes before the paragraph.
 
 
 class Code(NamedTuple):
-    """Lines to copy and run as they stand."""
+    """Lines of code that the user can copy and run."""
 
     text: str
 
 
 class Table(NamedTuple):
-    """Rows, with a style for each column."""
+    """Rows of cells, with a style for each column."""
 
     styles: Sequence[Style]
     rows: Sequence[Sequence[str]]
@@ -31,7 +36,7 @@ class Table(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One stretch of a bar. Its key chooses its colour."""
+    """One section of a bar. The key chooses its colour."""
 
     key: str
     label: str
@@ -40,62 +45,74 @@ class Part(NamedTuple):
 
 
 class Bar(NamedTuple):
-    """Parts of a whole, with their legend."""
+    """A stacked bar with a legend."""
 
     parts: Sequence[Part]
 
+    def total(self) -> int:
+        return sum(part.bytes for part in self.parts if part.bytes)
+
 
 class Series(NamedTuple):
-    """A height for each column."""
+    """One value for each column of a chart."""
 
     label: str
     values: Sequence[int]
 
 
 class Chart(NamedTuple):
-    """Sizes over time or over cells. Positions along it go from 0 to 1."""
+    """A chart of memory over time or over cells. Positions on its x axis go from 0 to 1."""
 
     title: str
     back: Series
     front: Series
-    ticks: Sequence[tuple[float, str]]
-    mark: tuple[float, str]  # of the peak
-    limit: int | None = None  # drawn as a line
-    has_gaps: bool = False  # between its columns
+    ticks: Sequence[tuple[float, str]]  # Each has a position and a label.
+    mark: tuple[float, str]  # This is the position and the label of the peak.
+    limit: int | None = None  # A horizontal line is drawn at this size.
+    has_gaps: bool = False  # The columns are drawn apart.
 
     def size_ticks(self) -> list[int]:
-        """Round sizes, from 0 to the first that is above all that is drawn."""
+        """Return round sizes for the y axis, from 0 to the first that covers the whole chart."""
         highest = max(1, self.limit or 0, *self.back.values, *self.front.values)
         unit = 1024 ** int(math.log(highest, 1024))
-        step = max(1, round(round_step(highest / unit, 4) * unit))
-        return [step * n for n in range(math.ceil(highest / step) + 1)]
+        step = max(1, round(round_step(highest / unit, _MOST_SIZE_STEPS) * unit))
+        return list(range(0, highest + step, step))
 
 
 Block = Text | Code | Table | Bar | Chart
 
 
-def round_step(length: float, most: int) -> float:
-    """1, 2 or 5 times a power of ten, so that `most` steps cover the length."""
-    power: float = 10 ** math.floor(math.log10(length / most))
-    return next(power * n for n in (1, 2, 5, 10) if power * n * most >= length)
-
-
 class Document(NamedTuple):
-    """One output."""
+    """One output of a cell or a command."""
 
     blocks: Sequence[Block]
     is_warning: bool = False
 
 
+def round_step(length: float, most: int) -> float:
+    """Return 1, 2 or 5 times a power of ten, such that `most` steps cover the length."""
+    power: float = 10 ** math.floor(math.log10(length / most))
+    for factor in (1, 2, 5):
+        if power * factor * most >= length:
+            return power * factor
+    return power * 10
+
+
 def thinned(values: Sequence[int], most: int) -> list[int]:
-    """At most `most` values, each the highest of its stretch, so that no spike is lost."""
-    n = len(values)
-    if n <= most:
+    """Reduce the values to at most `most`. Each group keeps its highest, so no spike is lost."""
+    if len(values) <= most:
         return list(values)
-    return [max(values[i * n // most : (i + 1) * n // most]) for i in range(most)]
+    highest = []
+    for group in range(most):
+        start = group * len(values) // most
+        end = (group + 1) * len(values) // most
+        highest.append(max(values[start:end]))
+    return highest
 
 
 def cell_name(count: int | None, before_tracking: bool = False) -> str:
     if before_tracking:
         return "before tracking began"
-    return "" if count is None else f"In[{count}]"
+    if count is None:
+        return ""
+    return f"In[{count}]"

@@ -1,14 +1,16 @@
-"""A document as HTML that takes its text colour from the page, so that any theme suits it.
+"""Render a document as HTML. The text takes its colour from the page, so that any theme suits it.
 
-Only inline styles on plain elements are used: they survive the sanitising of untrusted notebooks.
+Jupyter sanitises the outputs of an untrusted notebook, which removes style sheets and SVG. So
+everything is a plain element with an inline style, and a chart is made of positioned boxes.
 """
 
 import re
+from collections.abc import Iterator, Sequence
 from html import escape
+from typing import NamedTuple
 
-from ..units import size
-from . import html_chart
-from .document import Bar, Block, Code, Document, Table, Text
+from ..units import round_size, size
+from .document import Bar, Block, Chart, Code, Document, Series, Style, Table, Text, thinned
 from .text import printable
 
 _COLOURS = {
@@ -33,88 +35,230 @@ _COLOURS = {
 _TONES = {"plain": "", "strong": "font-weight:600;", "muted": "opacity:0.75;"}
 _CODE = "font-family:monospace;color:inherit;background:rgba(128,128,128,0.15);padding:0 3px"
 _CELL = "padding:1px 14px 1px 0;border:none;vertical-align:baseline;max-width:none;"
-_LONGEST_UNBROKEN = 36
+_ALIGNMENTS = {
+    "text": "text-align:left",
+    "code": "text-align:left",
+    "number": "text-align:right;white-space:nowrap",
+}
+_LONGEST_UNBROKEN = 36  # Inline code with more characters than this may wrap.
 _IN_BACKTICKS = re.compile(r"`([^`]+)`")
+
+_CHART_HEIGHT = 130  # This is in pixels.
+_MOST_COLUMNS = 300
+_MOST_COLUMNS_WITH_GAPS = 100
+_GAP = 0.2  # This is a fraction of a column's width.
+_FRONT_COLOUR = "#2f7ed8"
+_BACK_COLOUR = "rgba(47,126,216,0.3)"
+_ALARM_COLOUR = "#e8603a"
+_GRID_COLOUR = "rgba(128,128,128,0.25)"
+_AXIS_COLOUR = "#888"
+_LABEL = "white-space:nowrap;line-height:16px"
+
+
+class _ChartBox(NamedTuple):
+    """Neighbouring columns of a chart that are drawn as one box."""
+
+    height: int
+    first_column: int
+    values: list[int]
 
 
 def render(document: Document) -> str:
-    edge = "border-left:3px solid #e8913a;padding-left:10px;" if document.is_warning else ""
+    style = "font-size:13px;line-height:1.55"
+    if document.is_warning:
+        style = f"border-left:3px solid #e8913a;padding-left:10px;{style}"
     body = "".join(_block(block) for block in document.blocks)
     # The classes keep MathJax from reading two dollar signs in someone's names as a formula.
-    style = f"{edge}font-size:13px;line-height:1.55"
     return f'<div class="gpumem tex2jax_ignore mathjax_ignore" style="{style}">{body}</div>'
+
+
+def _block(block: Block) -> str:
+    if isinstance(block, Text):
+        return _paragraph(block)
+    if isinstance(block, Code):
+        return _code_block(block)
+    if isinstance(block, Table):
+        return _table(block)
+    if isinstance(block, Bar):
+        return _bar(block)
+    return _chart(block)
 
 
 def _safe(text: str) -> str:
     return escape(printable(text))
 
 
-def _code(html: str) -> str:
-    wrapping = ";white-space:nowrap" if len(html) <= _LONGEST_UNBROKEN else ""
-    return f'<code style="{_CODE}{wrapping}">{html}</code>' if html else ""
+def _div(style: str, html: str = "", tooltip: str = "") -> str:
+    if tooltip:
+        return f'<div style="{style}" title="{_safe(tooltip)}">{html}</div>'
+    return f'<div style="{style}">{html}</div>'
 
 
-def _block(block: Block) -> str:
-    if isinstance(block, Text):
-        words = _IN_BACKTICKS.sub(lambda found: _code(found[1]), _safe(block.text))
-        margin = "margin-left:12px;" if block.indented else ""
-        margin += "margin-top:8px" if block.spaced else ""
-        return f'<div style="white-space:pre-wrap;{_TONES[block.tone]}{margin}">{words}</div>'
-    if isinstance(block, Code):
-        lines = "\n".join(_safe(line) for line in block.text.split("\n"))
-        style = f"{_CODE};padding:4px 8px;margin:2px 0 4px 28px;width:fit-content;max-width:90%"
-        return f'<pre style="{style};white-space:pre-wrap">{lines}</pre>'
-    if isinstance(block, Table):
-        rows = []
-        for row in block.rows:
-            cells = zip(row, block.styles, strict=True)
-            rows.append([_code(_safe(c)) if style == "code" else _safe(c) for c, style in cells])
-        return _table(Table(block.styles, rows, [_safe(title) for title in block.titles]))
-    return _bar(block) if isinstance(block, Bar) else html_chart.render(block)
+def _inline_code(html: str) -> str:
+    if not html:
+        return ""
+    style = _CODE
+    if len(html) <= _LONGEST_UNBROKEN:
+        style += ";white-space:nowrap"
+    return f'<code style="{style}">{html}</code>'
+
+
+def _paragraph(paragraph: Text) -> str:
+    style = f"white-space:pre-wrap;{_TONES[paragraph.tone]}"
+    if paragraph.indented:
+        style += "margin-left:12px;"
+    if paragraph.spaced:
+        style += "margin-top:8px"
+    html = _IN_BACKTICKS.sub(lambda match: _inline_code(match[1]), _safe(paragraph.text))
+    return _div(style, html)
+
+
+def _code_block(code: Code) -> str:
+    lines = "\n".join(_safe(line) for line in code.text.split("\n"))
+    style = f"{_CODE};padding:4px 8px;margin:2px 0 4px 28px;width:fit-content;max-width:90%"
+    return f'<pre style="{style};white-space:pre-wrap">{lines}</pre>'
 
 
 def _table(table: Table) -> str:
-    """Its cells are HTML already."""
-    styles = [
-        _CELL + ("text-align:right;white-space:nowrap" if style == "number" else "text-align:left")
-        for style in table.styles
-    ]
-    rows = [("th", table.titles)] if table.titles else []
-    rows += [("td", row) for row in table.rows]
-    body = "".join(
-        '<tr style="background:none">'
-        + "".join(f'<{tag} style="{s}">{c}</{tag}>' for c, s in zip(row, styles, strict=True))
-        + "</tr>"
-        for tag, row in rows
-    )
-    margin = f"margin:{8 if table.titles else 2}px 0 4px 12px"
+    rows = []
+    if table.titles:
+        rows.append(_row("th", [_safe(title) for title in table.titles], table.styles))
+    for row in table.rows:
+        cells = []
+        for text, style in zip(row, table.styles, strict=True):
+            if style == "code":
+                cells.append(_inline_code(_safe(text)))
+            else:
+                cells.append(_safe(text))
+        rows.append(_row("td", cells, table.styles))
+    return _table_of_rows(rows, top_margin=8 if table.titles else 2)
+
+
+def _row(tag: str, html_cells: Sequence[str], styles: Sequence[Style]) -> str:
+    cells = ""
+    for html, style in zip(html_cells, styles, strict=True):
+        cells += f'<{tag} style="{_CELL}{_ALIGNMENTS[style]}">{html}</{tag}>'
+    return f'<tr style="background:none">{cells}</tr>'
+
+
+def _table_of_rows(html_rows: list[str], top_margin: int) -> str:
+    margin = f"margin:{top_margin}px 0 4px 12px"
     style = f"{margin};font-size:inherit;color:inherit;table-layout:auto;width:auto"
-    return f'<table style="{style};border-collapse:collapse">{body}</table>'
+    return f'<table style="{style};border-collapse:collapse">{"".join(html_rows)}</table>'
 
 
-def _box(style: str, inside: str = "", title: str = "") -> str:
-    tip = f' title="{_safe(title)}"' if title else ""
-    return f'<div style="display:inline-block;{style}"{tip}>{inside}</div>'
+def _swatch_style(colour: str) -> str:
+    return f"display:inline-block;width:10px;height:10px;background:{colour}"
 
 
 def _bar(bar: Bar) -> str:
-    total = sum(part.bytes or 0 for part in bar.parts)
-    pieces = "".join(
-        _box(
-            f"height:14px;width:{int(10000 * p.bytes / total) / 100}%;background:{_COLOURS[p.key]}",
-            title=f"{p.label}: {size(p.bytes)}",
-        )
-        for p in bar.parts
-        if p.bytes
-    )
-    legend = [
-        (
-            _box(f"width:10px;height:10px;background:{_COLOURS[p.key]}"),
-            size(p.bytes),
-            _safe(p.label),
-            _safe(p.note),
-        )
-        for p in bar.parts
+    total = bar.total()
+    sections = ""
+    legend = []
+    for part in bar.parts:
+        colour = _COLOURS[part.key]
+        if part.bytes:
+            # The widths are rounded down, since a sum above 100% would wrap.
+            percent = int(10000 * part.bytes / total) / 100
+            style = f"display:inline-block;height:14px;width:{percent}%;background:{colour}"
+            sections += _div(style, tooltip=f"{part.label}: {size(part.bytes)}")
+        cells = (_div(_swatch_style(colour)), size(part.bytes), _safe(part.label), _safe(part.note))
+        legend.append(_row("td", cells, ("text", "number", "text", "text")))
+    drawn = _div("max-width:640px;line-height:0;margin:4px 0", sections)
+    return drawn + _table_of_rows(legend, top_margin=2)
+
+
+def _chart(chart: Chart) -> str:
+    sizes = chart.size_ticks()
+    top = sizes[-1]
+    boxes = [
+        *_size_axis(sizes),
+        *_columns(chart.back, _BACK_COLOUR, top, chart.has_gaps),
+        *_columns(chart.front, _FRONT_COLOUR, top, chart.has_gaps),
     ]
-    drawn = f'<div style="max-width:640px;line-height:0;margin:4px 0">{pieces}</div>'
-    return drawn + _table(Table(("text", "number", "text", "text"), legend))
+    for position, label in chart.ticks:
+        boxes.append(_centred_label(label, position, f"top:{_CHART_HEIGHT + 3}px"))
+    boxes += _peak_mark(chart, top)
+    legend = [
+        f"<b>{escape(chart.title)}</b>",
+        _legend_entry(chart.front, _FRONT_COLOUR),
+        _legend_entry(chart.back, _BACK_COLOUR),
+    ]
+    if chart.limit:
+        boxes.append(_horizontal_line(chart.limit / top, f"2px dashed {_ALARM_COLOUR}"))
+        legend.append(f'<span style="color:{_ALARM_COLOUR}">╍╍</span> limit, {size(chart.limit)}')
+    frame = f"position:relative;height:{_CHART_HEIGHT}px;max-width:600px;margin:24px 36px 26px 72px"
+    plot = _div(frame, "".join(boxes))
+    return _div("font-size:12px;margin-top:6px", "&emsp;".join(legend) + plot)
+
+
+def _positioned(style: str, html: str = "", tooltip: str = "") -> str:
+    return _div(f"position:absolute;{style}", html, tooltip)
+
+
+def _legend_entry(series: Series, colour: str) -> str:
+    return f'<span style="{_swatch_style(colour)}"></span> {escape(series.label)}'
+
+
+def _horizontal_line(fraction: float, border: str) -> str:
+    bottom = fraction * _CHART_HEIGHT
+    return _positioned(f"left:0;width:100%;bottom:{bottom:.0f}px;border-top:{border}")
+
+
+def _size_axis(sizes: list[int]) -> Iterator[str]:
+    for tick in sizes:
+        fraction = tick / sizes[-1]
+        colour = _GRID_COLOUR if tick else _AXIS_COLOUR
+        yield _horizontal_line(fraction, f"1px solid {colour}")
+        place = f"right:100%;padding-right:6px;bottom:{fraction * _CHART_HEIGHT - 8:.0f}px"
+        yield _positioned(f"{place};{_LABEL}", round_size(tick))
+
+
+def _columns(series: Series, colour: str, top: int, has_gaps: bool) -> Iterator[str]:
+    values = thinned(series.values, _MOST_COLUMNS)
+    column_width = 100 / len(values)
+    gap = 0.0
+    if has_gaps and len(values) <= _MOST_COLUMNS_WITH_GAPS:
+        gap = _GAP
+    for box in _boxes(values, top, join_neighbours=not gap):
+        if box.height:
+            left = (box.first_column + gap / 2) * column_width
+            width = (len(box.values) - gap) * column_width
+            place = f"left:{left:.3f}%;width:{width:.3f}%"
+            shape = f"bottom:1px;height:{box.height}px;min-width:1px;background:{colour}"
+            tooltip = f"{series.label}: {size(max(box.values))}"
+            yield _positioned(f"{place};{shape}", tooltip=tooltip)
+
+
+def _boxes(values: list[int], top: int, join_neighbours: bool) -> list[_ChartBox]:
+    """Joining neighbours of equal height keeps the saved notebook small."""
+    boxes: list[_ChartBox] = []
+    for column, value in enumerate(values):
+        height = 0
+        if value:
+            height = max(1, round(value / top * _CHART_HEIGHT))
+        if join_neighbours and boxes and boxes[-1].height == height:
+            boxes[-1].values.append(value)
+        else:
+            boxes.append(_ChartBox(height, column, [value]))
+    return boxes
+
+
+def _centred_label(text: str, position: float, style: str) -> str:
+    centred = f"left:{position * 100:.2f}%;width:80px;margin-left:-40px;text-align:center"
+    return _positioned(f"{centred};{style};{_LABEL}", escape(text))
+
+
+def _peak_mark(chart: Chart, top: int) -> Iterator[str]:
+    """Draw an arrow above the chart, with a line down to the peak and a label on the wider side."""
+    position, label = chart.mark
+    # A chart of cells has gaps, and its peaks are the series at the back.
+    peaks = chart.back if chart.has_gaps else chart.front
+    space_above = _CHART_HEIGHT - round(max(peaks.values) / top * _CHART_HEIGHT)
+    from_the_left = f"left:{position * 100:.2f}%"
+    from_the_right = f"right:{100 - position * 100:.2f}%"
+    line = f"top:-6px;height:{space_above + 6}px;border-left:1px dotted {_AXIS_COLOUR}"
+    yield _positioned(f"{from_the_left};{line}")
+    yield _centred_label("▼", position, f"top:-20px;color:{_ALARM_COLOUR}")
+    side = from_the_left if position < 0.5 else from_the_right
+    yield _positioned(f"{side};padding:0 10px;top:-20px;{_LABEL}", escape(label))
