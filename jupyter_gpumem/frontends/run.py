@@ -10,7 +10,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 from importlib.machinery import PathFinder, SourceFileLoader
-from types import ModuleType, TracebackType
+from types import ModuleType
 from typing import Any, NamedTuple, TextIO
 
 from ..errors import GpumemError
@@ -22,7 +22,7 @@ from ..session.script import Script
 from ..session.session import Session
 from . import parsing
 
-# Its function for `python -m` is private, but as old as that flag.
+# runpy's function for `python -m` is private, but it is as old as that flag.
 _RUNPY: Any = runpy
 _NEEDED_AT_THE_END = (
     "diagnosis.diagnoser",
@@ -43,7 +43,7 @@ class Program(NamedTuple):
 
 
 def parse(words: Sequence[str]) -> Program:
-    """Our flags come before the script. All that follows the script is its own."""
+    """Parse our flags, which come before the script. Words after the script are its arguments."""
     flags = []
     rest = list(words)
     while rest and rest[0].startswith("-"):
@@ -57,20 +57,27 @@ def parse(words: Sequence[str]) -> Program:
     request = parsing.parse(commands.TERMINAL, ["run", *flags, *rest[:1]])
     target = request.arguments["script"]
     is_module = request.arguments["m"]
-    if not is_module and not os.access(target, os.R_OK):
-        cause = "Permission denied" if os.path.exists(target) else "No such file"
-        raise GpumemError(f"Cannot run {target}: {cause}.")
+    if not is_module:
+        _check_readable(target)
     detail = Detail(request.arguments["lines"], request.arguments["layers"])
     return Program(target, is_module, rest[1:], detail, request.as_json)
 
 
+def _check_readable(path: str) -> None:
+    if not os.path.exists(path):
+        raise GpumemError(f"Cannot run {path}: No such file. To run a module, put -m before it.")
+    if not os.access(path, os.R_OK):
+        raise GpumemError(f"Cannot run {path}: Permission denied.")
+
+
 def run(program: Program) -> None:
-    """What ends the script is raised again, so the interpreter chooses the exit status."""
+    """Run and watch the program. Its exception is raised again, so Python sets the exit status."""
     _import_what_the_report_needs()
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.modules["__main__"] = main
-    Session.current = session = Session(Script(_real_standard_error()))
+    session = Session(Script(_real_standard_error()))
+    Session.current = session
     block = Block(session, "script", program.as_json)
     ending: BaseException | None = None
     # Python runs this after it has waited for the script's threads, and after its exit handlers.
@@ -79,37 +86,36 @@ def run(program: Program) -> None:
     try:
         _execute(program, main)
     except SystemExit as error:
-        # The error's own frames must go now, so that they close their files.
+        # Keeping the error itself would keep its frames, whose files must close and flush now.
         ending = SystemExit(error.code)
         raise
     except BaseException as error:
-        try:
-            sys.excepthook(type(error), error, _without_our_frames(error))
-        except Exception:
-            sys.__excepthook__(type(error), error, error.__traceback__)
+        # The traceback is printed here so that it comes before the report.
+        _print_traceback(error)
         sys.excepthook = _say_nothing
         block.end(error)
         raise
 
 
 def _import_what_the_report_needs() -> None:
-    """Later on, the script's own `queue.py` or the like could hide a standard module."""
+    """Import these now, before a file such as the script's `queue.py` hides a standard module."""
     for module in _NEEDED_AT_THE_END:
         importlib.import_module(f"..{module}", __package__)
 
 
 def _real_standard_error() -> TextIO:
-    """The script may replace, wrap or close `sys.stderr`."""
+    """Open standard error again, since the script may replace, wrap or close `sys.stderr`."""
     return open(2, "w", encoding=sys.stderr.encoding, errors="backslashreplace", closefd=False)
 
 
 def _execute(program: Program, main: ModuleType) -> None:
     path = os.path.abspath(program.target)
-    sys.argv = ["-m" if program.is_module else program.target, *program.arguments]
+    sys.argv = [program.target, *program.arguments]
     if program.is_module:
+        sys.argv[0] = "-m"  # Python shows this until runpy has found the module's file.
         _look_first_in(os.getcwd())
         _RUNPY._run_module_as_main(program.target)
-    elif pkgutil.get_importer(path):  # It is a folder or a zip file.
+    elif pkgutil.get_importer(path):  # The target is a folder or a zip file.
         _look_first_in(path)
         _RUNPY._run_module_as_main("__main__", alter_argv=False)
     else:
@@ -129,22 +135,31 @@ def _look_first_in(folder: str) -> None:
 
 
 def _forget_modules_hidden_by(folder: str) -> None:
-    """The script may have its own `queue.py`. What Python imports up to `site` would win anyway."""
+    """Unload the modules that we imported and that the script has its own version of.
+
+    Python imports the modules up to `site` before any script, so those stay.
+    """
     names = list(sys.modules)
-    ours = names[names.index("site") + 1 :] if "site" in names else []
-    for name in ours:
+    if "site" not in names:
+        return
+    for name in names[names.index("site") + 1 :]:
         package = name.partition(".")[0]
-        found = PathFinder.find_spec(package, [folder])
-        is_hidden = found and found.origin and package not in sys.builtin_module_names
-        if is_hidden and package not in ("__main__", "jupyter_gpumem"):
+        if package in ("__main__", "jupyter_gpumem") or package in sys.builtin_module_names:
+            continue
+        spec = PathFinder.find_spec(package, [folder])
+        if spec and spec.origin:
             del sys.modules[name]
 
 
-def _without_our_frames(error: BaseException) -> TracebackType | None:
+def _print_traceback(error: BaseException) -> None:
+    """Print the error as Python would, without our frames."""
     while error.__traceback__ and frames.is_ours(error.__traceback__.tb_frame):
         error.__traceback__ = error.__traceback__.tb_next
-    return error.__traceback__
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except Exception:
+        sys.__excepthook__(type(error), error, error.__traceback__)
 
 
 def _say_nothing(*_: object) -> None:
-    """The traceback has been shown."""
+    """Stand in for `sys.excepthook` once the traceback has been printed."""

@@ -1,5 +1,8 @@
-"""The first line of `%%gpuwatch`. The hooks take it out of the cell and do the watching, so the
-cell's result, `await` and error status are IPython's own."""
+"""Parse the `%%gpuwatch` line of a cell.
+
+The hooks remove that line and watch the cell themselves. IPython then runs the cell as usual, so
+its result, its top-level `await` and its error status are unchanged.
+"""
 
 import re
 from typing import NamedTuple
@@ -12,7 +15,7 @@ _FIRST_LINE = re.compile(r"\s*%%gpuwatch(?:[ \t]+([^\n]*))?\r?(?:\n|$)")
 
 
 class Options(NamedTuple):
-    """Its flags."""
+    """The flags of `%%gpuwatch`."""
 
     lines: bool
     layers: bool
@@ -22,15 +25,16 @@ class Options(NamedTuple):
 def read_options(line: str) -> Options:
     summary = "Report this cell's GPU memory in detail"
     parser = Parser("%%gpuwatch", summary, flags("--lines", "--layers"))
-    return Options(**parser.read(line.partition("#")[0].split()))
+    without_comment = line.partition("#")[0]
+    return Options(**parser.read(without_comment.split()))
 
 
 def options_of(source: str) -> Options | None:
-    """None unless the cell starts with a well-formed `%%gpuwatch` line."""
-    found = _FIRST_LINE.match(source)
-    if found is None:
+    """Return the cell's flags, or None unless it starts with a valid `%%gpuwatch` line."""
+    match = _FIRST_LINE.match(source)
+    if match is None:
         return None
     try:
-        return read_options(found[1] or "")
+        return read_options(match[1] or "")
     except (GpumemError, HelpWanted):
         return None  # The magic itself will say what is wrong.
