@@ -1,1 +1,1 @@
-"""What was on a card at its peak: by the user's line, by role and by layer."""
+"""What was on a GPU at its peak, by the user's line, by role and by layer."""

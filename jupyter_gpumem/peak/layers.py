@@ -1,105 +1,155 @@
-"""Which layer each block belongs to."""
+"""Name the layers of the user's models. Repeated blocks share one name, such as `blocks.*.mlp`.
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+Use this module inside `undisturbed()`. It keeps no model alive.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from itertools import cycle
+from typing import Any
 
-from ..pytorch.models import SMALLEST_VOCABULARY
-from ..results.holders import GRADIENTS, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS
-from ..results.watched import ACTIVATIONS, BACKWARD, OPTIMIZER_STEP, PeakLayer
-from ..units import MIB
-from .layer_names import Layer, Output
-from .roles import Part
+from ..interpreter.objects import class_name, is_a, own_attributes
+from ..pytorch import tensors
 
-Group = tuple[str, str]  # a model's class, and a name in it
+Shape = tuple[int, ...]
 
-
-@dataclass
-class _Row:
-    layer: Layer
-    bytes: int = 0
-    weights: int = 0
-    adopted: int = 0  # bytes that only their size ties to the layer
-    output: Output | None = None  # at the peak, as a block's size shows
+# Each of these classes has the user's model under this attribute.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DataParallel": "module",
+    "DistributedDataParallel": "module",
+}
+_CONTAINERS = ("Sequential", "ModuleList")
 
 
-def by_layer(parts: list[Part], layers: list[Layer], card: int) -> tuple[PeakLayer, ...]:
-    """Largest first."""
-    owners, rows = _Owners(layers, card), dict[Group, _Row]()
-    for part in parts:
-        layer = owners.of(part)
-        alike = owners.with_output_like(part) if part.role in (ACTIVATIONS, BACKWARD) else {}
-        # A model's own code, after its last layer, is usually the loss.
-        only = next(iter(alike.values()))[0] if len(alike) == 1 else None
-        is_adopted = only and (layer is None or (only.is_last and not layer.is_leaf))
-        if layer := only if is_adopted else layer:
-            row = rows.setdefault(_group(layer), _Row(layer))
-            row.bytes += part.bytes
-            row.weights += part.bytes if part.role in MODEL_ROLES else 0
-            row.adopted += part.bytes if is_adopted else 0
-            row.output = alike[_group(layer)][1] if _group(layer) in alike else row.output
-    counts = Counter(map(_group, layers))
-    found = [_result(row, counts[group]) for group, row in rows.items()]
-    return tuple(sorted(found, key=lambda each: -each.bytes))
+@dataclass(eq=False)
+class Layer:
+    """One `nn.Module`. It is named after the largest model that it has been seen in."""
+
+    module: weakref.ref[Any]
+    tag: str  # The allocations that the layer makes are tagged with this.
+    kind: str  # This is the name of its class.
+    has_children: bool
+    weight_shapes: tuple[Shape, ...]
+    name: str = ""
+    model: str = ""  # This is the name of the model's class.
+    layers_in_model: int = 0
+
+    def weights(self) -> list[Any]:
+        """Return the module's own parameters and buffers, or none if it has been freed."""
+        module = self.module()
+        return _registered(module, "_parameters") + _registered(module, "_buffers")
 
 
-def _group(layer: Layer) -> Group:
-    return layer.model, layer.name
+class Layers:
+    """All the layers that have been seen in one span."""
+
+    def __init__(self) -> None:
+        self.all: list[Layer] = []
+        self._by_key: dict[int, Layer] = {}
+
+    def find(self, module: Any) -> Layer | None:
+        layer = self._by_key.get(_key(module))
+        if layer is None or layer.module() is None:
+            return None
+        return layer
+
+    def add_model(self, model: Any) -> list[Layer]:
+        """Name the layers of this object if it is a model, and return those that are new."""
+        if not is_a(model, tensors.reader().module_type):
+            return []
+        model = _unwrapped(model)
+        if not _children(model) and not own_attributes(model).get("_parameters"):
+            return []  # A loss or an activation by itself is not a model.
+        named_modules = list(_named_modules(model, "", set()))
+        new_layers = []
+        for name, module in named_modules:
+            layer = self.find(module)
+            if layer is None:
+                layer = self._add(module)
+                new_layers.append(layer)
+            if len(named_modules) > layer.layers_in_model:
+                layer.name = name
+                layer.model = class_name(type(model))
+                layer.layers_in_model = len(named_modules)
+        return new_layers
+
+    def _add(self, module: Any) -> Layer:
+        layer = Layer(
+            module=weakref.ref(module),
+            tag=f"layer {len(self.all)}",
+            kind=class_name(type(module)),
+            has_children=bool(_children(module)),
+            weight_shapes=_weight_shapes(module),
+        )
+        self.all.append(layer)
+        self._by_key[_key(module)] = layer
+        return layer
 
 
-def _result(row: _Row, count: int) -> PeakLayer:
-    layer, output = row.layer, row.output
-    if output is None and len(layer.outputs) == 1:
-        (output,) = layer.outputs.values()
-    is_wide = bool(output and len(output.shape) == 3 and output.shape[-1] >= SMALLEST_VOCABULARY)
-    return PeakLayer(
-        layer.name,
-        row.bytes,
-        layer.model,
-        layer.kind,
-        count=count if "*" in layer.name else 1,
-        weights=row.weights,
-        output=output.shape if output else None,
-        _gives_logits=layer.is_last and is_wide,
-        _like_its_output=row.adopted,
-    )
+def _key(module: Any) -> int:
+    """Identify a module by its dict of hooks, which DataParallel's replicas share with it."""
+    return id(object.__getattribute__(module, "__dict__").get("_forward_hooks"))
 
 
-class _Owners:
-    def __init__(self, layers: list[Layer], card: int) -> None:
-        self._by_tag = {layer.tag: layer for layer in layers}
-        self._by_address: dict[int, Layer] = {}
-        self._trained: defaultdict[int, list[Layer]] = defaultdict(list)  # by a weight's size
-        self._turns: dict[tuple[str, int], Iterator[Layer]] = {}
-        self._by_output: defaultdict[int, dict[Group, tuple[Layer, Output]]] = defaultdict(dict)
-        for layer in layers:
-            for address, weight in layer.weights.items():
-                if weight.card == card and address not in self._by_address:  # else it is tied
-                    self._by_address[address] = layer
-                    if weight.is_trained:
-                        self._trained[weight.bytes].append(layer)
-            for output in layer.outputs.values():
-                for size in _sizes_like(output):
-                    self._by_output[size][_group(layer)] = layer, output
-
-    def of(self, part: Part) -> Layer | None:
-        block = part.block
-        if part.role == PARAMETERS:
-            return self._by_address.get(block.address)
-        if part.role in (GRADIENTS, OPTIMIZER_STATE, OPTIMIZER_STEP):
-            # Only their size ties these to a weight. Weights of one size take turns.
-            turns = cycle(self._trained[block.requested])
-            return next(self._turns.setdefault((part.role, block.requested), turns), None)
-        return self._by_tag.get(block.tag) if part.role == ACTIVATIONS else None
-
-    def with_output_like(self, part: Part) -> dict[Group, tuple[Layer, Output]]:
-        return self._by_output[part.block.requested] if part.bytes >= MIB else {}
+def _unwrapped(model: Any) -> Any:
+    attribute = _WRAPPERS.get(class_name(type(model)))
+    children = _children(model)
+    if attribute in children:
+        return _unwrapped(children[attribute])
+    return model
 
 
-def _sizes_like(output: Output) -> set[int]:
-    """As it is or in float32. A language model's loss may drop one position of its logits."""
-    counts = [output.elements]
-    if len(output.shape) == 3 and output.shape[1]:
-        counts.append(output.elements - output.elements // output.shape[1])
-    return {count * size for count in counts for size in (output.element_size, 4)}
+def _children(module: Any) -> dict[str, Any]:
+    children = own_attributes(module).get("_modules", {})
+    return {name: child for name, child in list(children.items()) if child is not None}
+
+
+def _registered(module: Any, registry: str) -> list[Any]:
+    tensor_type = tensors.reader().tensor_type
+    values = list(own_attributes(module).get(registry, {}).values())
+    return [value for value in values if issubclass(type(value), tensor_type)]
+
+
+def _weight_shapes(module: Any) -> tuple[Shape, ...]:
+    return tuple(tensors.reader().shape(weight) for weight in _registered(module, "_parameters"))
+
+
+def _named_modules(module: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Do as `named_modules()` does, but put `*` for the number of a repeated block."""
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    yield name, module
+    children = _children(module)
+    repeated = _repeated_children(children)
+    for key, child in children.items():
+        step = "*" if key in repeated else key
+        yield from _named_modules(child, f"{name}.{step}".lstrip("."), seen)
+
+
+def _repeated_children(children: dict[str, Any]) -> set[str]:
+    """Return the keys of the numbered children that are copies of one block."""
+    designs = {key: _design(child) for key, child in children.items() if key.isdigit()}
+    copies = Counter(designs.values())
+    repeated = set()
+    for key, design in designs.items():
+        is_a_block = bool(_children(children[key]))
+        fills_the_container = copies[design] == len(children)
+        if copies[design] > 1 and (is_a_block or fills_the_container):
+            repeated.add(key)
+    return repeated
+
+
+def _design(module: Any) -> Hashable:
+    """Return a value that is equal for two copies of a block.
+
+    A block with a class of its own is known by that class. A container or a single layer is known
+    by its contents.
+    """
+    kind = class_name(type(module))
+    children = _children(module)
+    if children and kind not in _CONTAINERS:
+        return kind
+    return kind, _weight_shapes(module), tuple(_design(child) for child in children.values())

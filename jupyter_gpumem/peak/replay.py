@@ -1,11 +1,12 @@
-"""Replay one card's recorded events, to know its blocks at a past moment.
+"""Replay one GPU's memory history, to find the blocks that were alive at a past moment.
 
-The ring has only the latest events. But a free carries the stack that allocated its block, and so
-does a live block, so older blocks are known too.
+The history is a ring that has only the latest events. Older blocks are known too, because both a
+free and a live block carry the stack that allocated the block.
 """
 
 import enum
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,49 +14,52 @@ from typing import Any, NamedTuple
 from ..pytorch import memory_map, runtime
 from ..pytorch.stacks import Phase, Stack, StackReader, is_on_autograds_thread
 
-Raw = dict[str, Any]  # an event or a block, as in a snapshot
+Raw = dict[str, Any]  # This is an event, a segment or a block of PyTorch's snapshot.
 
-_ALLOC, _FREE = "alloc", "free_requested"
+_ALLOC = "alloc"
+_FREE = "free_requested"
 _SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
 
 class Lifetime(enum.IntEnum):
-    """How long a block of the backward pass or the optimizer's step lasted."""
+    """How long a block lasted, if a backward pass or an optimizer's step allocated it."""
 
     SHORT = enum.auto()
-    WHOLE_PHASE = enum.auto()  # past the last allocation in it
-    LONGER = enum.auto()  # past the first one after it
+    WHOLE_PHASE = enum.auto()  # It outlived the last allocation of that phase.
+    LONGER = enum.auto()  # It outlived the first allocation after that phase.
 
 
 @dataclass(slots=True)
 class LiveBlock:
-    """A block at the moment."""
+    """A block that was alive at some moment. Times are in seconds since the epoch."""
 
     address: int
     requested: int
-    size: int | None  # events lack it, and it can be up to 1 MiB more than was requested
+    size: int | None  # Events lack the size, which can be up to 1 MiB more than was requested.
     stack: Stack
     phase: Phase
-    is_recorded: bool  # whether its allocation is among the events
     is_still_alive: bool
+    allocated_at: float | None = None  # This is None if the allocation is not among the events.
+    freed_at: float = math.inf
     tag: str = ""
     lifetime: Lifetime = Lifetime.LONGER
-    ends_in_backward: bool = False
-    # It is far larger than any other block, and is freed before anything is computed from it.
+    is_freed_in_backward: bool = False
+    # A scratch block is far larger than any other, and is freed before the next allocation.
     is_scratch: bool = False
-    started_by: Stack = ()  # on autograd's thread: the last allocation before the pass
+    # Autograd's thread has no stack, so its blocks get that of the allocation before the pass.
+    stack_before_backward: Stack = ()
 
 
 class Moment(NamedTuple):
-    """One card at one time."""
+    """The blocks of one GPU at one time."""
 
-    time: float | None  # since the epoch; None if it is before the first event
+    time: float | None  # This is None for the moment before the first event.
     blocks: list[LiveBlock]
     newest: LiveBlock | None
 
 
 class Level(NamedTuple):
-    """One card after an event."""
+    """The memory of one GPU after an event."""
 
     time: float
     allocated: int
@@ -63,188 +67,252 @@ class Level(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """Allocations of one phase in a row, by their indices."""
+    """Consecutive allocations of one phase, by their indices among the events."""
 
     first: int
     last: int
-    following: int  # the next allocation of another
+    following: int  # This is the next allocation of another phase.
 
 
 def read() -> list["Replay"]:
-    """One for each card. Pause the collector for as long as they live."""
+    """Return a replay for each GPU. Keep the collector paused for as long as they live."""
     with memory_map.without_importing_the_compiler():
         snapshot = runtime.loaded().cuda.memory._snapshot()
-    traces = snapshot["device_traces"]
-    return [Replay(trace, snapshot["segments"], card) for card, trace in enumerate(traces)]
+    replays = []
+    for index, trace in enumerate(snapshot["device_traces"]):
+        segments = [segment for segment in snapshot["segments"] if segment["device"] == index]
+        replays.append(Replay(trace, segments))
+    return replays
 
 
-def read_blocks_only() -> dict[int, LiveBlock]:
-    """Those of all the cards now, by address."""
-    segments, stacks = memory_map.raw_segments(), StackReader()
-    blocks = (block for segment in segments for block in _live_blocks(segment))
-    return {block["address"]: _old_block(block, stacks) for block in blocks}
+def current_blocks() -> dict[int, LiveBlock]:
+    """Return the blocks that are alive now on all GPUs, by address."""
+    stacks = StackReader()
+    blocks = {}
+    for address, block in _live_blocks(memory_map.raw_segments()).items():
+        blocks[address] = _block_without_events(block, stacks)
+    return blocks
 
 
-def _live_blocks(segment: Raw) -> list[Raw]:
-    return [block for block in segment["blocks"] if block["state"] == "active_allocated"]
+def _live_blocks(segments: Iterable[Raw]) -> dict[int, Raw]:
+    blocks = {}
+    for segment in segments:
+        for block in segment["blocks"]:
+            if block["state"] == "active_allocated":
+                blocks[block["address"]] = block
+    return blocks
 
 
-def _old_block(block: Raw, stacks: StackReader) -> LiveBlock:
-    sizes = block["requested_size"], block["size"]
+def _block_without_events(block: Raw, stacks: StackReader) -> LiveBlock:
     stack, phase = stacks.read(block.get("frames", []))
-    return LiveBlock(block["address"], *sizes, stack, phase, is_recorded=False, is_still_alive=True)
+    return LiveBlock(
+        block["address"], block["requested_size"], block["size"], stack, phase, is_still_alive=True
+    )
 
 
 class Replay:
-    """A position is the number of allocations and frees that have happened."""
+    """The history of one GPU.
 
-    def __init__(self, trace: list[Raw], segments: list[Raw], card: int) -> None:
-        segments = [each for each in segments if each["device"] == card]
-        self._trace, self._stacks = trace, StackReader()
-        self._events = [each for each in trace if each["action"] in (_ALLOC, _FREE)]
-        self._alive = {block["address"]: block for s in segments for block in _live_blocks(s)}
-        self._reserved = sum(each["total_size"] for each in segments)
+    The trace has every kind of entry, and the events are its allocations and frees. A position is
+    the number of events that have happened.
+    """
+
+    def __init__(self, trace: list[Raw], segments: list[Raw]) -> None:
+        self._trace = trace
+        self._events = [entry for entry in trace if entry["action"] in (_ALLOC, _FREE)]
+        self._alive = _live_blocks(segments)
+        self._reserved = sum(segment["total_size"] for segment in segments)
+        self._stacks = StackReader()
 
     def __len__(self) -> int:
         return len(self._events)
 
     @property
     def has_stacks(self) -> bool:
-        return any(each.get("frames") for each in self._events)
+        return any(event.get("frames") for event in self._events)
 
     def keep_last(self, count: int) -> None:
-        """The events before those are not the span's."""
-        if 0 <= count < len(self._events):
-            self._trace = self._trace[_index_of(self._events[-count - 1], self._trace) + 1 :]
-            self._events = self._events[len(self._events) - count :]
+        """Drop all but the last `count` events."""
+        if not 0 <= count < len(self._events):
+            return
+        last_dropped = self._events[-count - 1]
+        start = len(self._trace)
+        while self._trace[start - 1] is not last_dropped:
+            start -= 1
+        self._trace = self._trace[start:]
+        self._events = self._events[len(self._events) - count :]
 
     def highest(self) -> Moment:
-        changes = list(accumulate(map(_change, self._events), initial=0))
-        return self._moment(changes.index(max(changes)))
+        """Return the first moment at which the most memory was allocated."""
+        levels = list(accumulate(map(_change, self._events), initial=0))
+        return self._moment(levels.index(max(levels)))
 
     def last_failure(self) -> Moment | None:
-        later = 0
-        for event in reversed(self._trace):
-            if event["action"] == "oom":
-                moment = self._moment(len(self._events) - later)
-                stack, phase = self._stacks.read(event.get("frames", []))
-                refused = LiveBlock(0, event["size"], None, stack, phase, True, False)
-                refused.started_by = self._last_python_stack(len(self._events) - later)
-                return Moment(_time(event), moment.blocks, refused)
-            later += event["action"] in (_ALLOC, _FREE)
+        """Return the moment of the last out-of-memory error. Its newest block is the request."""
+        position = len(self._events)
+        for entry in reversed(self._trace):
+            if entry["action"] == "oom":
+                stack, phase = self._stack_and_phase(entry)
+                request = LiveBlock(0, entry["size"], None, stack, phase, is_still_alive=False)
+                request.stack_before_backward = self._last_python_stack(position)
+                return Moment(_time(entry), self._moment(position).blocks, request)
+            if entry["action"] in (_ALLOC, _FREE):
+                position -= 1
         return None
 
-    def levels(self) -> Iterator[Level]:
-        """After each event. They lack the allocator's rounding of blocks that are gone."""
+    def levels(self) -> list[Level]:
+        """Return the level after each entry, without the allocator's rounding of freed blocks."""
         allocated = sum(block["size"] for block in self._alive.values())
-        allocated -= sum(map(_change, self._events))
-        changes = [_SEGMENT_SIGNS.get(each["action"], 0) * each["size"] for each in self._trace]
-        reserved = self._reserved - sum(changes)
-        for event, change in zip(self._trace, changes, strict=True):
-            reserved += change
-            if event["action"] in (_ALLOC, _FREE):
-                allocated += _change(event)
-            yield Level(_time(event), max(0, allocated), reserved)
+        reserved = self._reserved
+        levels = []
+        # Only the final level is known, so the entries are undone from the last to the first.
+        for entry in reversed(self._trace):
+            levels.append(Level(_time(entry), max(0, allocated), reserved))
+            if entry["action"] in (_ALLOC, _FREE):
+                allocated -= _change(entry)
+            else:
+                reserved -= _SEGMENT_SIGNS.get(entry["action"], 0) * entry["size"]
+        levels.reverse()
+        return levels
 
-    def made_and_alive(self) -> set[int]:
-        """The live blocks that these events allocated."""
-        return set(self._births(len(self._events)))
+    def new_addresses(self) -> set[int]:
+        """Return the addresses of the live blocks that these events allocated."""
+        return set(self._allocations_before(len(self._events)))
 
     def _moment(self, position: int) -> Moment:
-        born, freed = self._births(position), self._first_frees(position)
-        made_later = {each["addr"] for each in self._events[position:] if each["action"] == _ALLOC}
-        addresses = born.keys() | freed.keys() | (self._alive.keys() - made_later)
-        blocks = {at: self._block(at, born.get(at), freed.get(at)) for at in addresses}
-        runs = {phase: self._run_at(position, phase) for phase in (Phase.BACKWARD, Phase.OPTIMIZER)}
-        backward_pass = self._next_backward_pass(position)
-        for address, end in freed.items():
-            block, run = blocks[address], runs.get(blocks[address].phase)
-            block.ends_in_backward = end in backward_pass
-            if run and born.get(address, -1) >= run.first and end < run.following:
-                block.lifetime = Lifetime.SHORT if end < run.last else Lifetime.WHOLE_PHASE
-        self._note_who_started(blocks, born)
+        allocations = self._allocations_before(position)
+        frees = self._frees_after(position)
+        made_later = {
+            event["addr"] for event in self._events[position:] if event["action"] == _ALLOC
+        }
+        blocks = {}
+        for address in allocations.keys() | frees.keys() | (self._alive.keys() - made_later):
+            blocks[address] = self._block(address, allocations.get(address), frees.get(address))
+        self._set_lifetimes(blocks, position, allocations, frees)
+        self._set_stacks_before_backward(blocks, allocations)
         if position == 0:
             return Moment(None, list(blocks.values()), None)
         last_event = self._events[position - 1]
         newest = blocks.get(last_event["addr"])
-        following = self._events[position : position + 1]
-        if newest and following and following[0]["addr"] == newest.address:
+        if newest and frees.get(newest.address) == position:
             others = [block.requested for block in blocks.values() if block is not newest]
             newest.is_scratch = newest.requested > 2 * max(others, default=0)
         return Moment(_time(last_event), list(blocks.values()), newest)
 
-    def _births(self, position: int) -> dict[int, int]:
-        """The index of each live block's allocation, for those that have one. Oldest first."""
-        born = {}
+    def _allocations_before(self, position: int) -> dict[int, int]:
+        """Map each block that is alive at the position to its allocation's index, oldest first."""
+        allocations = {}
         for index, event in enumerate(self._events[:position]):
             if event["action"] == _ALLOC:
-                born[event["addr"]] = index
+                allocations[event["addr"]] = index
             else:
-                born.pop(event["addr"], None)
-        return born
+                allocations.pop(event["addr"], None)
+        return allocations
 
-    def _first_frees(self, position: int) -> dict[int, int]:
-        """The index of each live block's free, for those that have one."""
-        first: dict[int, int] = {}
+    def _frees_after(self, position: int) -> dict[int, int]:
+        """Map each block that is alive at the position to the index of its free, if it has one."""
+        frees = {}
         for index in reversed(range(position, len(self._events))):
-            first[self._events[index]["addr"]] = index
-        return {at: i for at, i in first.items() if self._events[i]["action"] == _FREE}
+            event = self._events[index]
+            if event["action"] == _FREE:
+                frees[event["addr"]] = index
+            else:
+                frees.pop(event["addr"], None)
+        return frees
 
-    def _block(self, address: int, born: int | None, freed: int | None) -> LiveBlock:
-        alive = self._alive.get(address) if freed is None else None
-        known = born if born is not None else freed
-        if known is None:
-            return _old_block(self._alive[address], self._stacks)
-        event = self._events[known]
-        return LiveBlock(
-            address,
-            event["size"],
-            alive["size"] if alive else None,
-            *self._stacks.read(event.get("frames", [])),
-            is_recorded=born is not None,
-            is_still_alive=alive is not None,
-            tag=event.get("user_metadata", "") if born is not None else "",
-        )
+    def _block(self, address: int, allocation: int | None, free: int | None) -> LiveBlock:
+        """Describe a block from the events with these indices."""
+        if allocation is not None:
+            event = self._events[allocation]
+        elif free is not None:
+            event = self._events[free]
+        else:
+            return _block_without_events(self._alive[address], self._stacks)
+        stack, phase = self._stack_and_phase(event)
+        block = LiveBlock(address, event["size"], None, stack, phase, is_still_alive=False)
+        if allocation is not None:
+            block.allocated_at = _time(event)
+            block.tag = event.get("user_metadata", "")
+        if free is not None:
+            block.freed_at = _time(self._events[free])
+        elif address in self._alive:
+            block.size = self._alive[address]["size"]
+            block.is_still_alive = True
+        return block
 
-    def _phases(self, indices: range) -> Iterator[tuple[int, Phase]]:
-        """Of the allocations among these events."""
+    def _set_lifetimes(
+        self,
+        blocks: dict[int, LiveBlock],
+        position: int,
+        allocations: dict[int, int],
+        frees: dict[int, int],
+    ) -> None:
+        runs = {phase: self._run_at(position, phase) for phase in (Phase.BACKWARD, Phase.OPTIMIZER)}
+        backward_pass = self._next_backward_pass(position)
+        for address, free in frees.items():
+            block = blocks[address]
+            block.is_freed_in_backward = free in backward_pass
+            run = runs.get(block.phase)
+            if run is None or allocations.get(address, -1) < run.first:
+                continue
+            if free < run.last:
+                block.lifetime = Lifetime.SHORT
+            elif free < run.following:
+                block.lifetime = Lifetime.WHOLE_PHASE
+
+    def _stack_and_phase(self, entry: Raw) -> tuple[Stack, Phase]:
+        return self._stacks.read(entry.get("frames", []))
+
+    def _phases(self, indices: Iterable[int]) -> Iterator[tuple[int, Phase]]:
+        """Yield the index and the phase of each allocation among these events."""
         for index in indices:
-            if self._events[index]["action"] == _ALLOC:
-                yield index, self._stacks.read(self._events[index].get("frames", []))[1]
+            event = self._events[index]
+            if event["action"] == _ALLOC:
+                _, phase = self._stack_and_phase(event)
+                yield index, phase
 
-    def _run_at(self, position: int, phase: Phase) -> _Run:
-        """It is empty if the moment is not in this phase."""
-        first = last = position
-        for index, found in self._phases(range(position - 1, -1, -1)):
-            if found is not phase:
+    def _run_at(self, position: int, wanted: Phase) -> _Run:
+        """Return the run around the position. It is empty if the position is in another phase."""
+        first = position
+        for index, phase in self._phases(reversed(range(position))):
+            if phase is not wanted:
                 break
             first = index
-        for index, found in self._phases(range(position, len(self._events))):
-            if found is not phase:
+        last = position
+        for index, phase in self._phases(range(position, len(self._events))):
+            if phase is not wanted:
                 return _Run(first, last, index)
             last = index
         return _Run(first, last, len(self._events))
 
     def _next_backward_pass(self, position: int) -> range:
+        """Return the indices of the rest of the current backward pass, or of the next one."""
         for index, phase in self._phases(range(max(0, position - 1), len(self._events))):
             if phase is Phase.BACKWARD:
                 return range(index, self._run_at(index, phase).last + 1)
         return range(0)
 
-    def _note_who_started(self, blocks: dict[int, LiveBlock], born: dict[int, int]) -> None:
-        searched = 0
-        found: Stack = ()
-        for address, index in born.items():
-            if blocks[address].phase is Phase.BACKWARD:
-                found = self._last_python_stack(index + 1, searched) or found
-                blocks[address].started_by, searched = found, index
+    def _set_stacks_before_backward(
+        self, blocks: dict[int, LiveBlock], allocations: dict[int, int]
+    ) -> None:
+        # The allocations come oldest first, so each search stops where the last one began.
+        searched_up_to = 0
+        stack: Stack = ()
+        for address, index in allocations.items():
+            if blocks[address].phase is not Phase.BACKWARD:
+                continue
+            newer_stack = self._last_python_stack(index + 1, searched_up_to)
+            if newer_stack:
+                stack = newer_stack
+            blocks[address].stack_before_backward = stack
+            searched_up_to = index
 
     def _last_python_stack(self, position: int, earliest: int = 0) -> Stack:
-        """Of the last allocation that was not on autograd's thread."""
+        """Return the stack of the last allocation that was not on autograd's thread."""
         for index in reversed(range(earliest, position)):
             event = self._events[index]
             if event["action"] == _ALLOC and event.get("frames"):
-                stack, _ = self._stacks.read(event["frames"])
+                stack, _ = self._stack_and_phase(event)
                 if not is_on_autograds_thread(stack):
                     return stack
         return ()
@@ -255,9 +323,5 @@ def _change(event: Raw) -> int:
     return size if event["action"] == _ALLOC else -size
 
 
-def _time(event: Raw) -> float:
-    return float(event["time_us"] / 1e6)
-
-
-def _index_of(event: Raw, trace: list[Raw]) -> int:
-    return next(index for index in reversed(range(len(trace))) if trace[index] is event)
+def _time(entry: Raw) -> float:
+    return float(entry["time_us"] / 1e6)

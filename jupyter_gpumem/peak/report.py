@@ -1,4 +1,4 @@
-"""Put the report of a watched span together."""
+"""Build the result of a watched span from its recorders."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,69 +6,64 @@ from collections.abc import Iterator, Sequence
 from ..holders.finder import HolderFinder
 from ..interpreter.source import Sources
 from ..pytorch import allocator, memory_map
-from ..pytorch.card_names import card_name
 from ..results.cells import Cell, CellDevice
 from ..results.fixes import Wording
 from ..results.holders import Holder
 from ..results.watched import UNKNOWN, AtPeak, EmptyCacheCalls, Line, Watched, WatchedDevice
 from ..tracking.origins import Origins
 from ..tracking.span import Span
-from . import history, roles, summary
+from . import history, messages, roles, summary
 from .places import Places
-from .record import Capture, Card
-from .timeline import Point
+from .record import Capture, Point
+from .roles import HeapRoles
 from .watch import Watch
 
-_SECONDS_AT_THE_START = 0.5
+_SEARCH_SECONDS_AT_THE_START = 0.5
+# A moment stands for the peak only if it has this share of the peak's bytes.
+_NEAR_ENOUGH = 0.98
+# If a larger share of the peak is unexplained, the events that were read are not the peak's.
 _MOST_UNKNOWN = 0.25
-_NEAR_ENOUGH = 0.98  # of the peak, for a moment to stand for it
 
 
 def note_the_start(watch: Watch, finder: HolderFinder, origins: Origins) -> None:
-    """What the blocks are for that are there now. They may be gone by the end."""
+    """Find the role and the cell of each existing block, since it may be gone by the end."""
     if allocator.total(allocator.counters()).allocated and not memory_map.why_no_map():
-        with finder.automatic_search(_SECONDS_AT_THE_START) as search:
+        with finder.automatic_search(_SEARCH_SECONDS_AT_THE_START) as search:
             watch.roles_before = roles.in_the_heap(search)
             watch.cells_before = origins.of(search.snapshot.blocks.sizes)
 
 
 class WatchReport:
-    """Made after the span's recorders have stopped."""
+    """Searches the heap when it is made. Make it after the span's recorders have stopped."""
 
     def __init__(
         self, span: Span, watch: Watch, cells: Sequence[str], wording: Wording, finder: HolderFinder
     ) -> None:
-        self._span, self._watch = span, watch
+        self._span = span
+        self._watch = watch
+        self._record = watch.record
         self._places = Places(span, Sources(cells))
-        self._roles: roles.Roles = {}
+        self._roles_at_the_end = HeapRoles()
         self._left_behind: tuple[Holder, ...] = ()
-        self._notes, self._lacks_stacks = list(watch.notes), watch.record.lacks_stacks
-        if reason := memory_map.why_no_map():
-            self._notes.append(
-                f"What made the peak, when it came and what was left behind are unknown: {reason}."
-            )
-        elif any(card.last_event != card.first_event for card in watch.record.cards.values()):
-            with finder.automatic_search() as search:
-                self._roles = roles.in_the_heap(search)
-                found = search.holders(self._is_new)
-            self._left_behind = found.holders
-            if not found.complete and span.subject != "script":
-                self._notes.append(f"{wording.mention('why')} searches further.")
-
-    def _is_new(self, address: int, origin: int | None) -> bool:
-        if self._span.subject == "cell":
-            return origin == self._span.count
-        record = self._watch.record
-        is_remade = any(address in card.made for card in record.cards.values())
-        return is_remade or address not in record.baseline
+        self._notes = list(watch.notes)
+        why_no_map = memory_map.why_no_map()
+        if why_no_map:
+            self._notes.append(messages.only_the_height_is_known(why_no_map))
+        elif any(gpu.last_event != gpu.first_event for gpu in self._record.gpus.values()):
+            self._search_the_heap(finder, wording)
 
     def at_the_failure(self, index: int) -> AtPeak | None:
-        card = self._watch.record.cards.get(index)
-        return self._summary(card.failure, index) if card and card.failure else None
+        gpu = self._record.gpus.get(index)
+        if gpu is None or gpu.failure is None:
+            return None
+        return self._summarise(gpu.failure)
 
     def result(self, cell: Cell) -> Watched:
-        span, calls = self._span, self._span.cache_calls
         devices = tuple(self._device(device, cell.seconds) for device in cell.devices)
+        notes = [*self._notes, *self._notes_on_what_is_missing(devices)]
+        if cell.ok and self._span.failure:
+            notes.append(messages.CAUGHT_OUT_OF_MEMORY)
+        calls = self._span.cache_calls
         return Watched(
             count=cell.count,
             ok=cell.ok,
@@ -79,76 +74,103 @@ class WatchReport:
             left_behind=self._left_behind,
             lines=self._lines(),
             warnings=cell.warnings,
-            notes=(*self._notes, *self._what_was_not_seen(devices), *self._failures(cell)),
-            _subject=span.subject,
+            notes=tuple(notes),
+            _subject=self._span.subject,
         )
 
-    def _summary(self, capture: Capture, index: int) -> AtPeak:
-        return summary.summarise(capture, index, self._watch, self._places, self._roles)
+    def _search_the_heap(self, finder: HolderFinder, wording: Wording) -> None:
+        with finder.automatic_search() as search:
+            self._roles_at_the_end = roles.in_the_heap(search)
+            new_holders = search.holders(self._is_new)
+        self._left_behind = new_holders.holders
+        if not new_holders.complete and self._span.subject != "script":
+            self._notes.append(messages.search_ran_out_of_time(wording))
+
+    def _is_new(self, address: int, origin: int | None) -> bool:
+        if self._span.subject == "cell":
+            return origin == self._span.count
+        if address not in self._record.blocks_before:
+            return True
+        return any(address in gpu.new_addresses for gpu in self._record.gpus.values())
+
+    def _summarise(self, capture: Capture) -> AtPeak:
+        return summary.summarise(capture, self._watch, self._places, self._roles_at_the_end)
 
     def _device(self, device: CellDevice, seconds: float) -> WatchedDevice:
-        card = self._watch.record.cards.get(device.index, Card(0, 0))
-        at_peak = None
-        if card.peak and device.peak and (card.peak.level or 0) >= device.peak * _NEAR_ENOUGH:
-            at_peak = self._summary(card.peak._replace(level=device.peak), device.index)
-            if at_peak.roles[UNKNOWN] > device.peak * _MOST_UNKNOWN and not self._lacks_stacks:
-                at_peak = None  # these events are not those of the peak
-        points = [
-            Point(0.0, device.before, device.reserved - device.reserved_delta),
-            *(card.exact_timeline or card.timeline.points),
-            Point(seconds, device.allocated, device.reserved),
-        ]
-        times = [round(min(point.seconds, seconds), 6) for point in points]
+        points = [Point(0.0, device.before, device.reserved - device.reserved_delta)]
+        if device.index in self._record.gpus:
+            points += self._record.gpus[device.index].timeline()
+        points.append(Point(seconds, device.allocated, device.reserved))
+        allocated = []
+        reserved = []
+        for point in points:
+            time = round(min(point.seconds, seconds), 6)
+            allocated.append((time, point.allocated))
+            reserved.append((time, point.reserved))
         return WatchedDevice(
-            device.index,
-            device.before,
-            device.allocated,
-            device.peak,
-            timeline=tuple(zip(times, (point.allocated for point in points), strict=True)),
-            reserved_timeline=tuple(zip(times, (point.reserved for point in points), strict=True)),
+            index=device.index,
+            before=device.before,
+            after=device.allocated,
+            peak=device.peak,
+            timeline=tuple(allocated),
+            reserved_timeline=tuple(reserved),
             limit=_limit(device),
-            at_peak=at_peak,
+            at_peak=self._at_the_peak(device),
         )
+
+    def _at_the_peak(self, device: CellDevice) -> AtPeak | None:
+        gpu = self._record.gpus.get(device.index)
+        if gpu is None or gpu.peak is None or not device.peak:
+            return None
+        if (gpu.peak.allocated or 0) < device.peak * _NEAR_ENOUGH:
+            return None
+        at_peak = self._summarise(gpu.peak._replace(allocated=device.peak))
+        if at_peak.roles[UNKNOWN] > device.peak * _MOST_UNKNOWN and not self._record.lacks_stacks:
+            return None
+        return at_peak
 
     def _lines(self) -> tuple[Line, ...] | None:
         if self._watch.lines is None:
             return None
-        found = []
+        lines = []
         for frame, totals in self._watch.lines.totals.items():
-            if totals.allocated or totals.net:
-                at = self._places.of_frame(frame)
-                figures = totals.hits, totals.allocated, totals.net, totals.peak
-                found.append(Line(frame.line, at.function, at.source, *figures, at.cell, at.file))
-        return tuple(sorted(found, key=lambda each: (-each.peak, -each.net, -each.allocated)))
-
-    def _failures(self, cell: Cell) -> Iterator[str]:
-        if cell.ok and self._span.failure:
-            yield (
-                "An allocation ran out of memory, and the code went on. The peak may be that of "
-                "an attempt that it gave up, such as a larger batch."
+            if not totals.allocated and not totals.net:
+                continue
+            place = self._places.of_frame(frame)
+            line = Line(
+                line=frame.line,
+                function=place.function,
+                source=place.source,
+                hits=totals.hits,
+                allocated=totals.allocated,
+                net=totals.net,
+                peak=totals.peak,
+                cell=place.cell,
+                file=place.file,
             )
+            lines.append(line)
+        return tuple(sorted(lines, key=lambda line: (-line.peak, -line.net, -line.allocated)))
 
-    def _what_was_not_seen(self, devices: tuple[WatchedDevice, ...]) -> Iterator[str]:
+    def _notes_on_what_is_missing(self, devices: tuple[WatchedDevice, ...]) -> Iterator[str]:
         if memory_map.why_no_map():
             if self._watch.lines:
-                yield "Lines were not traced under this allocator."
+                yield messages.NO_LINES_WITH_THIS_ALLOCATOR
             return
         for device in devices:
             if device.peak and not device.at_peak:
-                yield (
-                    f"What made the peak on {card_name(device.index)} is unknown: it is not "
-                    "in PyTorch's memory history. One of your own needs `enabled='all'`, and "
-                    "enough `max_entries`."
-                )
-        if self._lacks_stacks:
-            yield "Lines and some roles are unknown: your own memory history records no stacks."
+                yield messages.peak_is_not_in_the_history(device.index)
+        if self._record.lacks_stacks:
+            yield messages.HISTORY_LACKS_STACKS
         if self._watch.layers and self._watch.layers.could_not_tag:
-            reason = "your own memory history is on" if history.can_tag() else "PyTorch is too old"
-            yield f"The layers lack most of their activations: {reason}."
+            if history.can_tag():
+                yield messages.NO_ACTIVATIONS_IN_THE_USERS_HISTORY
+            else:
+                yield messages.NO_ACTIVATIONS_IN_THIS_PYTORCH
 
 
 def _limit(device: CellDevice) -> int | None:
     if allocator.has_context(device.index) and not allocator.capturing:
-        with contextlib.suppress(RuntimeError):  # as after a sticky error
+        # The call fails after an error that has broken the CUDA context.
+        with contextlib.suppress(RuntimeError):
             return allocator.capacity(device.index)
     return None

@@ -1,14 +1,15 @@
-"""What each block was for.
+"""Decide what each block of a moment was for.
 
-A search of the heap tells that for a block that is there as the span begins or ends. For the
-others it follows from the phase that allocated the block, and from how long it lived.
+A search of the heap gives the role of a block that exists when the span begins or ends. The role of
+any other block follows from the phase that allocated it, and from how long it lived.
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..holders.search import Search
-from ..pytorch import memory_map, runtime, stacks
+from ..holders.snapshot import HeapSnapshot
+from ..pytorch import memory_map, runtime, stacks, tensors
 from ..pytorch.stacks import Phase
 from ..results.holders import GRADIENTS, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS
 from ..results.watched import (
@@ -21,56 +22,114 @@ from ..results.watched import (
     WORKSPACES,
 )
 from ..units import MIB
-from .record import Capture
+from .ownership import Ownership, StateBlock, state_tensors
+from .record import Capture, PeakRecord
 from .replay import Lifetime, LiveBlock
-from .watch import Watch
 
-Roles = dict[int, tuple[str, int]]  # by a block's address: its role and its size
+
+@dataclass
+class HeapRoles:
+    """The roles that one search of the heap found, and the sizes of those blocks, by address."""
+
+    roles: dict[int, str] = field(default_factory=dict)
+    sizes: dict[int, int] = field(default_factory=dict)
+    optimizer_state: list[StateBlock] = field(default_factory=list)
 
 
 @dataclass(slots=True)
-class Part:
+class BlockUse:
     """A block with its role."""
 
     block: LiveBlock
     bytes: int
     role: str
-    is_earlier: bool
+    is_earlier: bool  # The block was allocated before the span.
 
 
-def in_the_heap(search: Search) -> Roles:
-    snapshot, found = search.snapshot, {}
-    for share in search.attribution.shares:
+def in_the_heap(search: Search) -> HeapRoles:
+    snapshot = search.snapshot
+    attribution = search.attribution
+    roles = {}
+    for share in attribution.shares:
         for address, node in share.blocks.items():
-            if (role := search.attribution.role[node]) in MODEL_ROLES:
-                found[address] = role
-    for node in snapshot.index.block_of.keys() & search.attribution.role.keys():
-        if snapshot.is_weight(node):  # a graph or a plain alias may have been met first
-            found[snapshot.index.block_of[node]] = PARAMETERS
-    found |= dict.fromkeys(snapshot.workspaces, WORKSPACES)
-    return {address: (role, snapshot.blocks.sizes[address]) for address, role in found.items()}
+            if attribution.role[node] in MODEL_ROLES:
+                roles[address] = attribution.role[node]
+    weights = []
+    for node in snapshot.index.block_of.keys() & attribution.role.keys():
+        # The attribution may have reached a weight's block through a graph or an alias first.
+        if snapshot.is_weight(node):
+            weights.append(node)
+            roles[snapshot.index.block_of[node]] = PARAMETERS
+    optimizer_state = _optimizer_state(snapshot, weights)
+    for block in optimizer_state:
+        roles.setdefault(block.address, OPTIMIZER_STATE)
+    for address in snapshot.workspaces:
+        roles[address] = WORKSPACES
+    sizes = {address: snapshot.blocks.sizes[address] for address in roles}
+    return HeapRoles(roles, sizes, optimizer_state)
 
 
-def parts_of(capture: Capture, watch: Watch, at_the_end: Roles) -> list[Part]:
-    parts = [_part(block, capture, watch, at_the_end) for block in capture.moment.blocks]
-    _find_gradients(parts)
-    if capture.level is not None:
-        _share_the_rounding(parts, capture.level)
-    return parts
+def _optimizer_state(snapshot: HeapSnapshot, weights: list[int]) -> list[StateBlock]:
+    """An optimizer's state has the weights as its keys, so it is among their parents."""
+    parents: set[int] = set()
+    for node in weights:
+        parents.update(snapshot.graph.parents[node])
+    blocks = []
+    for parent in parents:
+        for weight, tensor in state_tensors(snapshot.object(parent)):
+            address = snapshot.index.block_of.get(id(tensor))
+            storage = tensors.reader().gpu_storage(tensor)
+            if address is not None and storage is not None:
+                blocks.append(StateBlock(id(weight), address, storage.nbytes()))
+    return blocks
 
 
-def _part(block: LiveBlock, capture: Capture, watch: Watch, at_the_end: Roles) -> Part:
-    before = None if block.is_recorded else watch.record.baseline.get(block.address)
-    is_the_same = before and (capture.is_whole or before.stack == block.stack)
-    if before and is_the_same and before.requested == block.requested:
-        block.size = before.size
-        role, _ = watch.roles_before.get(block.address, (EARLIER, 0))
-        return Part(block, block.size or 0, role, is_earlier=True)
-    size = block.size or memory_map.block_size(block.requested)
-    role, size_at_the_end = at_the_end.get(block.address, ("", 0))
-    if not (block.is_still_alive and size == size_at_the_end):
-        role = UNKNOWN if watch.record.lacks_stacks else _by_phase(block)
-    return Part(block, size, role, is_earlier=False)
+def assign(
+    capture: Capture, record: PeakRecord, at_the_start: HeapRoles, at_the_end: HeapRoles
+) -> list[BlockUse]:
+    """Give each block of the moment its role and its size."""
+    uses = []
+    for block in capture.moment.blocks:
+        before = record.blocks_before.get(block.address)
+        if before and _is_the_same_block(block, before, capture):
+            block.size = before.size
+            role = at_the_start.roles.get(block.address, EARLIER)
+            uses.append(BlockUse(block, _size(block), role, is_earlier=True))
+            continue
+        if block.is_still_alive and at_the_end.sizes.get(block.address) == _size(block):
+            role = at_the_end.roles[block.address]
+        elif record.lacks_stacks:
+            role = UNKNOWN
+        else:
+            role = _role_by_phase(block)
+        if role == OTHER and capture.ownership and _was_seen_as_state(block, capture.ownership):
+            role = OPTIMIZER_STATE
+        uses.append(BlockUse(block, _size(block), role, is_earlier=False))
+    _find_gradients(uses)
+    if capture.allocated is not None:
+        _share_the_rounding(uses, capture.allocated)
+    return uses
+
+
+def _size(block: LiveBlock) -> int:
+    if block.size is None:
+        return memory_map.block_size(block.requested)
+    return block.size
+
+
+def _is_the_same_block(block: LiveBlock, before: LiveBlock, capture: Capture) -> bool:
+    """`before` is the block that had this address when the span began."""
+    if block.allocated_at is not None or block.requested != before.requested:
+        return False
+    # If the history does not reach the start, a new block's allocation may have dropped out of it.
+    return capture.reaches_the_start or block.stack == before.stack
+
+
+def _was_seen_as_state(block: LiveBlock, ownership: Ownership) -> bool:
+    sighting = ownership.last_sighting(block)
+    if sighting is None or sighting.role != OPTIMIZER_STATE:
+        return False
+    return block.allocated_at is None or block.allocated_at <= sighting.time
 
 
 def is_cudnns_search(block: LiveBlock) -> bool:
@@ -79,9 +138,10 @@ def is_cudnns_search(block: LiveBlock) -> bool:
     return block.is_scratch and is_in_a_pass and runtime.loaded().backends.cudnn.benchmark
 
 
-def _by_phase(block: LiveBlock) -> str:
+def _role_by_phase(block: LiveBlock) -> str:
+    # Lightning frees cuBLAS's workspaces as it ends. A size that is not round gives them away.
     if block.requested % MIB and block.requested in memory_map.workspace_sizes():
-        return WORKSPACES  # Lightning frees them as it ends
+        return WORKSPACES
     if is_cudnns_search(block):
         return WORKSPACES
     if block.phase is Phase.LOADING:
@@ -93,27 +153,46 @@ def _by_phase(block: LiveBlock) -> str:
         if is_state is None:
             is_state = block.lifetime is Lifetime.LONGER
         return OPTIMIZER_STATE if is_state else OPTIMIZER_STEP
-    return ACTIVATIONS if block.phase is Phase.FORWARD or block.ends_in_backward else OTHER
+    if block.phase is Phase.FORWARD or block.is_freed_in_backward:
+        return ACTIVATIONS
+    return OTHER
 
 
-def _find_gradients(parts: list[Part]) -> None:
-    """A gradient lasts through its pass, and has the size of a weight that has none yet."""
-    weights = Counter(each.block.requested for each in parts if each.role == PARAMETERS)
-    wanted = weights - Counter(each.block.requested for each in parts if each.role == GRADIENTS)
-    made = [p for p in parts if p.role == BACKWARD and p.block.lifetime > Lifetime.SHORT]
-    for part in sorted(made, key=lambda each: -each.block.lifetime):
-        is_of_a_plain_tensor = not weights and part.block.lifetime is Lifetime.LONGER
-        if wanted[part.block.requested] > 0 or is_of_a_plain_tensor:
-            part.role = GRADIENTS
-            wanted[part.block.requested] -= 1
+def _find_gradients(uses: list[BlockUse]) -> None:
+    """Tell gradients from the backward pass's temporaries.
+
+    A gradient lasts through its pass, and has the size of a weight that has no gradient yet.
+    """
+    has_weights = False
+    missing_gradients: Counter[int] = Counter()  # This counts them by their size.
+    candidates = []
+    for use in uses:
+        if use.role == PARAMETERS:
+            has_weights = True
+            missing_gradients[use.block.requested] += 1
+        elif use.role == GRADIENTS:
+            missing_gradients[use.block.requested] -= 1
+        elif use.role == BACKWARD and use.block.lifetime > Lifetime.SHORT:
+            candidates.append(use)
+    for use in sorted(candidates, key=lambda use: -use.block.lifetime):
+        is_of_a_plain_tensor = not has_weights and use.block.lifetime is Lifetime.LONGER
+        if missing_gradients[use.block.requested] > 0 or is_of_a_plain_tensor:
+            use.role = GRADIENTS
+            missing_gradients[use.block.requested] -= 1
 
 
-def _share_the_rounding(parts: list[Part], level: int) -> None:
-    """The allocator adds a rest of up to 1 MiB to a large block, and no event says to which."""
-    missing = level - sum(each.bytes for each in parts)
-    large = [p for p in parts if p.block.size is None and p.bytes > memory_map.SMALL_BLOCK]
-    uneven = [each for each in large if each.bytes % (2 * MIB)]
-    takers = uneven if missing <= len(uneven) * MIB else large
-    if 0 < missing <= len(takers) * MIB:
-        for number, part in enumerate(takers):
-            part.bytes += (missing + number) // len(takers)
+def _share_the_rounding(uses: list[BlockUse], allocated: int) -> None:
+    """Spread the bytes that the events do not explain over the blocks that may have them.
+
+    The allocator rounds a large block up by as much as 1 MiB, and no event says which it rounded.
+    The likeliest are those that are not a multiple of 2 MiB.
+    """
+    missing = allocated - sum(use.bytes for use in uses)
+    large = [use for use in uses if use.block.size is None and use.bytes > memory_map.SMALL_BLOCK]
+    rounded = [use for use in large if use.bytes % (2 * MIB)]
+    if missing > len(rounded) * MIB:
+        rounded = large
+    if 0 < missing <= len(rounded) * MIB:
+        for number, use in enumerate(rounded):
+            # Adding `number` spreads the remainder, so that the shares sum to `missing`.
+            use.bytes += (missing + number) // len(rounded)
