@@ -131,7 +131,10 @@ def _named_modules(module: Any, name: str, seen: set[int]) -> Iterator[tuple[str
 
 def _repeated_children(children: dict[str, Any]) -> set[str]:
     """Return the keys of the numbered children that are copies of one block."""
-    designs = {key: _design(child) for key, child in children.items() if key.isdigit()}
+    designs = {}
+    for key, child in children.items():
+        if key.isdigit():
+            designs[key] = _design(child)
     copies = Counter(designs.values())
     repeated = set()
     for key, design in designs.items():

@@ -102,25 +102,31 @@ def _overview(devices: Sequence[WatchedDevice]) -> Block:
 
 def _device(device: WatchedDevice, result: Watched) -> Iterator[Block]:
     if device.at_peak:
-        yield Text(_headline(device, device.at_peak, result.count), "strong")
+        yield Text(_headline(device, device.at_peak), "strong")
+        yield from _line_of_the_peak(device.at_peak, result.count)
     if len(device.timeline) > 2 and result.seconds:
         yield _chart(device, result.seconds)
     if device.at_peak:
         yield from tables.contents(device.at_peak, result.count)
 
 
-def _headline(device: WatchedDevice, at_peak: AtPeak, watched_cell: int | None) -> str:
+def _headline(device: WatchedDevice, at_peak: AtPeak) -> str:
     gpu = card_name(device.index)
     if at_peak._is_the_start:
         return f"{gpu} never rose above the {size(device.peak)} that it had at the start."
-    clauses = [f"{gpu} peaked at {size(device.peak)} after {duration(at_peak.seconds)}"]
+    headline = f"{gpu} peaked at {size(device.peak)} after {duration(at_peak.seconds)}"
     if at_peak._in_backward:
-        clauses.append("in the backward pass")
+        return f"{headline}, in the backward pass."
+    return f"{headline}."
+
+
+def _line_of_the_peak(at_peak: AtPeak, watched_cell: int | None) -> Iterator[Text]:
     if at_peak.line:
-        clauses.append(f"on {tables.where_with_code(at_peak, watched_cell)}")
+        line = tables.where_with_code(at_peak, watched_cell)
+        yield Text(f"The peak came on {line}.", indented=True)
     if at_peak.called_from:
-        clauses.append(f"called from {tables.where_with_code(at_peak.called_from, watched_cell)}")
-    return ", ".join(clauses) + "."
+        caller = tables.where_with_code(at_peak.called_from, watched_cell)
+        yield Text(f"That was called from {caller}.", indented=True)
 
 
 def _chart(device: WatchedDevice, seconds: float) -> Chart:

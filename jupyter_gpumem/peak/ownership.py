@@ -178,7 +178,7 @@ class Ownership:
     def last_sighting(self, block: LiveBlock) -> Sighting | None:
         """Return the last tensor that was seen in this block's place before the block was freed.
 
-        That tensor may have been in an earlier block, so the caller checks its role or its time.
+        That tensor may have been in an earlier block, so the caller checks its role.
         """
         last = None
         for sighting in self._by_address.get(block.address, ()):

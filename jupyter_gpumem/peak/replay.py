@@ -31,7 +31,7 @@ class Lifetime(enum.IntEnum):
 
 @dataclass(slots=True)
 class LiveBlock:
-    """A block that was alive at some moment. Times are in seconds since the epoch."""
+    """A block that was alive at some moment."""
 
     address: int
     requested: int
@@ -39,11 +39,12 @@ class LiveBlock:
     stack: Stack
     phase: Phase
     is_still_alive: bool
-    allocated_at: float | None = None  # This is None if the allocation is not among the events.
-    freed_at: float = math.inf
+    is_recorded: bool = False  # Its allocation is among the events.
+    freed_at: float = math.inf  # This is in seconds since the epoch.
     tag: str = ""
     lifetime: Lifetime = Lifetime.LONGER
     is_freed_in_backward: bool = False
+    outlives_its_step: bool = True  # It is still alive in the following step's backward pass.
     # A scratch block is far larger than any other, and is freed before the next allocation.
     is_scratch: bool = False
     # Autograd's thread has no stack, so its blocks get that of the allocation before the pass.
@@ -182,9 +183,8 @@ class Replay:
     def _moment(self, position: int) -> Moment:
         allocations = self._allocations_before(position)
         frees = self._frees_after(position)
-        made_later = {
-            event["addr"] for event in self._events[position:] if event["action"] == _ALLOC
-        }
+        later_events = self._events[position:]
+        made_later = {event["addr"] for event in later_events if event["action"] == _ALLOC}
         blocks = {}
         for address in allocations.keys() | frees.keys() | (self._alive.keys() - made_later):
             blocks[address] = self._block(address, allocations.get(address), frees.get(address))
@@ -231,7 +231,7 @@ class Replay:
         stack, phase = self._stack_and_phase(event)
         block = LiveBlock(address, event["size"], None, stack, phase, is_still_alive=False)
         if allocation is not None:
-            block.allocated_at = _time(event)
+            block.is_recorded = True
             block.tag = event.get("user_metadata", "")
         if free is not None:
             block.freed_at = _time(self._events[free])
@@ -247,11 +247,18 @@ class Replay:
         allocations: dict[int, int],
         frees: dict[int, int],
     ) -> None:
-        runs = {phase: self._run_at(position, phase) for phase in (Phase.BACKWARD, Phase.OPTIMIZER)}
+        runs = {
+            Phase.BACKWARD: self._run_at(position, Phase.BACKWARD),
+            Phase.OPTIMIZER: self._run_at(position, Phase.OPTIMIZER),
+        }
         backward_pass = self._next_backward_pass(position)
+        following_pass = range(0)
+        if backward_pass:
+            following_pass = self._next_backward_pass(backward_pass.stop + 1)
         for address, free in frees.items():
             block = blocks[address]
             block.is_freed_in_backward = free in backward_pass
+            block.outlives_its_step = bool(following_pass) and free > following_pass.start
             run = runs.get(block.phase)
             if run is None or allocations.get(address, -1) < run.first:
                 continue

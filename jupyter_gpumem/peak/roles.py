@@ -4,13 +4,13 @@ A search of the heap gives the role of a block that exists when the span begins 
 any other block follows from the phase that allocated it, and from how long it lived.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from ..holders.search import Search
 from ..holders.snapshot import HeapSnapshot
 from ..pytorch import memory_map, runtime, stacks, tensors
-from ..pytorch.stacks import Phase
+from ..pytorch.stacks import Phase, Stack
 from ..results.holders import GRADIENTS, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS
 from ..results.watched import (
     ACTIVATIONS,
@@ -22,7 +22,7 @@ from ..results.watched import (
     WORKSPACES,
 )
 from ..units import MIB
-from .ownership import Ownership, StateBlock, state_tensors
+from .ownership import StateBlock, state_tensors
 from .record import Capture, PeakRecord
 from .replay import Lifetime, LiveBlock
 
@@ -60,7 +60,7 @@ def in_the_heap(search: Search) -> HeapRoles:
         if snapshot.is_weight(node):
             weights.append(node)
             roles[snapshot.index.block_of[node]] = PARAMETERS
-    optimizer_state = _optimizer_state(snapshot, weights)
+    optimizer_state = _optimizer_state_in_the_heap(snapshot, weights)
     for block in optimizer_state:
         roles.setdefault(block.address, OPTIMIZER_STATE)
     for address in snapshot.workspaces:
@@ -69,7 +69,7 @@ def in_the_heap(search: Search) -> HeapRoles:
     return HeapRoles(roles, sizes, optimizer_state)
 
 
-def _optimizer_state(snapshot: HeapSnapshot, weights: list[int]) -> list[StateBlock]:
+def _optimizer_state_in_the_heap(snapshot: HeapSnapshot, weights: list[int]) -> list[StateBlock]:
     """An optimizer's state has the weights as its keys, so it is among their parents."""
     parents: set[int] = set()
     for node in weights:
@@ -102,10 +102,9 @@ def assign(
             role = UNKNOWN
         else:
             role = _role_by_phase(block)
-        if role == OTHER and capture.ownership and _was_seen_as_state(block, capture.ownership):
-            role = OPTIMIZER_STATE
         uses.append(BlockUse(block, _size(block), role, is_earlier=False))
     _find_gradients(uses)
+    _find_optimizer_state(uses)
     if capture.allocated is not None:
         _share_the_rounding(uses, capture.allocated)
     return uses
@@ -119,17 +118,10 @@ def _size(block: LiveBlock) -> int:
 
 def _is_the_same_block(block: LiveBlock, before: LiveBlock, capture: Capture) -> bool:
     """`before` is the block that had this address when the span began."""
-    if block.allocated_at is not None or block.requested != before.requested:
+    if block.is_recorded or block.requested != before.requested:
         return False
     # If the history does not reach the start, a new block's allocation may have dropped out of it.
     return capture.reaches_the_start or block.stack == before.stack
-
-
-def _was_seen_as_state(block: LiveBlock, ownership: Ownership) -> bool:
-    sighting = ownership.last_sighting(block)
-    if sighting is None or sighting.role != OPTIMIZER_STATE:
-        return False
-    return block.allocated_at is None or block.allocated_at <= sighting.time
 
 
 def is_cudnns_search(block: LiveBlock) -> bool:
@@ -179,6 +171,25 @@ def _find_gradients(uses: list[BlockUse]) -> None:
         if missing_gradients[use.block.requested] > 0 or is_of_a_plain_tensor:
             use.role = GRADIENTS
             missing_gradients[use.block.requested] -= 1
+
+
+def _find_optimizer_state(uses: list[BlockUse]) -> None:
+    """Find the state of an optimizer that is not PyTorch's, if it is gone by the end of the span.
+
+    One line under a `step()` allocates such state in the sizes of the weights, and it outlives the
+    step. Blocks that all have one size may match a weight by chance, so they do not count.
+    """
+    weight_sizes = {use.block.requested for use in uses if use.role == PARAMETERS}
+    by_stack: defaultdict[Stack, list[BlockUse]] = defaultdict(list)
+    for use in uses:
+        if use.role == OTHER and use.block.outlives_its_step:
+            by_stack[use.block.stack].append(use)
+    for stack, candidates in by_stack.items():
+        sizes = {use.block.requested for use in candidates}
+        is_like_the_weights = len(sizes) > 1 and sizes <= weight_sizes
+        if is_like_the_weights and any(frame.function == "step" for frame in stack):
+            for use in candidates:
+                use.role = OPTIMIZER_STATE
 
 
 def _share_the_rounding(uses: list[BlockUse], allocated: int) -> None:

@@ -109,8 +109,11 @@ def _by_layer(
 
     rows = []
     for group in _fold_like_groups(_group_by_name(layers, ownership.output_shapes(moment))):
-        weight_bytes = sum(weights[layer] for layer in group.layers)
-        activation_bytes = sum(activations[layer] for layer in group.layers)
+        weight_bytes = 0
+        activation_bytes = 0
+        for layer in group.layers:
+            weight_bytes += weights[layer]
+            activation_bytes += activations[layer]
         if weight_bytes or activation_bytes:
             row = PeakLayer(
                 name=group.name,
@@ -169,9 +172,8 @@ def _fold_like_groups(groups: list[_LayerGroup]) -> list[_LayerGroup]:
 
 def _common_name(names: list[str]) -> str:
     """Put `*` for each number in which the names differ."""
-    split_names = [_NUMBER.split(name) for name in names]
     common = ""
-    for pieces in zip(*split_names, strict=True):
+    for pieces in zip(*map(_NUMBER.split, names), strict=True):
         if len(set(pieces)) == 1:
             common += pieces[0]
         else:

@@ -106,7 +106,7 @@ def _origin_without_a_line(line: PeakLine, watched_cell: int | None) -> str:
     if line._is_earlier and line.cell in (None, watched_cell):
         return "earlier code"
     if line._is_earlier:
-        return f"{cell_name(line.cell)}, earlier"
+        return f"{cell_name(line.cell)}, an earlier cell"
     if line.role in (BACKWARD, GRADIENTS):
         return "a backward pass"
     return "an unknown line"
@@ -138,7 +138,7 @@ def _layer_table(layers: Sequence[PeakLayer], total: int) -> Table:
     has_several_models = len({layer.model for layer in shown}) > 1
     rows = []
     for layer in shown:
-        name = layer.name if layer.name else layer.model
+        name = layer.name or layer.model  # The model itself has no name among its modules.
         description = _describe_layer(layer, has_several_models)
         weights = size(layer.weights) if layer.weights else ""
         rows.append((size(layer.bytes), _share(layer.bytes, total), name, description, weights))

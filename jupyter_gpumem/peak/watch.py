@@ -176,10 +176,9 @@ class LineTracer:
 
     def _charge_the_current_line(self) -> None:
         before = self._last_counters
+        now = Counters()
         if allocator.can_sample():
             now = allocator.total(self._laps.lap())
-        else:
-            now = Counters()
         self._last_counters = now
         if now.turnover == before.turnover and now.allocated == before.allocated:
             return

@@ -8,17 +8,30 @@ from .holders import GRADIENTS, OPTIMIZER_STATE, PARAMETERS, Holder
 
 Subject = Literal["cell", "block", "script"]
 
-ACTIVATIONS, BACKWARD, OPTIMIZER_STEP = "activations", "backward", "optimizer_step"
-WORKSPACES, EARLIER, OTHER, UNKNOWN = "workspaces", "earlier", "other", "unknown"
+ACTIVATIONS = "activations"
+BACKWARD = "backward"
+OPTIMIZER_STEP = "optimizer_step"
+WORKSPACES = "workspaces"
+EARLIER = "earlier"
+OTHER = "other"
+UNKNOWN = "unknown"
 ROLES = (
-    *(PARAMETERS, GRADIENTS, OPTIMIZER_STATE, ACTIVATIONS, BACKWARD, OPTIMIZER_STEP),
-    *(WORKSPACES, EARLIER, OTHER, UNKNOWN),
+    PARAMETERS,
+    GRADIENTS,
+    OPTIMIZER_STATE,
+    ACTIVATIONS,
+    BACKWARD,
+    OPTIMIZER_STEP,
+    WORKSPACES,
+    EARLIER,
+    OTHER,
+    UNKNOWN,
 )
 
 
 @dataclass(frozen=True)
 class Place:
-    """A line of the user's, in a cell or in a file."""
+    """A line of the user's code, in a cell or in a file."""
 
     cell: int | None = None
     file: str | None = None
@@ -29,32 +42,34 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True)
 class PeakLine(Place):
-    """What one line had allocated that was still alive. Without a line, `cell` may be known."""
+    """The memory at the peak that one line had allocated.
+
+    For memory from before the watched code, `line` is None and `cell` is the cell that made it.
+    """
 
     called_from: Place | None
     bytes: int
-    role: str  # that of most of it
+    role: str  # This is the role of most of those bytes.
     _is_earlier: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
 class PeakLayer:
-    """One module's own memory, without its children's; or that of all its repeats."""
+    """The memory of one module, without its children's. Like modules share one entry."""
 
     name: str
     bytes: int
     model: str
     kind: str
     count: int
-    weights: int  # the part of `bytes` that is parameters, gradients and optimizer state
+    weights: int  # This part of `bytes` is parameters, gradients and optimizer state.
     output: tuple[int, ...] | None
-    _gives_logits: bool = field(default=False, repr=False)
-    _like_its_output: int = field(default=0, repr=False)  # bytes that only their size ties to it
+    _has_children: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AtPeak(Place):
-    """One card at its highest. The place is that of the allocation which got it there."""
+    """One GPU at its peak. The place is the line of the allocation that reached the peak."""
 
     called_from: Place | None
     seconds: float
@@ -68,30 +83,30 @@ class AtPeak(Place):
 
 @dataclass(frozen=True)
 class Line:
-    """What one source line allocated, over all its hits."""
+    """The memory that one source line allocated, over all its runs."""
 
     line: int
     function: str | None
     source: str
     hits: int
-    allocated: int  # all that it asked for, freed since or not
+    allocated: int  # This includes the memory that has been freed since.
     net: int
-    peak: int  # the most that one hit rose above the level at its start
+    peak: int  # This is the most that one run rose above the level at its start.
     cell: int | None
     file: str | None
 
 
 @dataclass(frozen=True)
 class WatchedDevice:
-    """One card."""
+    """One GPU. A timeline pairs each time with the highest level until the next time."""
 
     index: int
     before: int
     after: int
     peak: int | None
-    timeline: tuple[tuple[float, int], ...]  # seconds, and the most allocated until the next
+    timeline: tuple[tuple[float, int], ...]
     reserved_timeline: tuple[tuple[float, int], ...]
-    limit: int | None  # all that PyTorch could have, at the end
+    limit: int | None  # This is the most that PyTorch could have reserved at the end.
     at_peak: AtPeak | None
 
 

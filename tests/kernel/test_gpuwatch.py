@@ -16,7 +16,7 @@ def test_the_report(kernel):
     assert [(h["path"], h["bytes"]) for h in report["left_behind"]] == [("kept", 200 * MIB)]
     text = kernel.run(f"%%gpuwatch\ndel kept\n{body}").text
     assert re.search(r"GPU 0 +300 MiB +300 MiB +\+0 B +700 MiB", text)
-    assert "1 call, which freed" in text and "kept: uint8 tensor" in text
+    assert "1 call to `empty_cache()`, which freed" in text and "kept: uint8 tensor" in text
 
 
 @pytest.mark.parametrize(
@@ -82,4 +82,4 @@ for _ in range(50):
 {others};""")
     first, second = re.findall(r"line (\d) +\+([\d.]+) MiB +\d", output.text)[:2]
     assert (first, second) == (("3", "144"), ("2", "32.0"))
-    assert "sums over all hits" in output.text and "6 lines left out" in output.text
+    assert "the total over all runs" in output.text and "to see 6 more lines" in output.text

@@ -1,5 +1,6 @@
 """Real libraries: healthy use draws no warning, and their leftovers are named and freed."""
 
+import json
 import os
 import re
 
@@ -84,7 +85,8 @@ def test_trainer(notebook):
 
 
 @pytest.mark.needs(mib=3600)
-def test_the_logits_make_a_trainers_peak(notebook):
+def test_the_loss_makes_a_trainers_peak(notebook):
+    """The model's own forward() has the log-probabilities, and the backward pass two gradients."""
     notebook.run("""
         import transformers
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2))
@@ -94,7 +96,11 @@ def test_the_logits_make_a_trainers_peak(notebook):
     """)
     text = notebook.run("%%gpuwatch --layers\ntrainer.train();").text
     layers = text.split("Weights, gradients, state\n")[1]
-    assert re.match(r" +1\.\d+ GiB +\d+% +lm_head +Linear → logits \[8, 256, 50257\]", layers), text
+    assert re.match(r" +44\d MiB +\d+% +transformer.wte +Embedding → \[8, 256, 768\]", layers), text
+    assert re.search(r"39\d MiB +\d+% +GPT2LMHeadModel +The model: tensors made in its", layers), (
+        text
+    )
+    assert re.search(r"[78]\d\d MiB +\d+% +In no layer", layers), text
     assert "transformer.h.*.mlp.c_fc" in layers
     notebook.run("del trainer, model; gc.collect(); torch.cuda.empty_cache()")
 
@@ -137,6 +143,58 @@ def test_lightning(notebook):
         fitter.fit(model, torch.utils.data.DataLoader(torch.zeros(8192, 4096), 512))
     """)  # fmt: skip
     recover(notebook, "fitter", 120)
+
+
+def watch_the_peak(kernel, body, flags=""):
+    output = kernel.run(f"%%gpuwatch --json {flags}\n{body}")
+    report = json.loads(output.stdout[output.stdout.index("{") :])
+    return report["devices"][0]["at_peak"]
+
+
+def weights_by_layer(at_peak):
+    return {layer["name"]: round(layer["weights"] / MIB) for layer in at_peak["layers"]}
+
+
+def test_layers_have_their_weights_although_lightning_moves_them_to_the_cpu(notebook):
+    notebook.run("""
+        import lightning
+        class Net(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.encoder, self.head = nn.Linear(1024, 4096), nn.Linear(4096, 2048)
+            def training_step(self, x, index): return self.head(self.encoder(x)).sum()
+            def configure_optimizers(self): return torch.optim.Adam(self.parameters())
+        def fit(model):
+            fitter = lightning.Trainer(max_epochs=1, accelerator="gpu", devices=1, logger=False,
+                                       enable_checkpointing=False, enable_progress_bar=False,
+                                       enable_model_summary=False)
+            fitter.fit(model, torch.utils.data.DataLoader(torch.zeros(32, 1024), 8))
+        model = Net()
+    """)
+    for body in ("fit(model)", "fit(Net())"):
+        weights = weights_by_layer(watch_the_peak(notebook, body, "--layers"))
+        # Each weight has a gradient and two tensors of Adam's state.
+        assert weights == {"encoder": 4 * 16, "head": 4 * 32}, body
+    notebook.run("del model; gc.collect(); torch.cuda.empty_cache()")
+
+
+@pytest.mark.slow
+def test_fastais_optimizer_state(machine):
+    kernel = machine.kernel(CUDA_VISIBLE_DEVICES=ONE_CARD)
+    kernel.run("""
+        from fastai.basics import DataLoaders, Learner, MSELossFlat
+        data = [(torch.zeros(1024), torch.zeros(2048))] * 32
+        loaders = DataLoaders.from_dsets(data, data, bs=8, num_workers=0, device=torch.device("cuda"))
+        model = nn.Sequential(nn.Linear(1024, 4096), nn.Linear(4096, 2048)).cuda()
+        learn = Learner(loaders, model, loss_func=MSELossFlat())
+        def fit():
+            with learn.no_logging(): learn.fit(1)
+    """)
+    # The state is gone by the end, then it is new, and then it is from an earlier cell.
+    for body in ("fit(); learn.opt.clear_state()", "fit()", "fit()"):
+        at_peak = watch_the_peak(kernel, body, "--layers")
+        assert round(at_peak["roles"]["optimizer_state"] / MIB) == 2 * (16 + 32), body
+        assert weights_by_layer(at_peak) == {"0": 4 * 16, "1": 4 * 32}, body
 
 
 def test_torch_compile(notebook):

@@ -5,6 +5,7 @@ import re
 from itertools import pairwise
 
 import pytest
+from support import snapshots
 from support.machine import MIB
 
 EMPTY = "torch.empty({} * 2**20, dtype=torch.uint8, device='cuda')"
@@ -20,6 +21,13 @@ class Net(nn.Module):
 def batch(n): return torch.ones(1, n, 1024, device="cuda")
 """
 WEIGHTS = 64  # MiB, less the biases
+# The chart and the change in CPU RAM vary. The footer and the holders have tests of their own.
+VARYING = {
+    r"(?s)\A.*?(?=In\[\d+\] took)": "",
+    r"(?s)^  GPU 0   █ allocated.*?└.*?\n.*?\n": "  CHART\n",
+    r"RAM changed by .*B": "RAM changed by SIZE",
+    r"(?<=still on the GPU\n)(  .*%gpumem.*\n?)+": "  HOLDERS\n",
+}
 
 
 def watch(kernel, body, flags="", check=True):
@@ -73,9 +81,18 @@ def test_the_allocators_rounding_is_counted(kernel):
     assert found["lines"][0]["bytes"] == 9 * 12 * MIB
 
 
+def test_the_text_of_a_report_by_line(kernel):
+    kernel.run(f"old = {EMPTY.format(20)}\ndef validate():\n    return {EMPTY.format(200)}")
+    body = f"kept = {EMPTY.format(30)}\nfor _ in range(3): validate()\ntorch.cuda.empty_cache()"
+    snapshots.check("gpuwatch_lines", kernel.run(f"%%gpuwatch --lines\n{body}").text, VARYING)
+
+
 def test_a_cell_that_only_frees(kernel):
     kernel.run("x = mib(20)")
-    assert "which it had at the start" in kernel.run("%%gpuwatch\ndel x").text
+    assert (
+        "never rose above the 20.0 MiB that it had at the start"
+        in kernel.run("%%gpuwatch\ndel x").text
+    )
 
 
 def test_an_early_peak_and_late_spikes_among_many_allocations(kernel):
@@ -152,13 +169,57 @@ def test_the_backward_pass_has_the_line_that_called_it(kernel, call):
 def test_layers(kernel):
     kernel.run(f"{MODEL}\nmodel = Net().cuda()")
     layers = at_peak(kernel, "model(batch(2048)).backward()", "--layers")["layers"]
-    assert [(n["name"], n["count"], round(n["bytes"] / MIB), round(n["weights"] / MIB)) for n in layers[:4]] == [
-        ("head", 1, 32 + 3 * 64, 32),
+    assert [(n["name"], n["count"], round(n["bytes"] / MIB), round(n["weights"] / MIB)) for n in layers] == [
+        ("", 1, 64, 0),  # The model's own forward() made the log-probabilities.
         ("blocks.*.0", 2, 16 + 32, 16),
         ("blocks.*.2", 2, 16 + 16, 16),
         ("blocks.*.1", 2, 32, 0),
+        ("head", 1, 32, 32),
     ]  # fmt: skip
     assert kernel.value("[sys.getprofile(), threading.getprofile()]") == [None, None]
+
+
+@pytest.mark.since_torch(2, 10)
+def test_the_text_of_a_report_by_layer(kernel):
+    """The model multiplies no matrices, because the size of cuBLAS's workspaces varies."""
+    kernel.run("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                pairs = [(nn.Tanh(), nn.ReLU()) for _ in range(10)]
+                self.body = nn.Sequential(nn.Embedding(8192, 1024), *sum(pairs, ()))
+            def forward(self, x):
+                return self.body(x).log_softmax(-1).sum()
+        model = Net().cuda(); optimizer = torch.optim.Adam(model.parameters())
+    """)
+    output = kernel.run("""
+        %%gpuwatch --layers
+        x = torch.ones(4096, dtype=torch.long, device="cuda")
+        for _ in range(3):
+            model(x).backward()
+            optimizer.step(); optimizer.zero_grad()
+    """)
+    snapshots.check("gpuwatch_layers", output.text, VARYING)
+
+
+def test_the_state_of_an_optimizer_that_is_not_pytorchs(kernel):
+    """The input and the copy of the weights have the weights' sizes too, but are not state."""
+    kernel.run("""
+        class Momentum:
+            def __init__(self, model): self.model, self.state = model, {}
+            def step(self):
+                x, y = torch.ones(2048, 1024, device="cuda"), torch.ones(2048, device="cuda")
+                (self.model(x).detach().sum() + self.model(x).sum() + y.sum()).backward()
+                for weight in self.model.parameters():
+                    if weight not in self.state:
+                        self.state[weight] = {"average": torch.zeros_like(weight)}
+        def train(optimizer):
+            best = [weight.detach().clone() for weight in optimizer.model.parameters()]
+            for _ in range(4): optimizer.step()
+        model = nn.Linear(1024, 2048).cuda()
+    """)
+    for body in ("train(Momentum(model))", "kept = Momentum(model); train(kept)", "train(kept)"):
+        assert in_mib(at_peak(kernel, body)["roles"])["optimizer_state"] == 8, body
 
 
 def test_layers_that_a_method_calls_in_a_thread(kernel):
@@ -207,7 +268,9 @@ def test_a_history_that_the_watched_cell_starts_and_ends(kernel):
 @pytest.mark.simulated
 def test_two_cards_and_a_failure_in_a_kernel_that_has_yet_to_import_pytorch(machine):
     kernel = machine.kernel(torch=False, SIMGPU_MIB="1024,1024")
-    assert "left the GPU alone" in kernel.run("%%gpuwatch --layers\nimport torch").text
+    assert (
+        "did not allocate or free any GPU" in kernel.run("%%gpuwatch --layers\nimport torch").text
+    )
     assert not kernel.value("torch.cuda.is_initialized()")
     on_the_second = EMPTY.replace("cuda", "cuda:1")
     assert watch(kernel, f"{on_the_second.format(30)};")["devices"][0]["at_peak"]["line"] == 1
@@ -235,7 +298,7 @@ def test_the_shapes_are_those_of_the_peak(kernel):
     body = """torch._C._cuda_setMemoryMetadata("mine"); model(batch(3000))
 spare = mib(200); model(batch(2048)).backward()"""
     found = at_peak(kernel, body, "--layers")
-    assert found["layers"][0]["output"] == [1, 2048, 8192]
+    assert {n["name"]: n["output"] for n in found["layers"]}["head"] == [1, 2048, 8192]
     assert kernel.value("torch._C._cuda_getMemoryMetadata()") == "mine"
     kernel.run("torch._C._cuda_setMemoryMetadata('')")
 
