@@ -1,5 +1,6 @@
-"""The commands that free or move GPU memory while the kernel lives.
+"""The commands that free or move GPU memory while the kernel keeps running.
 
-A move selects tensors (`heap/plans.py`), copies their bytes (`parcels.py`), and gives the tensors
-new storage. `transaction.py` makes it all or nothing, and `returns.py` is the one way back.
+A move selects tensors (`holders/plans.py`), copies their bytes (`parcels.py`), and gives the
+tensors a new storage (`rebinding.py`). `returns.py` brings the bytes back to their GPUs, and
+`transaction.py` makes each command all or nothing.
 """

@@ -1,6 +1,6 @@
-"""Take bytes off a GPU: copy them, and leave their tensors parked or on the CPU.
+"""Copy bytes off a GPU, and leave their tensors parked or on the CPU.
 
-Use it inside `undisturbed()`.
+Call these functions inside `tensors.undisturbed()`.
 """
 
 from collections.abc import Sequence
@@ -20,13 +20,13 @@ from . import rebinding
 class Parcel:
     """Bytes of one storage that move together, and the tensors that follow them."""
 
-    storage: Any  # The tensors use this one now.
+    storage: Any  # This is the storage that the tensors use at present.
     entry: Moved
-    tensors: list[Any]  # There are none if the storage stays, and only its data is swapped.
-    window: Layout | None = None  # These bytes move, where not all do.
-    layouts: Sequence[Layout] = ()  # The tensors have these in a copy of the window.
+    tensors: list[Any]  # This is empty if the storage stays and only its data is swapped out.
+    window: Layout | None = None  # Only these bytes move. With None, the whole storage does.
+    layouts: Sequence[Layout] = ()  # The tensors have these layouts in a copy of the window.
     source: Any = field(default=None, repr=False)  # The bytes are read from this.
-    copy: Any = field(default=None, repr=False)
+    copy: Any = field(default=None, repr=False)  # This is a storage in RAM, or a file's extent.
 
     @classmethod
     def whole(cls, storage: Any, entry: Moved, tensors: list[Any]) -> "Parcel":
@@ -34,22 +34,26 @@ class Parcel:
 
     @classmethod
     def shown_by(cls, tensors: list[Any], entry: Moved, is_last_use: bool) -> "Parcel":
-        """Only the bytes that these tensors show. `is_last_use` says that their storage goes."""
+        """Take only the bytes that the tensors show. `is_last_use` says that their storage goes."""
         storage = tensors[0].untyped_storage()
-        window, new_layouts = layouts.cut_out([layouts.layout_of(tensor) for tensor in tensors])
+        window, new_layouts = layouts.cut_out(list(map(layouts.layout_of, tensors)))
         parcel = cls(storage, entry, tensors, window, new_layouts, source=storage)
-        if parked := moved.entry_of(storage):
+        parked = moved.entry_of(storage)
+        if parked:
             parcel.source = parked.copy
+            # A parked copy that nothing else needs can become the tensors' storage as it is.
             is_in_ram = not isinstance(parked.copy, Extent)
             if is_in_ram and is_last_use and parcel.is_all_of(parked.bytes):
                 parcel.copy = parked.copy
         return parcel
 
     def is_all_of(self, size: int) -> bool:
-        return self.window is None or (self.window.visible == size and self.window.is_dense)
+        if self.window is None:
+            return True
+        return self.window.visible == size and self.window.is_dense
 
     def guard(self, message: str) -> None:
-        """From here on a use of the tensors raises the error, and never reaches the GPU."""
+        """Make every use of the tensors raise this error before it reaches the GPU."""
         if not self.tensors:
             self.source = guards.take_data(self.storage, message)
             return
@@ -57,7 +61,7 @@ class Parcel:
         rebinding.rebind(self.tensors, self.storage, self.layouts, guard=message)
 
     def unguard(self) -> None:
-        """Undo as much of `guard` as has happened, for a whole storage."""
+        """Undo as much of `guard` as has happened. The parcel must be a whole storage."""
         if self.source is self.storage:
             return
         if self.tensors:
@@ -69,13 +73,16 @@ class Parcel:
         self.entry.copy = self.copy
         self.entry.keeps_its_storage = not self.tensors
         moved.add(self.storage, self.entry)
-        self.source = self.copy = None
+        self.source = None
+        self.copy = None
 
     def leave_on_the_cpu(self) -> None:
         rebinding.rebind(self.tensors, self.copy, self.layouts)
         self.entry.tensors = frozenset(tensor._cdata for tensor in self.tensors)
         moved.add(self.copy, self.entry)
-        self.storage = self.source = self.copy = None
+        self.storage = None
+        self.source = None
+        self.copy = None
 
 
 def bytes_to_copy(parcels: list[Parcel]) -> int:
@@ -83,7 +90,7 @@ def bytes_to_copy(parcels: list[Parcel]) -> int:
 
 
 def copy_out(parcels: list[Parcel], advance: Advance, folder: Path | None = None) -> None:
-    """Give each parcel its copy: in RAM, or in a file in this folder."""
+    """Give each parcel its copy, in a file in this folder or else in CPU RAM."""
     transfers.synchronize({parcel.entry.card for parcel in parcels})
     if folder is not None:
         _write_out(parcels, advance, SpillFile(folder))

@@ -1,4 +1,4 @@
-"""Is there room for a move? Take it, or say what is missing and who has it."""
+"""Find room for a move in CPU RAM, on a disk or on a GPU, or say why there is none."""
 
 import contextlib
 import gc
@@ -10,21 +10,18 @@ from ..errors import GpumemError
 from ..holders.plans import Plan
 from ..machine import folders, host_memory, nvml_thread
 from ..pytorch import allocator, memory_map, oom, runtime, transfers
-from ..pytorch.card_names import card_name
 from ..pytorch.memory_map import MemoryMap
-from ..results.accounts import Resident
 from ..results.fixes import Wording
 from ..tracking import own_account
-from ..units import MIB, listed, size
+from . import messages
 
-Request = tuple[int, int]  # a card, and a storage's size
+Request = tuple[int, int]  # A request gives the index of a GPU and the size of a storage.
 
-_LEAST_MISSING = 2 * MIB
 _MARGIN = 1.1  # The kernel's own work needs some RAM too.
 
 
 class NoRoom(GpumemError):
-    """A card is too full."""
+    """A GPU has too little free memory."""
 
 
 def check_ram(needed: int) -> None:
@@ -32,37 +29,35 @@ def check_ram(needed: int) -> None:
         return
     room = host_memory.available()
     if needed * _MARGIN > room.bytes:
-        raise GpumemError(
-            f"That needs {size(needed)} of CPU RAM and a tenth to spare, and {size(room.bytes)} "
-            f"is free {room.limit}. Nothing was changed."
-        )
+        raise GpumemError(messages.too_little_ram(needed, room))
 
 
 def place_to_park(needed: int, wording: Wording) -> Path | None:
-    """A folder, or None for RAM. Parked data stays long, so it leaves half of the RAM if it can."""
+    """Return a folder, or None for CPU RAM.
+
+    Parked data may stay for hours, so it takes over half of the free RAM only as a last resort.
+    """
     room = host_memory.available()
     if needed <= room.bytes / 2:
         return None
-    disks = {folder: folders.free_space(folder) for folder in folders.for_spilling()}
-    for folder, free in disks.items():
-        if needed * _MARGIN <= free:
+    disks = {}
+    for folder in folders.for_spilling():
+        disks[folder] = folders.free_space(folder)
+        if needed * _MARGIN <= disks[folder]:
             return folder
     if needed * _MARGIN <= room.bytes:
         return None
-    rooms = [f"{size(room.bytes)} of RAM is free {room.limit}"]
-    rooms += [f"{size(free)} in {folder}" for folder, free in disks.items()]
-    raise GpumemError(
-        f"Parking needs {size(needed)} and a tenth to spare, but {listed(rooms)}. Nothing was "
-        f"moved. {wording.mention('release', '--keep')} gives the GPU back with little RAM, and "
-        f"keeps your variables on disk. For both, {folders.FOLDER} can name another folder."
-    )
+    raise GpumemError(messages.nowhere_to_park(needed, room, disks, wording))
 
 
 def check(requests: Sequence[Request]) -> None:
-    """Refuse what cannot fit however it is packed, without taking any of the neighbours' room."""
-    for card, sizes in _by_card(requests).items():
-        allocated = runtime.loaded().cuda.memory_allocated(card) if allocator.counters() else 0
-        if sum(map(memory_map.block_size, sizes)) > allocator.capacity(card) - allocated:
+    """Refuse what cannot fit however it is packed. Other processes lose no room to this check."""
+    for card, sizes in _sizes_by_card(requests).items():
+        allocated = 0
+        if allocator.counters():
+            allocated = runtime.loaded().cuda.memory_allocated(card)
+        needed = sum(map(memory_map.block_size, sizes))
+        if needed > allocator.capacity(card) - allocated:
             raise _no_room_for(card, sizes)
 
 
@@ -71,71 +66,69 @@ def check_copies(blocks: MemoryMap, plan: Plan) -> None:
     for card, needed in blocks.new_segments(plan.added, plan.freed).items():
         held = allocator.counters()[card].reserved - blocks.cache(plan.freed, card).releasable
         if needed > allocator.capacity(card) - held:
-            raise NoRoom(f"{_shortage(card, needed, held)} Nothing was changed.")
+            raise NoRoom(messages.no_room_to_compact(_shortage(card, needed, held)))
 
 
 def allocate(requests: Sequence[Request]) -> list[Any]:
-    """A storage for each request."""
-    by_card = {card: iter(_allocate(card, sizes)) for card, sizes in _by_card(requests).items()}
-    return [next(by_card[card]) for card, _ in requests]
+    """Return an empty storage for each request, in the same order."""
+    storages = {}
+    for card, sizes in _sizes_by_card(requests).items():
+        storages[card] = iter(_allocate_on(card, sizes))
+    return [next(storages[card]) for card, _ in requests]
 
 
 def give_back() -> None:
+    """Release the GPU memory that an abandoned attempt has left behind."""
     gc.collect()
     allocator.empty_cache()
 
 
+def who_has(card: int, held: int = 0) -> str:
+    """Name the users of a GPU in a sentence. This kernel's own tensors take `held` bytes."""
+    return messages.users_of_a_gpu(held, own_account.neighbours(card, nvml_thread.read()))
+
+
 @oom.expected()
-def _allocate(card: int, sizes: list[int]) -> list[Any]:
-    """Largest first, so that small blocks fill the gaps."""
+def _allocate_on(card: int, sizes: list[int]) -> list[Any]:
     out_of_memory = runtime.loaded().cuda.OutOfMemoryError
-    order = sorted(range(len(sizes)), key=lambda place: -sizes[place])
-    # Separate segments waste up to half. One for all wastes nothing, but can be freed only whole.
-    for in_one_segment in (0, memory_map.packed_size(sizes).large):
-        with contextlib.suppress(out_of_memory):
-            transfers.new_storage(in_one_segment, card)
-            made = {place: transfers.new_storage(sizes[place], card) for place in order}
-            return [made[place] for place in range(len(sizes))]
-        allocator.empty_cache()
+    with contextlib.suppress(out_of_memory):
+        return _allocate_largest_first(card, sizes)
+    allocator.empty_cache()
+    # Separate segments can waste half of their size. One segment for all wastes nothing, but it is
+    # the second choice because it can be released only as a whole.
+    with contextlib.suppress(out_of_memory):
+        # This storage is dropped at once, and leaves its segment in PyTorch's cache.
+        transfers.new_storage(memory_map.packed_size(sizes).large, card)
+        return _allocate_largest_first(card, sizes)
+    allocator.empty_cache()
     raise _no_room_for(card, sizes)
 
 
-def _by_card(requests: Sequence[Request]) -> dict[int, list[int]]:
-    found: dict[int, list[int]] = {}
-    for card, n in requests:
-        found.setdefault(card, []).append(n)
-    return found
+def _allocate_largest_first(card: int, sizes: list[int]) -> list[Any]:
+    """In this order, the small blocks fill the gaps that the large ones leave."""
+    order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+    # If one allocation fails, no variable in the traceback keeps the earlier ones.
+    storages = {position: transfers.new_storage(sizes[position], card) for position in order}
+    return [storages[position] for position in range(len(sizes))]
+
+
+def _sizes_by_card(requests: Sequence[Request]) -> dict[int, list[int]]:
+    sizes: dict[int, list[int]] = {}
+    for card, size in requests:
+        sizes.setdefault(card, []).append(size)
+    return sizes
 
 
 def _no_room_for(card: int, sizes: list[int]) -> NoRoom:
-    levels = allocator.counters()
-    held = levels[card].reserved if levels else 0
+    held = 0
+    counters = allocator.counters()
+    if counters:
+        held = counters[card].reserved
     if not memory_map.why_no_map():
         held -= memory_map.read().cache(device=card).releasable
-    return NoRoom(_shortage(card, sum(memory_map.packed_size(sizes)), held))
+    return _shortage(card, sum(memory_map.packed_size(sizes)), held)
 
 
-def _shortage(card: int, needed: int, held: int) -> str:
+def _shortage(card: int, needed: int, held: int) -> NoRoom:
     room = max(0, allocator.capacity(card) - held)
-    return (
-        f"{card_name(card)} has room for {size(room)} of the {size(needed)} that is needed: "
-        f"{size(max(needed - room, _LEAST_MISSING))} is missing. {who_has(card, held)}"
-    )
-
-
-def who_has(card: int, held: int = 0) -> str:
-    others = own_account.neighbours(card, nvml_thread.read())
-    users = [f"{_name(each)} has {size(each.bytes)}" for each in others]
-    if held >= _LEAST_MISSING:
-        users.insert(0, f"this kernel's other tensors have {size(held)}")
-    if not users:
-        return "NVML names no other process there."
-    return f"There, {listed(users, 4)}."
-
-
-def _name(process: Resident) -> str:
-    what = [process.notebook or process.name, None if process.mine else process.user]
-    if process.kind == "orphan":
-        what.append("dead, but kept by its children")
-    known = ", ".join(each for each in what if each)
-    return f"process {process.pid}" + (f" ({known})" if known else "")
+    return NoRoom(f"{messages.too_little_gpu_memory(card, needed, room)} {who_has(card, held)}")

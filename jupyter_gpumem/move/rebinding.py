@@ -1,6 +1,6 @@
 """Give tensors another storage in place, so that every alias follows.
 
-Use it inside `undisturbed()`.
+Call `rebind` inside `tensors.undisturbed()`.
 """
 
 import contextlib
@@ -18,12 +18,17 @@ def rebind(
     guard: str | None = None,
     dtype: Any = None,
 ) -> None:
-    """With no layouts or dtype, each keeps its own. `guard` is the error for a use of the data."""
-    layouts = layouts or [layout_of(tensor) for tensor in tensors]
+    """Point the tensors at the storage. Each keeps its layout and dtype unless others are given.
+
+    With `guard`, any use of the storage's data raises an error with that message.
+    """
+    if not layouts:
+        layouts = list(map(layout_of, tensors))
     twins = []
     for tensor, layout in zip(tensors, layouts, strict=True):
         twins.append(_twin(tensor, storage, layout, dtype or tensor.dtype))
-    if guard:  # No tensor can be made on a storage that is guarded already.
+    # The guard comes after the twins, because no tensor can be made on a guarded storage.
+    if guard:
         guards.put_on(storage, guard)
     set_data = runtime.loaded()._C.TensorBase.data.__set__  # A subclass may override `data`.
     for tensor, twin in zip(tensors, twins, strict=True):
@@ -32,6 +37,7 @@ def rebind(
 
 
 def _twin(tensor: Any, storage: Any, layout: Layout, dtype: Any) -> Any:
+    """Make a tensor like this one on the other storage."""
     torch = runtime.loaded()
     offset = layout.start // layout.item_size
     strides = [stride // layout.item_size for stride in layout.strides]
@@ -46,7 +52,7 @@ def _twin(tensor: Any, storage: Any, layout: Layout, dtype: Any) -> Any:
 
 
 def _in_the_mode_of(tensor: Any) -> Any:
-    """A tensor from `inference_mode` can take only another's storage, and likewise a normal one."""
+    """A tensor can take a twin's data only if both or neither were made in inference mode."""
     torch = runtime.loaded()
     if tensor.is_inference() == torch.is_inference_mode_enabled():
         return contextlib.nullcontext()

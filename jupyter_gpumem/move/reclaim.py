@@ -1,4 +1,4 @@
-"""`clean`, `free`, `detach`, `offload` and `compact`: plan, carry out, and measure."""
+"""Run `clean`, `free`, `detach`, `offload` or `compact`: plan it, carry it out, and measure it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,16 +9,16 @@ from ..holders import targets
 from ..holders.plans import Planner
 from ..pytorch import allocator, memory_map, moved, runtime
 from ..results.actions import Reclaimed, Verb
-from . import forecast, placing
+from . import forecast, messages, placing
 from .changes import Changes
 from .mover import Mover
-from .transaction import Transaction
+from .transaction import Transaction, complete_search
 
 
 def reclaim(mover: Mover, verb: Verb, names: Sequence[str], dry_run: bool) -> Reclaimed:
     names = list(dict.fromkeys(names))
     if verb != "clean" and not names:
-        raise GpumemError(f"{verb} needs the name of at least one variable.")
+        raise GpumemError(messages.needs_a_name(verb, mover.wording))
     for name in names:
         targets.check_early(mover.roots, name)
     parked_before = moved.parked_bytes()
@@ -44,19 +44,26 @@ def reclaim(mover: Mover, verb: Verb, names: Sequence[str], dry_run: bool) -> Re
 
 
 def _plan(mover: Mover, changes: Changes) -> Reclaimed:
-    roots, verb, names = mover.roots, changes.verb, changes.names
-    if not runtime.started() or (memory_map.why_no_map() and verb in ("clean", "free")):
-        changes.add_targets([targets.without_a_map(roots, name) for name in names])
-        if not runtime.started():
-            return forecast.without_a_map(changes, freed=0)
-        starts = [targets.start_of(name) for name in names]
-        changes.add_hidden(snapshots.hidden_references_without_a_map(roots, starts))
+    """Fill in the changes, and return the result that they are predicted to have."""
+    if not runtime.started():
+        _add_targets_without_a_map(mover, changes)
+        return forecast.without_a_map(changes, freed=0)
+    if memory_map.why_no_map() and changes.verb in ("clean", "free"):
+        _add_targets_without_a_map(mover, changes)
+        variables = list(map(targets.start_of, changes.names))
+        changes.add_hidden(snapshots.hidden_references_without_a_map(mover.roots, variables))
         return forecast.without_a_map(changes, freed=None)
-    with mover.search(moved.parked()) as snapshot:
-        named = [targets.resolve(snapshot, roots.variable_names(), name) for name in names]
+
+    with complete_search(mover, moved.parked()) as snapshot:
+        variables = mover.roots.variable_names()
+        named = [targets.resolve(snapshot, variables, name) for name in changes.names]
         changes.add_targets(named)
         planner = Planner(snapshot)
-        plan = planner.plan(verb, named)
+        plan = planner.plan(changes.verb, named)
         changes.add_plan(snapshot, plan)
         placing.check_copies(snapshot.blocks, plan)
-        return forecast.of_plan(snapshot, planner, plan, named, changes)
+        return forecast.Forecast(snapshot, plan, named, changes).result(planner)
+
+
+def _add_targets_without_a_map(mover: Mover, changes: Changes) -> None:
+    changes.add_targets([targets.without_a_map(mover.roots, name) for name in changes.names])

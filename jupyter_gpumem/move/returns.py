@@ -1,4 +1,4 @@
-"""Bring moved bytes back to their GPUs. Use it inside `undisturbed()`."""
+"""Bring moved bytes back to their GPUs. Call these functions inside `tensors.undisturbed()`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,48 +19,56 @@ class Return:
     tensors: list[Any] = field(default_factory=list)  # These get a new storage in its place.
 
 
+def room_for(returns: list[Return]) -> list[placing.Request]:
+    return [(trip.entry.card, trip.entry.bytes) for trip in returns]
+
+
 def bring_back(returns: list[Return], meter: Meter) -> dict[int, int | None]:
-    """Get and fill all the new blocks, and only then change the tensors.
+    """Allocate and fill all the new blocks, and only then change the tensors.
 
-    Returns the cells that the parked blocks came from, by the new blocks' addresses.
+    Return the number of the cell that first made each parked block, by the block's new address.
     """
-    blocks = placing.allocate([(back.entry.card, back.entry.bytes) for back in returns])
-    for back, block in zip(returns, blocks, strict=True):
-        _fill(block, back, meter)
+    blocks = placing.allocate(room_for(returns))
+    for trip, block in zip(returns, blocks, strict=True):
+        _fill(block, trip, meter)
     gradients = _copy_new_gradients(returns)
-    transfers.synchronize({back.entry.card for back in returns})
+    transfers.synchronize({trip.entry.card for trip in returns})
 
-    cells = {}
-    for back, block in zip(returns, blocks, strict=True):
-        if back.entry.is_parked:
-            cells[block.data_ptr()] = back.entry.origin
-        if back.entry.keeps_its_storage:
-            guards.put_data(back.storage, block)
+    origins = {}
+    for trip, block in zip(returns, blocks, strict=True):
+        if trip.entry.is_parked:
+            origins[block.data_ptr()] = trip.entry.origin
+        if trip.entry.keeps_its_storage:
+            guards.put_data(trip.storage, block)
         else:
-            rebinding.rebind(back.tensors, block)
-        moved.remove(back.storage._cdata)
+            rebinding.rebind(trip.tensors, block)
+        moved.remove(trip.storage._cdata)
     for tensor, gradient in gradients:
         tensor.grad = gradient
-    if not moved.parked():
+    if not moved.has_parked():
         guards.allow_optimizers()
-    return cells
+    return origins
 
 
-def _fill(block: Any, back: Return, meter: Meter) -> None:
-    source = back.entry.copy if back.entry.is_parked else back.storage
-    if isinstance(source, Extent):
-        transfers.read(source.open(), block, meter.advance)
+def _fill(block: Any, trip: Return, meter: Meter) -> None:
+    if not trip.entry.is_parked:
+        transfers.copy(trip.storage, block, meter.advance)
+    elif isinstance(trip.entry.copy, Extent):
+        transfers.read(trip.entry.copy.open(), block, meter.advance)
     else:
-        transfers.copy(source, block, meter.advance)
+        transfers.copy(trip.entry.copy, block, meter.advance)
 
 
 def _copy_new_gradients(returns: list[Return]) -> list[tuple[Any, Any]]:
-    """Pair each tensor that got a gradient on the CPU with a copy of that on its GPU."""
-    returning = {id(tensor) for back in returns for tensor in back.tensors}
+    """Pair each tensor that got a gradient on the CPU with a copy of that gradient on its GPU."""
+    returning: set[int] = set()
+    for trip in returns:
+        returning.update(map(id, trip.tensors))
     pairs = []
-    for back in returns:
-        for tensor in back.tensors:
+    for trip in returns:
+        for tensor in trip.tensors:
             gradient = tensors.reader().grad(tensor)
-            if gradient is not None and not gradient.is_cuda and id(gradient) not in returning:
-                pairs.append((tensor, gradient.detach().to(f"cuda:{back.entry.card}")))
+            if gradient is None or gradient.is_cuda or id(gradient) in returning:
+                continue
+            pairs.append((tensor, gradient.detach().to(f"cuda:{trip.entry.card}")))
     return pairs

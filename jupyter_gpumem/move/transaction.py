@@ -1,37 +1,51 @@
-"""Make an action all or nothing."""
+"""Make a command all or nothing, whatever errors, interrupts and other threads do."""
 
 import contextlib
 import threading
+import time
 import traceback
+from collections.abc import Iterator
 from types import TracebackType
 from typing import TypeVar
 
-from ..errors import GpumemError, InterruptedTooLate, first_line
-from ..holders.clock import Progress
+from ..errors import GpumemError, InterruptedTooLate
+from ..holders import snapshot as snapshots
+from ..holders.clock import Clock, Progress
+from ..holders.snapshot import HeapSnapshot
 from ..interpreter import interrupts
 from ..pytorch import allocator
+from ..pytorch.moved import Moved
+from . import messages
+from .mover import Mover
 from .progress import Meter
 
 Result = TypeVar("Result")
 
 _COPY_ERRORS = (RuntimeError, MemoryError, OSError, EOFError)
-_one_at_a_time = threading.RLock()  # A second resume would put stale bytes back.
+_SECONDS_TO_SEE_A_THREAD = 0.2
+
+# If two threads resumed at once, the slower one would put stale bytes back.
+_one_at_a_time = threading.RLock()
 
 
 class Transaction:
-    """Before `commit`, an error or an interrupt runs `undo`. After it, an interrupt has to wait
-    until the action has its result."""
+    """One run of a command, as a context manager.
+
+    Before `commit`, an error or an interrupt runs the callbacks in `undo`. After it, an interrupt
+    waits until the command has its result.
+    """
 
     def __init__(
         self, verb: str, progress: Progress | None, stop: threading.Event | None = None
     ) -> None:
-        """Setting `stop` has the effect of an interrupt."""
+        """Setting `stop` has the same effect as an interrupt."""
         self.undo = contextlib.ExitStack()
-        self.progress = progress
+        self._progress = progress
         self._verb = verb
         self._stop = stop or threading.Event()
-        self._held = contextlib.ExitStack()  # It has the lock, and then the interrupts.
-        self._is_copying = self._is_committed = False
+        self._held = contextlib.ExitStack()  # This holds the lock, and later defers interrupts.
+        self._is_copying = False
+        self._is_committed = False
         self._result: object = None
 
     def __enter__(self) -> "Transaction":
@@ -42,18 +56,19 @@ class Transaction:
             self._held = locked.pop_all()
         return self
 
-    def start_copying(self, doing: str, total: int) -> Meter:
+    def start_copying(self, activity: str, total: int) -> Meter:
         """From here on, an interrupt takes effect only between two pieces of the copy."""
-        self._hold_interrupts()
+        self._defer_interrupts()
         self._is_copying = True
-        return Meter(doing, total, self.progress, self._stop)
+        return Meter(activity, total, self._progress, self._stop)
 
     def commit(self) -> None:
-        self._hold_interrupts()
+        self._defer_interrupts()
         self._is_committed = True
         self.undo.pop_all()
 
     def finish(self, result: Result) -> Result:
+        """Remember the result, so that it can still be shown after a late interrupt."""
         self._result = result
         return result
 
@@ -62,7 +77,7 @@ class Transaction:
         return allocator.total(allocator.counters()).allocations != self._before.allocations
 
     def freed(self) -> tuple[int, int]:
-        """How far reserved and allocated memory have fallen."""
+        """Return how far reserved memory and allocated memory have fallen."""
         now = allocator.total(allocator.counters())
         return self._before.reserved - now.reserved, self._before.allocated - now.allocated
 
@@ -73,20 +88,31 @@ class Transaction:
             if error is not None and not self._is_committed:
                 self._roll_back(error)
         if error is None and self._is_committed and self._stop.is_set():
-            message = f"{self._verb} had gone too far to stop, and is done."
-            raise InterruptedTooLate(message, self._result)
+            raise InterruptedTooLate(messages.too_late_to_stop(self._verb), self._result)
 
-    def _hold_interrupts(self) -> None:
+    def _defer_interrupts(self) -> None:
         self._held.enter_context(interrupts.deferred(self._stop))
 
     def _roll_back(self, error: BaseException) -> None:
-        self._hold_interrupts()
-        # The frames of the stopped work still have its new storages.
+        self._defer_interrupts()
+        # The frames of the stopped work still refer to the storages that it made.
         traceback.clear_frames(error.__traceback__)
         self.undo.close()
         if isinstance(error, KeyboardInterrupt):
-            raise KeyboardInterrupt(f"{self._verb} has stopped, and has changed nothing.") from None
+            raise KeyboardInterrupt(messages.stopped(self._verb)) from None
         if self._is_copying and isinstance(error, _COPY_ERRORS):
-            raise GpumemError(
-                f"The copy failed, and nothing changed: {first_line(error)}"
-            ) from None
+            raise GpumemError(messages.copy_failed(error)) from None
+
+
+@contextlib.contextmanager
+def complete_search(mover: Mover, parked: dict[int, Moved] | None = None) -> Iterator[HeapSnapshot]:
+    """Search the heap. A move could miss a tensor after a partial search, so that is refused."""
+    with snapshots.take(mover.roots, Clock(progress=mover.progress), parked=parked) as snapshot:
+        if not snapshot.complete:
+            raise GpumemError(messages.THREAD_IN_BACKWARD)
+        yield snapshot
+
+
+def give_threads_time() -> None:
+    """Wait long enough for a busy thread to allocate, or to launch the work that it has begun."""
+    time.sleep(_SECONDS_TO_SEE_A_THREAD)

@@ -1,6 +1,6 @@
 """Take autograd graphs off tensors in place, so that every alias and container follows.
 
-Use it inside `undisturbed()`.
+Call these functions inside `tensors.undisturbed()`.
 """
 
 from typing import Any, NamedTuple
@@ -12,11 +12,12 @@ class Detachment(NamedTuple):
     """A tensor that is to lose its graph and, if it is a view, its base."""
 
     tensor: Any
-    gradient_of: Any = None  # the tensor whose `grad` it is
+    gradient_of: Any = None  # If it is a gradient, this is the tensor that it belongs to.
 
 
 def can_detach(detachment: Detachment) -> bool:
-    reader, (tensor, owner) = tensors.reader(), detachment
+    reader = tensors.reader()
+    tensor, owner = detachment
     if reader.base(tensor) is None:
         return True
     # PyTorch would not take back a gradient that no longer matches its tensor.
@@ -35,18 +36,19 @@ def _are_alike(first: Any, second: Any) -> bool:
 
 
 def detach_all(detachments: list[Detachment]) -> list[Detachment]:
-    """Returns the views that something in C++ still uses, which stay as they are."""
+    """Detach the tensors, and return the views that had to stay because C++ code uses them."""
     reader = tensors.reader()
     views = []
-    for each in detachments:
-        if reader.base(each.tensor) is not None:
-            views.append(each)
-        elif reader.grad_fn(each.tensor) is not None:
-            reader.tensor_type.detach_(each.tensor)
-    # A view must wait for the end of every graph that has saved it, and those are all newer.
+    for detachment in detachments:
+        if reader.base(detachment.tensor) is not None:
+            views.append(detachment)
+        elif reader.grad_fn(detachment.tensor) is not None:
+            reader.tensor_type.detach_(detachment.tensor)
+    # A view can be detached only after every graph that has saved it is gone. Those graphs are
+    # newer than the view, so the newest views go first.
     views.sort(key=_age)
     while views:
-        waiting = [each for each in views if not _detach_view(each)]
+        waiting = [view for view in views if not _detach_view(view)]
         if len(waiting) == len(views):
             break
         views = waiting
@@ -54,14 +56,17 @@ def detach_all(detachments: list[Detachment]) -> list[Detachment]:
 
 
 def _age(view: Detachment) -> int:
+    """A view without a graph counts as the oldest."""
     node = tensors.reader().grad_fn(view.tensor)
-    return 1 if node is None else -int(node._sequence_nr())
+    if node is None:
+        return 1
+    return -int(node._sequence_nr())
 
 
 def _detach_view(view: Detachment) -> bool:
     if view.gradient_of is None:
         return _swap_for_detached(view.tensor)
-    view.gradient_of.grad = None  # the swap needs the view to have no owner in C++
+    view.gradient_of.grad = None  # The swap needs the view to have no owner in C++.
     try:
         return _swap_for_detached(view.tensor)
     finally:
@@ -80,13 +85,14 @@ def _swap_for_detached(view: Any) -> bool:
     )
     twin = view.detach()
     if is_leaf:
-        twin.requires_grad_().grad = reader.grad(view)
+        twin.requires_grad_()
+        twin.grad = reader.grad(view)
     try:
         runtime.loaded()._C._swap_tensor_impl(view, twin)
     except RuntimeError:
         return False
     if is_leaf:
-        # The hooks' dict stays with the Python object. Setting it attaches it to the new impl.
+        # The hooks stay with the Python object. Setting them attaches them to the new TensorImpl.
         for name, hooks in tensors.hooks_of(view).items():
             setattr(view, name, hooks)
     return True

@@ -1,4 +1,4 @@
-"""A guarded storage has no data, and asking for its address raises an error.
+"""Guard a storage whose data is off the GPU, so that asking for its address raises an error.
 
 Without the guard, PyTorch would launch kernels on the null pointer, which ends the CUDA context.
 """
@@ -10,25 +10,31 @@ from . import moved, runtime, tensors
 
 PARKED = "This tensor is parked"
 
-_step_hooks: list[Any] = []  # the handle of ours, while it is registered
+_step_hooks: list[Any] = []  # This has the handle of our hook while that is registered.
 
 
 def can_be_lifted() -> bool:
-    """From PyTorch 2.12.1 on, a storage can be guarded and get its data back. Before that a guard
-    stays for good, so the tensors need another storage for each way."""
+    """Whether a guarded storage can get its data back, as it can from PyTorch 2.12.1 on.
+
+    In earlier versions a guard is permanent, so tensors need a new storage to leave and to return.
+    """
     native = runtime.loaded()._C
     can_clear = hasattr(native, "_clear_storage_data_ptr_access_error_msg")
     return can_clear and hasattr(native.StorageBase, "_swap_data_ptr_")
 
 
 def owns_its_block(storage: Any) -> bool:
-    """False for one that came through DLPack, or that is shared with another process."""
-    is_standard = getattr(runtime.loaded()._C, "_has_Standard_Deleter", None)
-    return bool(storage.resizable() and (is_standard is None or is_standard(storage._cdata)))
+    """A storage does not own a block that came through DLPack, or that another process shares."""
+    if not storage.resizable():
+        return False
+    has_standard_deleter = getattr(runtime.loaded()._C, "_has_Standard_Deleter", None)
+    if has_standard_deleter is None:
+        return True
+    return bool(has_standard_deleter(storage._cdata))
 
 
 def without_data(device: Any, size: int) -> Any:
-    """A storage that must be guarded before any use. Its size keeps views in bounds."""
+    """Make a storage that must be guarded before any use. Its size keeps views in bounds."""
     return runtime.loaded()._C._construct_storage_from_data_pointer(0, device, size)
 
 
@@ -39,34 +45,53 @@ def put_on(storage: Any, message: str) -> None:
 def take_data(storage: Any, message: str) -> Any:
     """Guard the storage, and return a new one with its data."""
     taken = without_data(storage.device, storage.nbytes())
-    # The guard goes with the pointer, so both need one for neither ever to be null and unguarded.
+    # The swap exchanges the guards too. With both guarded, no null pointer is ever unguarded.
     put_on(taken, message)
     put_on(storage, message)
     storage._swap_data_ptr_(taken)
-    runtime.loaded()._C._clear_storage_data_ptr_access_error_msg(taken._cdata)
+    _lift(taken)
     return taken
 
 
 def put_data(storage: Any, data: Any) -> None:
-    """`data` is empty afterwards."""
+    """Move the data into the guarded storage, and lift the guard. `data` is empty afterwards."""
     put_on(data, "This tensor is being resumed.")
     storage._swap_data_ptr_(data)
+    _lift(storage)
+
+
+def _lift(storage: Any) -> None:
     runtime.loaded()._C._clear_storage_data_ptr_access_error_msg(storage._cdata)
 
 
 def stop_optimizers(message: str) -> None:
-    """An optimizer counts its step before it touches a weight, so the guard would come too late."""
+    """Make a step on parked weights raise this error before it begins.
+
+    An optimizer counts its step before it touches a weight, so the guard would come too late.
+    """
 
     def check(optimizer: Any, *_: Any) -> None:
-        parked, storage_of = moved.parked(), tensors.reader().dense_storage
-        for group in optimizer.param_groups if parked else ():
-            storages = [storage_of(each) for each in group["params"] if each.grad is not None]
-            if any(each is not None and each._cdata in parked for each in storages):
-                raise RuntimeError(message)
+        if _would_step_parked_weights(optimizer):
+            raise RuntimeError(message)
 
     if not _step_hooks:
         register = sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook
         _step_hooks.append(register(check))
+
+
+def _would_step_parked_weights(optimizer: Any) -> bool:
+    parked = moved.parked()
+    if not parked:
+        return False
+    storage_of = tensors.reader().dense_storage
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            storage = storage_of(weight)
+            if storage is not None and storage._cdata in parked:
+                return True
+    return False
 
 
 def allow_optimizers() -> None:

@@ -1,6 +1,6 @@
-"""The record of all that `park` and `offload` have moved off the cards, so that it can return.
+"""The record of the storages that `park` and `offload` have moved off the GPUs.
 
-It belongs to the process, and outlasts an unload. An entry goes when its storage does.
+The record belongs to the process, so it outlasts `%unload_ext`. An entry goes with its storage.
 """
 
 import weakref
@@ -15,16 +15,16 @@ from .memory_map import Segment
 
 @dataclass(eq=False)
 class Moved:
-    """A parked storage is guarded, and has a copy. An offloaded one is itself in RAM."""
+    """One moved storage. A parked one is guarded and has a copy. An offloaded one is in CPU RAM."""
 
     card: int
     bytes: int
     copy: Any = None  # It is a storage in RAM, or an extent of a spill file.
     keeps_its_storage: bool = False  # The data returns into the same storage.
-    tensors: frozenset[int] | None = None  # Only these return, of an offloaded storage's tensors.
+    tensors: frozenset[int] | None = None  # If set, only the tensors with these handles return.
     names: tuple[str, ...] = ()  # These were given to `offload`.
     origin: int | None = None  # This cell made its block.
-    libraries: Collection[str] = ()  # These packages held it as it was parked.
+    libraries: Collection[str] = ()  # These packages held it when it was parked.
     storage: "weakref.ref[Any]" = field(init=False)
 
     @property
@@ -32,12 +32,12 @@ class Moved:
         return self.copy is not None
 
 
-_entries: dict[int, Moved] = {}  # by the handle of the storage
+_entries: dict[int, Moved] = {}  # The keys are the handles of the storages.
 _additions = 0
 
 
 def additions() -> int:
-    """A number that changes whenever something more is moved."""
+    """Return a number that changes whenever something more is moved."""
     return _additions
 
 
@@ -50,11 +50,13 @@ def add(storage: Any, entry: Moved) -> None:
 
 
 def remove(handle: int) -> None:
-    if entry := _entries.pop(handle, None):
-        entry.copy = None  # whoever may still refer to the entry
+    entry = _entries.pop(handle, None)
+    if entry:
+        entry.copy = None  # This frees the copy even if something still refers to the entry.
 
 
 def entries() -> dict[int, Moved]:
+    """Return a copy, because the record changes whenever a storage is freed."""
     return _entries.copy()
 
 
@@ -67,14 +69,14 @@ def has_parked() -> bool:
 
 
 def parked_bytes() -> int:
-    return sum([entry.bytes for entry in list(_entries.values()) if entry.copy is not None])
+    return sum(entry.bytes for entry in list(_entries.values()) if entry.copy is not None)
 
 
 def parked_by_card() -> Counter[int]:
-    found: Counter[int] = Counter()
+    totals: Counter[int] = Counter()
     for entry in parked().values():
-        found[entry.card] += entry.bytes
-    return found
+        totals[entry.card] += entry.bytes
+    return totals
 
 
 def entry_of(storage: Any) -> Moved | None:
@@ -82,17 +84,23 @@ def entry_of(storage: Any) -> Moved | None:
 
 
 class MovedBlocks:
-    """Lets a search take these storages for blocks, each with its handle for an address."""
+    """Presents moved storages to a heap search as blocks, with their handles as addresses."""
 
-    def __init__(self, some: dict[int, Moved]) -> None:
-        self._reader, self.entries = tensors.reader(), some
+    def __init__(self, entries: dict[int, Moved]) -> None:
+        self._reader = tensors.reader()
+        self.entries = entries
 
     def segments(self) -> list[Segment]:
-        return [Segment(e.card, at, e.bytes, {at: e.bytes}) for at, e in self.entries.items()]
+        segments = []
+        for handle, entry in self.entries.items():
+            segments.append(Segment(entry.card, handle, entry.bytes, {handle: entry.bytes}))
+        return segments
 
     def gpu_storage(self, tensor: Any) -> Any:
         return self._reader.dense_storage(tensor)
 
     def address(self, storage: Any) -> int:
         handle = int(self._reader.handle(storage))
-        return handle if handle in self.entries else self._reader.address(storage)
+        if handle in self.entries:
+            return handle
+        return self._reader.address(storage)

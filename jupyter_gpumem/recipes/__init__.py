@@ -1,1 +1,1 @@
-"""Helpers that apply the usual remedies. Importing one imports PyTorch."""
+"""Functions and classes that apply the usual remedies. Importing one of them imports PyTorch."""

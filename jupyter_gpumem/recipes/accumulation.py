@@ -25,23 +25,26 @@ def micro_batches(
     Where the loss is a mean over the targets that are not `ignore_index`, as with padded tokens,
     pass those `targets` too, and the parts are weighted by how many of them each has.
     """
-    if isinstance(size, bool) or not isinstance(size, int) or size < 1:
-        raise ValueError(f"size must be a whole number of at least 1, not {size!r}")
+    batches.check_size("size", size)
     if (targets is None) != (ignore_index is None):
-        raise ValueError("give both targets and ignore_index, or neither")
-    length = batches.sample_count(batch, None if targets is None else len(targets))
-    parts = [slice(start, min(start + size, length)) for start in range(0, length, size)]
-    if targets is None or ignore_index is None:
-        counts = [part.stop - part.start for part in parts]
-    else:
-        counts = [int((targets[part] != ignore_index).sum()) for part in parts]
-    total = sum(counts)
-    if len(parts) == 1:
+        raise ValueError("Pass both targets and ignore_index, or neither.")
+    known_length = None if targets is None else len(targets)
+    length = batches.sample_count(batch, known_length)
+
+    parts = []
+    total = 0
+    for start in range(0, length, size):
+        part = slice(start, min(start + size, length))
+        count = part.stop - part.start
+        if targets is not None and ignore_index is not None:
+            count = int((targets[part] != ignore_index).sum())
+        # The mean over no targets is NaN, which a weight of 0 would not cancel.
+        if count:
+            parts.append((part, count))
+            total += count
+
+    if 0 < length <= size:
         return iter([(batch, 1.0)] if total else [])
-    batches.split(batch, slice(0), length)  # so that a refusal comes from this call
-    # The mean over no targets is NaN, which a weight of 0 would not cancel: skip such a part.
-    return (
-        (batches.split(batch, part, length), n / total)
-        for part, n in zip(parts, counts, strict=True)
-        if n
-    )
+    # A batch that cannot be split is refused by this call, and not later by the loop.
+    batches.split(batch, slice(0), length)
+    return ((batches.split(batch, part, length), count / total) for part, count in parts)

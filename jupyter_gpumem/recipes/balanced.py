@@ -1,6 +1,7 @@
-"""DataParallel with a smaller share for its first card."""
+"""DataParallel with a smaller share for its first GPU."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -8,29 +9,33 @@ from torch.nn.parallel._functions import Scatter
 
 
 class BalancedDataParallel(torch.nn.DataParallel):  # type: ignore[type-arg]
-    """Gives the first card `first_share` of each batch, and splits the rest evenly.
+    """Gives the first GPU `first_share` of each batch, and splits the rest evenly.
 
-    The first card also gathers the outputs and keeps the optimizer's state, so an even split
+    The first GPU also gathers the outputs and keeps the optimizer's state, so an even split
     fills it first. Other arguments are DataParallel's. A loss computed inside `forward` comes
-    back as one mean for each card: weight those by `shares(batch_size)`.
+    back as one mean for each GPU: weight those by `shares(batch_size)`.
     """
 
     def __init__(
         self, module: torch.nn.Module, first_share: float, *args: Any, **kwargs: Any
     ) -> None:
         if not 0 < first_share < 1:
-            raise ValueError(f"first_share is a fraction between 0 and 1, not {first_share!r}")
+            raise ValueError(f"first_share must be a fraction between 0 and 1, not {first_share!r}")
         super().__init__(module, *args, **kwargs)
         self.first_share = first_share
 
     def shares(self, batch_size: int) -> list[int]:
-        """How many samples go to each card that gets any."""
+        """Return the number of samples for each GPU that gets any."""
         others = len(self.device_ids) - 1
         if others < 1 or batch_size < 2:
             return [batch_size]
-        first = min(max(1, round(batch_size * self.first_share)), batch_size - 1)
-        each, extra = divmod(batch_size - first, others)
-        return [first, *filter(None, (each + (card < extra) for card in range(others)))]
+        first = max(1, round(batch_size * self.first_share))
+        first = min(first, batch_size - 1)
+        even_share, extra = divmod(batch_size - first, others)
+        shares = [first] + [even_share + 1] * extra
+        if even_share:
+            shares += [even_share] * (others - extra)
+        return shares
 
     def scatter(
         self,
@@ -46,29 +51,36 @@ class BalancedDataParallel(torch.nn.DataParallel):  # type: ignore[type-arg]
         return tuple(zip(*parts, strict=True))
 
     def _batch_size(self, value: Any) -> int | None:
-        if isinstance(value, torch.Tensor):
-            return value.size(self.dim) if value.dim() else None
-        value = list(value.values()) if isinstance(value, dict) else value
-        items = value if isinstance(value, list | tuple) else ()
-        return next((n for n in map(self._batch_size, items) if n is not None), None)
+        """Return the length of the first tensor in `value` that is not a scalar."""
+        if isinstance(value, torch.Tensor) and value.dim():
+            return value.size(self.dim)
+        if isinstance(value, dict):
+            value = list(value.values())
+        if isinstance(value, list | tuple):
+            for item in value:
+                size = self._batch_size(item)
+                if size is not None:
+                    return size
+        return None
 
     def _split(self, value: Any, shares: list[int], devices: Sequence[Any]) -> list[Any]:
-        """One copy of `value` for each card, with that card's samples."""
+        """Return one copy of `value` for each GPU, with that GPU's samples."""
         if isinstance(value, torch.Tensor):
             if not value.dim():
                 return [value.to(device) for device in devices]
             if value.size(self.dim) != sum(shares):
                 raise ValueError(
-                    f"a tensor has {value.size(self.dim)} samples along dimension {self.dim}, "
-                    f"and the batch has {sum(shares)}"
+                    f"A tensor has {value.size(self.dim)} samples along dimension {self.dim}, "
+                    f"but the batch has {sum(shares)}. Give every input the same number."
                 )
             return list(Scatter.apply(devices, shares, self.dim, value))
         if isinstance(value, dict) and value:
-            values = self._split(list(value.values()), shares, devices)
-            return [dict(zip(value, each, strict=True)) for each in values]
+            values_by_gpu = self._split(list(value.values()), shares, devices)
+            return [dict(zip(value, values, strict=True)) for values in values_by_gpu]
         if isinstance(value, list | tuple) and value:
-            columns = zip(*(self._split(item, shares, devices) for item in value), strict=True)
-            return [
-                type(value)(*c) if hasattr(value, "_fields") else type(value)(c) for c in columns
-            ]
+            split_items = [self._split(item, shares, devices) for item in value]
+            items_by_gpu = zip(*split_items, strict=True)
+            if hasattr(value, "_fields"):  # A named tuple takes its items as arguments.
+                return list(starmap(type(value), items_by_gpu))
+            return list(map(type(value), items_by_gpu))
         return [value] * len(shares)

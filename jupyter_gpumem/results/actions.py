@@ -1,4 +1,4 @@
-"""What each action did, or in a dry run would do."""
+"""The results of the commands that change something. A dry run gives the predicted result."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,7 +9,7 @@ NO_OBJECT = "no Python object"  # This is the path of memory that has no name.
 
 @dataclass(frozen=True)
 class StillHeld:
-    """Something else that keeps the memory which an action let go of."""
+    """Something that still holds memory which a command was meant to free."""
 
     path: str
     bytes: int
@@ -17,7 +17,7 @@ class StillHeld:
 
 @dataclass(frozen=True)
 class Left:
-    """Tensors that an action declined to change."""
+    """Tensors that a command left unchanged, and the reason."""
 
     path: str
     bytes: int
@@ -32,15 +32,20 @@ class Reclaimed:
     dry_run: bool
     freed: int | None
     allocated_freed: int | None
-    dropped: tuple[str, ...] = ()  # the variables changed, then the hidden references
+    dropped: tuple[str, ...] = ()  # This lists the changed variables, then the hidden references.
     still_held_by: tuple[StillHeld, ...] = ()
     ends_debug: bool = False
     left: tuple[Left, ...] = ()
-    _variables: tuple[str, ...] = field(default=(), repr=False)  # those named, and then
-    _aliases: tuple[str, ...] = field(default=(), repr=False)  # others that have the same tensors
-    _names_for_a_retry: tuple[str, ...] = field(default=(), repr=False)  # They include tied ones.
-    _stays_parked: bool = field(default=False, repr=False)  # Some of what was left does.
-    _pinned_freed: int = field(default=0, repr=False)  # of the host's RAM
+    # These three are the parts of `dropped`. An alias is a variable with some of the same tensors.
+    _variables: tuple[str, ...] = field(default=(), repr=False)
+    _aliases: tuple[str, ...] = field(default=(), repr=False)
+    _hidden: tuple[str, ...] = field(default=(), repr=False)
+    # These are the paths of values that were not on a GPU, and that `free` deleted with the rest.
+    _other_values: tuple[str, ...] = field(default=(), repr=False)
+    # An offload of these names would also move the tensors that were left because they are shared.
+    _names_for_a_retry: tuple[str, ...] = field(default=(), repr=False)
+    _stays_parked: bool = field(default=False, repr=False)  # Some of `left` is parked.
+    _pinned_freed: int = field(default=0, repr=False)
     _parked_freed: int = field(default=0, repr=False)
     _notes: tuple[str, ...] = field(default=(), repr=False)
 
@@ -50,13 +55,13 @@ class Parked:
     """The result of `park`."""
 
     dry_run: bool
-    bytes: int  # that this call moved
+    bytes: int  # This counts only what this call moved.
     freed: int
     allocated_freed: int
     left: tuple[Left, ...] = ()
-    on_disk: str | None = None  # the folder, if the RAM had no room
-    _earlier: int = field(default=0, repr=False)  # bytes that were parked already
-    _threads: tuple[str, ...] = field(default=(), repr=False)  # that may use what was parked
+    on_disk: str | None = None  # This names the folder, if CPU RAM had too little room.
+    _earlier: int = field(default=0, repr=False)  # These bytes were parked already.
+    _threads: tuple[str, ...] = field(default=(), repr=False)  # These can reach a parked tensor.
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ class WaitingFile:
 
     path: str
     notebook: str | None
-    time: float  # when it was written, in seconds since 1970
+    time: float  # The file was written at this time, in seconds since 1970.
     bytes: int
     variables: tuple[str, ...]
 
@@ -94,8 +99,8 @@ class WaitingFile:
 class Waiting:
     """The result of `restore --list`, and the notice of one notebook's files."""
 
-    files: tuple[WaitingFile, ...]  # newest first
-    _newest: str | None = field(default=None, repr=False)  # the file that a bare `restore` takes
+    files: tuple[WaitingFile, ...]  # The newest file comes first.
+    _newest: str | None = field(default=None, repr=False)  # A bare `restore` takes this file.
     _others_bytes: int = field(default=0, repr=False)
 
 
@@ -110,22 +115,22 @@ class DetachedJob:
 
 @dataclass(frozen=True)
 class Release:
-    """What ends with this process."""
+    """The result of `release`, which describes what ends with this process."""
 
     pid: int
     dry_run: bool
-    bytes: int | None  # on all cards: this process's and its descendants'
+    bytes: int | None  # This process and its descendants use this much, on all GPUs together.
     descendants: tuple[int, ...]
     variables: tuple[str, ...]
-    kept: str | None = None  # the file that they were written to
-    lost: tuple[Skipped, ...] = ()  # those that are not in it
+    kept: str | None = None  # The variables were written to this file.
+    lost: tuple[Skipped, ...] = ()  # These variables are not in the file.
     detached: tuple[DetachedJob, ...] = ()
-    needs_force: bool = False  # `lost` has more than handles, and what a dead context has lost.
-    waiting: tuple[WaitingFile, ...] = ()  # this notebook's earlier files
+    needs_force: bool = False  # `lost` has data, besides handles and what a dead context took.
+    waiting: tuple[WaitingFile, ...] = ()  # These are this notebook's earlier files.
     _kept_names: tuple[str, ...] = field(default=(), repr=False)
     _kept_bytes: int = field(default=0, repr=False)
     _with_graphs: tuple[str, ...] = field(default=(), repr=False)
-    _not_kept: tuple[str, ...] = field(default=(), repr=False)  # changes inside modules
+    _not_kept: tuple[str, ...] = field(default=(), repr=False)  # These are changes inside modules.
     _is_out_of_sight: bool = field(default=False, repr=False)  # A bare `restore` will not find it.
 
 
@@ -137,10 +142,10 @@ class Restored:
     dry_run: bool
     restored: tuple[str, ...]
     skipped: tuple[Skipped, ...]
-    waiting: tuple[WaitingFile, ...] = ()  # this notebook's other files
+    waiting: tuple[WaitingFile, ...] = ()  # These are this notebook's other files.
     _bytes: int = field(default=0, repr=False)
     _notes: tuple[str, ...] = field(default=(), repr=False)
-    _not_kept: tuple[str, ...] = field(default=(), repr=False)  # changes inside modules
+    _not_kept: tuple[str, ...] = field(default=(), repr=False)  # These are changes inside modules.
     _needs_replace: bool = field(default=False, repr=False)
     _is_the_newest: bool = field(default=True, repr=False)
 
@@ -158,7 +163,7 @@ class Killed:
 
 @dataclass(frozen=True)
 class PickedCard:
-    """One of the cards that `pick` chose."""
+    """One of the GPUs that `pick` chose."""
 
     nvml_index: int
     uuid: str
@@ -170,7 +175,7 @@ class PickedCard:
 class Picked:
     """The result of `pick`."""
 
-    value: str  # for CUDA_VISIBLE_DEVICES
+    value: str  # This is the value for CUDA_VISIBLE_DEVICES.
     devices: tuple[PickedCard, ...]
     applied: bool
 

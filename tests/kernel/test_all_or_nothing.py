@@ -39,9 +39,9 @@ def test_an_interrupt(kernel, verb, step, after):
     output = kernel.run(f"%gpumem {verb} parts", check=False)
     assert kernel.value("[state(), whole()]") == [[after], True]
     if after[1] == 2**18:
-        assert "changed nothing" in output.error and "parts." not in output.text
+        assert "changed nothing" in output.error and "`parts`" not in output.text
     else:
-        assert "too far to stop" in output.error and "parts." in output.text
+        assert "too far to stop" in output.error and "`parts`" in output.text
 
 
 @pytest.mark.parametrize("verb", ["park", "resume"])
@@ -69,7 +69,7 @@ def test_a_limit_on_the_address_space_is_respected(machine):
     )
     # Something else may take the RAM after the check.
     kernel.run("from jupyter_gpumem.move import placing; placing.check_ram = bool")
-    assert "nothing changed" in kernel.run("%gpumem offload model", check=False).stderr
+    assert "nothing was changed" in kernel.run("%gpumem offload model", check=False).stderr
     assert kernel.value("all(p.is_cuda for p in model.parameters())")
 
 
@@ -93,7 +93,7 @@ def test_what_compact_cannot_bring_back_is_parked(kernel):
     """)
     output = kernel.run("%gpumem compact part", check=False)
     kernel.run("torch.cuda.set_per_process_memory_fraction(1.0)")
-    assert "part could not return" in output.stderr and parked(kernel) == 100 * MIB
+    assert "`part` could not return" in output.stderr and parked(kernel) == 100 * MIB
     assert kernel.json("resume")["bytes"] == 100 * MIB and kernel.value("part.is_cuda")
     assert kernel.value("part[:16].tolist()") == list(range(16))
     assert kernel.json("park")["bytes"] == 100 * MIB
@@ -144,8 +144,8 @@ def test_the_report_has_what_changed_and_no_more(kernel):
         sparse = torch.sparse_coo_tensor(torch.zeros(1, 9).long(), torch.ones(9), [9]).cuda()
     """)
     output = kernel.run("%gpumem offload x on_host w sparse")
-    assert "Moved to the CPU: x and w.\nThat changes tensors under alias too." in output.text
-    assert "of `sparse` as it is: sparse, quantised" in output.text
+    assert "Moved `x` and `w` to the CPU.\nThis also changes tensors in `alias`." in output.text
+    assert "of `sparse` unchanged: sparse, quantised" in output.text
     assert kernel.json("detach x on_host")["dropped"] == []
 
 
@@ -234,7 +234,7 @@ def test_weights_are_not_moved_while_another_thread_is_at_work(kernel, verb, wor
             step = threading.Thread(target=lambda: {work}); step.start(); step.join()
         transfers.copy = during_a_step; address = model.weight.data_ptr()
     """)
-    assert "Another thread is at work" in kernel.run(f"%gpumem {verb} model", check=False).stderr
+    assert "Another thread is working" in kernel.run(f"%gpumem {verb} model", check=False).stderr
     assert kernel.value("model.weight.data_ptr() == address")
 
 

@@ -60,7 +60,9 @@ def test_a_card_that_spills_into_host_ram(machine):
     kernel = machine.kernel(SIMGPU_PRESET="wsl2")
     kernel.run("torch.ones(99, device='cuda').cumsum(0);")
     assert "has spilled into host RAM" in kernel.run("x = mib(9000)").text
-    assert "the RAM that it had spilled into, got back 8.79" in kernel.run("%gpumem free x").text
+    assert (
+        "the CPU RAM that it had spilled into, got back 8.79" in kernel.run("%gpumem free x").text
+    )
 
 
 def test_mig(machine):

@@ -117,7 +117,7 @@ def test_weights_stay_while_a_thread_trains(kernel):
     """)
     output = kernel.run("%gpumem park", check=False)
     kernel.run("running = False; thread.join()")
-    assert "Another thread is at work" in output.stderr and parked(kernel) == 0
+    assert "Another thread is working" in output.stderr and parked(kernel) == 0
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_deleting_frees_the_copy(kernel):
     kernel.run("%gpumem park")
     kernel.run("del a")
     assert parked(kernel) == 34 * MIB
-    assert "20.0 MiB that was parked is gone" in kernel.run("%gpumem free b").text
+    assert "Freed 20.0 MiB of parked tensors" in kernel.run("%gpumem free b").text
     kernel.run("%gpumem clean")
     assert kernel.json("resume")["bytes"] == 12 * MIB
 
@@ -217,7 +217,7 @@ def test_a_disk_that_fills_moves_nothing(little_ram):
     """)
     output = kernel.run("%gpumem park", check=False)
     kernel.run("resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))")
-    assert "nothing changed" in output.stderr and "File too large" in output.stderr
+    assert "nothing was changed" in output.stderr and "File too large" in output.stderr
     assert kernel.value("torch.equal(x.cpu(), expected)") and kernel.value(SPILL_FILES) == []
 
 
@@ -227,7 +227,7 @@ def test_with_room_nowhere_nothing_moves(little_ram):
     kernel.run("os.environ['JUPYTER_GPUMEM_DIR'] = '/proc/full'")  # it reports no free space
     output = kernel.run("%gpumem park", check=False)
     kernel.run("os.environ['JUPYTER_GPUMEM_DIR'] = folder")
-    assert "20.0 MiB of RAM is free under a limit and 0 B in /proc/full" in output.stderr
+    assert "20.0 MiB of CPU RAM is free under a limit and 0 B in /proc/full" in output.stderr
     assert "`%gpumem release --keep`" in output.stderr and kernel.allocated() == 30 * MIB
 
 

@@ -1,6 +1,7 @@
 """`clean`, `free`, `detach`, `offload` and `compact`."""
 
 import pytest
+from support import snapshots
 from support.machine import MIB
 
 GRAPH = "w = torch.ones(1024, device='cuda', requires_grad=True)\n"
@@ -56,6 +57,50 @@ def test_free_names_what_else_holds_it(kernel):
     kernel.run("x = mib(100); best = {'x': x}")
     done = run_after_dry_run(kernel, "free x")
     assert (done["freed"], done["still_held_by"]) == (0, [{"path": "best", "bytes": 100 * MIB}])
+
+
+def test_free_says_which_other_values_go_too(kernel):
+    kernel.run("""
+        import types
+        def run(): return {"outputs": mib(2), "accuracy": 0.9, "best": {"w": mib(2), "epoch": 3}}
+        runs, history = {"a": run(), "b": run()}, [run(), run()]
+        job = types.SimpleNamespace(last=run(), name="job", _secret=1, cache=mib(2))
+        model, alias = nn.Linear(1024, 1024).cuda(), runs["b"]
+    """)
+    shown = f"Out[{kernel.run('run()').count}]"
+    for path in ("runs['a']", 'runs["a"]', "history[-1]", "history[*]", "job.last", shown):
+        text = kernel.run(f"%gpumem free {path} --dry-run").text
+        assert f"would also delete `{path}['accuracy']` and `{path}['best']['epoch']`.\n" in text
+    # These have nothing else in them, or only a model's settings, or live on under another name.
+    for path in ("runs['a']['outputs']", "job.cache", "job.name", "model", "runs['b']"):
+        assert "also delete" not in kernel.run(f"%gpumem free {path} --dry-run").text
+    assert (
+        "also deleted `job.last['accuracy']` and `job.name`." in kernel.run("%gpumem free job").text
+    )
+    kernel.run("log = [mib(2), *range(5000)]")
+    assert "`log[8]` and more." in kernel.run("%gpumem free log").text
+    kernel.run("def fail(x): 1 / 0\nfail(mib(2))", check=False)
+    assert "also delete" not in kernel.run('%gpumem free "last traceback"').text
+
+
+def test_the_wording_of_the_reports(kernel):
+    kernel.run("""
+        runs = {"a": {"outputs": mib(100), "accuracy": 0.9}}
+        x = mib(60); best = [x]; part = mib(200)[: 20 * 2**20]
+        net = nn.Sequential(nn.Linear(2048, 2048, False), nn.Linear(2048, 2048, False)).cuda()
+        w = rows(12).requires_grad_(); w.grad = gradient = rows(12)
+        pair = (mib(12),)
+    """)
+    kernel.run("iter([mib(40)])")  # Printing a tensor itself would allocate more.
+    transcript = []
+    for command in (
+        *("clean --dry-run", "clean", "free runs['a']", "free x", "free pair[0]", "compact part"),
+        *("offload net[0]", "offload gradient", "resume", "park", "park", "resume part", "resume"),
+    ):
+        output = kernel.run(f"%gpumem {command}", check=False)
+        transcript.append(f"> %gpumem {command}\n{(output.shown or [output.stderr])[0].strip()}\n")
+    varying = {r"GPU \d+( \(cuda:\d\))?": "GPU N", r"(?<=unchanged: ).*": "REASON"}
+    snapshots.check("moves", "\n".join(transcript), varying)
 
 
 def test_a_wrong_name_deletes_nothing(kernel):

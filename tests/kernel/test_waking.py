@@ -220,7 +220,7 @@ def test_an_offload_names_what_is_tied_and_what_stays_parked(kernel):
         %gpumem park
     """)
     assert "`%gpumem offload model best`" in kernel.run("%gpumem offload model").text
-    assert "Moved to the CPU: model and best" in kernel.run("%gpumem offload model best").text
+    assert "Moved `model` and `best` to the CPU" in kernel.run("%gpumem offload model best").text
     assert "stays parked until the GPU has room" in kernel.run("%gpumem offload odd").text
 
 
@@ -257,7 +257,7 @@ def test_offload_makes_a_parked_variable_usable_on_the_cpu(without_room, ram):
     output = kernel.run(
         "%gpumem offload model optimizer row\nmodel(torch.ones(2, 1024)).sum().backward()"
     )
-    assert "Moved to the CPU: model, optimizer and row" in output.text
+    assert "Moved `model`, `optimizer` and `row` to the CPU" in output.text
     assert kernel.run("print(model[0].weight.equal(expected), int(row[0]))").stdout == "True 5\n"
     kernel.run("optimizer.step()")
     assert 30 * MIB <= parked(kernel) < 31 * MIB and kernel.allocated() == 0

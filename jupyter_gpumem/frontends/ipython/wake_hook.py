@@ -1,4 +1,4 @@
-"""See that a cell never meets a parked tensor: resume first, or do not start the cell."""
+"""Resume the parked tensors that a cell may use, and do not start the cell if that fails."""
 
 import ast
 import contextlib
@@ -9,6 +9,7 @@ from typing import Any
 from IPython.core.error import InputRejected
 
 from ...errors import logging_our_faults
+from ...interpreter.collector import first_use
 from ...interpreter.mentions import Mentions
 from ...pytorch import moved
 from ...pytorch.moved import Moved
@@ -27,18 +28,23 @@ class NotRun(InputRejected):
 
 
 class WakeHook:
-    """One of the shell's AST transformers, since only those can keep a cell from starting."""
+    """This is an AST transformer, because no other hook of IPython's can stop a cell."""
 
     def __init__(
         self, frontend: ShellFrontend, cell: Callable[[], Span | None], woke: Callable[[], None]
     ) -> None:
-        """`cell` gives the user's cell on this thread. `woke` is called if it resumes for one."""
-        self._frontend, self._cell, self._woke = frontend, cell, woke
+        """`cell` returns the cell that this thread is running. `woke` is called after a resume."""
+        self._frontend = frontend
+        self._cell = cell
+        self._woke = woke
+        # These statements, by id, are checked only when the cell has come to them.
         self._later: weakref.WeakValueDictionary[int, ast.stmt] = weakref.WeakValueDictionary()
 
     def before_cell(self, source: str) -> None:
-        """IPython walks a cell's tree recursively if it has any transformer, so we are one only
-        while we are needed."""
+        """Register only for cells that may meet a parked tensor.
+
+        With any transformer, IPython walks the cell's tree recursively, which a deep cell can fail.
+        """
         self.remove()
         if moved.has_parked() or "park" in source:
             self._frontend.shell.ast_transformers.append(self)
@@ -51,41 +57,48 @@ class WakeHook:
         cell = self._cell()
         if cell is None or not isinstance(tree, ast.Module):
             return tree
-        first, later = _split_at_a_move(tree.body, cell.source, self._frontend.roots.namespace)
-        if self._wake_for(first, "This cell was not run"):
+        body, later = _split_after_a_move(tree.body, cell.source, self._frontend.roots.namespace)
+        if self._wake_for(body, has_cell_begun=False):
             self._woke()
         for statement in later:
             self._later[id(statement)] = statement
-            first += [_checkpoint(statement), statement]
-        tree.body = first
+            body += [_checkpoint(statement), statement]
+        tree.body = body
         return tree
 
     def before_statement(self, key: int) -> None:
-        if statement := self._later.get(key):
-            self._wake_for([statement], "The rest of this cell was not run")
+        statement = self._later.get(key)
+        if statement:
+            self._wake_for([statement], has_cell_begun=True)
 
     def before_widget_event(self, comm: object) -> None:
-        """Its handlers cannot be held back, so without room they meet the guard."""
+        """A widget's handlers cannot be stopped, so they meet the guard if there is no room."""
         waker = self._frontend.waker
         waker.wake_if_possible(waker.needed_by(Mentions(), [comm]))
 
-    def _wake_for(self, statements: list[ast.stmt], refusal: str) -> bool:
-        needed = self._needed_by(statements) if moved.has_parked() else {}
+    def _wake_for(self, statements: list[ast.stmt], has_cell_begun: bool) -> bool:
+        """Return whether anything had to be resumed. Raise NotRun if it could not be."""
+        if not moved.has_parked():
+            return False
+        needed = self._needed_by(statements)
         if not needed:
             return False
+        with first_use():
+            from ...move import messages
+
         try:
             with self._frontend.output.showing_progress():
                 self._frontend.waker.wake(needed)
             return True
         except Exception as error:  # IPython would drop a transformer that raised it.
-            problem = f"{refusal}: it may use parked tensors, and they cannot come back.\n{error}\n"
-            problem += self._ways_on()
+            problem = messages.cell_refused(has_cell_begun, error, self._frontend.wording)
         except KeyboardInterrupt:
-            problem = f"{refusal}: it was interrupted while parked tensors were coming back."
-        raise NotRun(problem)  # Outside the handlers, it keeps none of their frames.
+            problem = messages.cell_interrupted(has_cell_begun)
+        # Raised inside a handler, this would keep the failed attempt's frames as its context.
+        raise NotRun(problem)
 
     def _needed_by(self, statements: list[ast.stmt]) -> dict[int, Moved]:
-        """If that cannot be worked out, all is needed."""
+        """If the statements cannot be analysed, everything that is parked is needed."""
         waker = self._frontend.waker
         with logging_our_faults(), contextlib.suppress(SyntaxError, RecursionError):
             mentioned = cell_uses.uses(statements, self._frontend.shell.transform_cell)
@@ -95,27 +108,20 @@ class WakeHook:
             return needed
         return moved.parked()
 
-    def _ways_on(self) -> str:
-        mention = self._frontend.wording.mention
-        return (
-            "Run the cell again when there is room. Until then:\n"
-            f"  {mention('resume', 'NAME')} brings back one variable, if that fits.\n"
-            f"  {mention('offload', 'NAME')} makes one usable on the CPU."
-        )
 
-
-def _split_at_a_move(
+def _split_after_a_move(
     statements: list[ast.stmt], source: str, namespace: dict[str, Any]
 ) -> tuple[list[ast.stmt], list[ast.stmt]]:
     """What is parked after one of our own commands is known only once that has run."""
     if any(word in source for word in cell_uses.MOVES):
-        for place, statement in enumerate(statements, start=1):
+        for count, statement in enumerate(statements, start=1):
             if cell_uses.may_move_tensors(statement, namespace):
-                return statements[:place], statements[place:]
+                return statements[:count], statements[count:]
     return list(statements), []
 
 
 def _checkpoint(statement: ast.stmt) -> ast.stmt:
+    """Make the statement that calls `before_statement` for this one."""
     call = ast.parse(_CHECKPOINT.format(id(statement))).body[0]
     for node in ast.walk(call):
         ast.copy_location(node, statement)
