@@ -1,5 +1,6 @@
 """Find what keeps each block of GPU memory alive, and what would free it.
 
-Read it in this order: roots, walk, graph, snapshot, attribution, paths, plans, fixes, holders.
-An object is known by its `id`, and is then called a node. A block is known by its address.
+Read the modules in this order: roots, index, walk, graph, snapshot, attribution, members, paths,
+summary, plans, fixes, search. An object is identified by its `id`, which is called a node. A block
+of GPU memory is identified by its address.
 """

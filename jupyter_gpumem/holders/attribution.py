@@ -1,4 +1,4 @@
-"""Give each block to one root: the one that a person would name."""
+"""Attribute each block to one root: the one that a person would name."""
 
 import types
 from collections import deque
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..pytorch import tensors
 from ..results.holders import GRADIENTS, GRAPH, OPTIMIZER_STATE, PARAMETERS, TENSORS
+from .members import members, public_properties
 from .paths import RetentionPath, retention_paths
 from .roots import Root, Source
 from .snapshot import HeapSnapshot
@@ -17,29 +18,38 @@ class Share:
     """The nodes and blocks that are attributed to one root."""
 
     root: Root
-    nodes: list[int]  # parents before their children, starting with the root
-    blocks: dict[int, int] = field(default_factory=dict)  # each with the node that uses it
+    nodes: list[int]  # The root is first, and each parent comes before its children.
+    blocks: dict[int, int] = field(
+        default_factory=dict
+    )  # This maps a block to a node using it.
 
 
 class Attribution:
-    """Roots take turns. Each takes, breadth first, all that no earlier one has taken."""
+    """Lets the roots take turns. Each takes, breadth first, all that no earlier root has taken.
+
+    The roots in `first` go before all the others.
+    """
 
     def __init__(self, snapshot: HeapSnapshot, first: Sequence[Root] = ()) -> None:
-        self._snapshot, self._graph = snapshot, snapshot.graph
-        self.parent: dict[int, int] = {}  # through which each node was taken
+        self._snapshot = snapshot
+        self._graph = snapshot.graph
+        self.parent: dict[int, int] = {}  # Each node was taken through this parent.
         self.role = dict.fromkeys(self._graph.roots, TENSORS)
         self._taken_blocks: set[int] = set()
         self._shares = {root: Share(root, [node]) for node, root in self._graph.roots.items()}
-        for root in first:
-            self._spread(self._shares[root], avoid=self._graph.autograd_nodes)
-        self._take_turns([*first, *self._variables_in_order()])
-        for source in Source:
-            if source is not Source.VARIABLE:
-                self._take_turns(sorted(self._graph.roots_from(source), key=_plainest_first))
         self.shares = list(self._shares.values())
 
+        for root in first:
+            self._spread(self._shares[root], avoid=self._graph.autograd_nodes)
+        variables = self._roots_in_order(Source.VARIABLE)
+        self._claim_named_objects(variables)
+        self._take_turns([*first, *self._models_first(variables)])
+        for source in Source:
+            if source is not Source.VARIABLE:
+                self._take_turns(self._roots_in_order(source))
+
     def chain_to(self, node: int) -> tuple[Root, list[int]]:
-        """The node's root, and the nodes from below that root down to this one."""
+        """Return the node's root, and the nodes from just below that root down to this node."""
         chain = []
         while node not in self._graph.roots:
             chain.append(node)
@@ -47,37 +57,65 @@ class Attribution:
         return self._graph.roots[node], chain[::-1]
 
     def paths_to(self, node: int) -> list[RetentionPath]:
-        """From the node's root, shortest first."""
-        return retention_paths(self._snapshot, *self.chain_to(node))
+        """Return the paths from the node's root down to the node, shortest first."""
+        root, chain = self.chain_to(node)
+        return retention_paths(self._snapshot, root, chain)
 
-    def _variables_in_order(self) -> list[Root]:
-        """Models keep their weights, so they go first. Loose tensors go last: one is often a
-        loop's variable, which is also in the list that the loop filled."""
-        snapshot, graph = self._snapshot, self._graph
-        models, others, loose = [], [], []
-        for root in sorted(graph.roots_from(Source.VARIABLE), key=_plainest_first):
+    def _roots_in_order(self, source: Source) -> list[Root]:
+        return sorted(self._graph.roots_from(source), key=_plainest_first)
+
+    def _claim_named_objects(self, variables: list[Root]) -> None:
+        """A list or another object that has its own variable goes by that name."""
+        snapshot = self._snapshot
+        for root in variables:
             node = snapshot.node_of(root)
-            if snapshot.is_module(node):
+            if node in self.parent or node in snapshot.index.tensors or snapshot.is_module(node):
+                continue
+            self._take(self._shares[root], id(root), node)
+
+    def _models_first(self, variables: list[Root]) -> list[Root]:
+        """Put models first, so that they keep their weights, and single tensors last.
+
+        A single tensor is often a loop's variable, which is also in the list that the loop filled.
+        An object that holds memory only privately comes after those that have public paths to it.
+        """
+        models = []
+        others = []
+        single_tensors = []
+        for root in variables:
+            node = self._snapshot.node_of(root)
+            if self._snapshot.is_module(node):
                 models.append(root)
-            elif node in snapshot.index.tensors:
-                loose.append(root)
+            elif node in self._snapshot.index.tensors:
+                single_tensors.append(root)
             else:
                 others.append(root)
-                if node not in self.parent:  # an object with a name of its own goes by that name
-                    self._take(self._shares[root], id(root), node)
+        models.sort(key=self._count_nodes_below, reverse=True)
+        others.sort(key=self._holds_only_privately)
+        single_tensors.sort(key=self._visible_bytes, reverse=True)
+        return models + others + single_tensors
 
-        def nodes_below(root: Root) -> int:
-            return len(graph.below([id(root)], avoid=graph.autograd_nodes))
+    def _holds_only_privately(self, root: Root) -> bool:
+        owner = self._snapshot.object(self._snapshot.node_of(root))
+        has_private_member = False
+        for member in members(owner, among=self._graph.parents):
+            if not member.is_private:
+                return False
+            has_private_member = True
+        if not has_private_member:
+            return False
+        public = [id(member.value) for member in public_properties(owner)]
+        return self._graph.parents.keys().isdisjoint(public)
 
-        def visible_bytes(root: Root) -> int:
-            return tensors.reader().visible_bytes(snapshot.object(snapshot.node_of(root)))
+    def _count_nodes_below(self, root: Root) -> int:
+        return len(self._graph.below([id(root)], avoid=self._graph.autograd_nodes))
 
-        models.sort(key=nodes_below, reverse=True)
-        loose.sort(key=visible_bytes, reverse=True)
-        return models + others + loose
+    def _visible_bytes(self, root: Root) -> int:
+        tensor = self._snapshot.object(self._snapshot.node_of(root))
+        return tensors.reader().visible_bytes(tensor)
 
     def _take_turns(self, roots: Sequence[Root]) -> None:
-        """What is held directly counts before what is held through an autograd graph."""
+        """All these roots take what they hold directly, before any takes what its graphs hold."""
         for root in roots:
             self._spread(self._shares[root], avoid=self._graph.autograd_nodes)
         if self._graph.autograd_nodes:
@@ -85,23 +123,31 @@ class Attribution:
                 self._spread(self._shares[root], avoid=())
 
     def _spread(self, share: Share, avoid: Container[int]) -> None:
-        """A bound method is a poor way to name its object, so those are followed last."""
-        objects, position = self._snapshot.index.objects, 0
+        """Take all that the share's nodes lead to, breadth first.
+
+        A bound method is a poor way to name its object, so bound methods are followed last.
+        """
+        objects = self._snapshot.index.objects
+        children = self._graph.children
+        pending = deque(share.nodes)
         methods: deque[tuple[int, int]] = deque()
-        while position < len(share.nodes) or methods:
-            if position == len(share.nodes):
-                node, child = methods.popleft()
-                if child not in self.parent:
-                    self._take(share, node, child)
+        while pending or methods:
+            if not pending:
+                node, method = methods.popleft()
+                if method not in self.parent:
+                    self._take(share, node, method)
+                    pending.append(method)
                 continue
-            node, position = share.nodes[position], position + 1
-            for child in self._graph.children.get(node, ()):
+            node = pending.popleft()
+            for child in children.get(node, ()):
                 if child in self.parent or child in avoid:
                     continue
                 if type(objects.get(child)) is types.MethodType:
                     methods.append((node, child))
-                else:
-                    self._take(share, node, child)
+                    continue
+                self._take(share, node, child)
+                if child in children:
+                    pending.append(child)
 
     def _take(self, share: Share, parent: int, node: int) -> None:
         self.parent[node] = parent
@@ -112,18 +158,20 @@ class Attribution:
             self._taken_blocks.add(address)
             share.blocks[address] = node
 
-    def _role_of(self, node: int, inherited: str) -> str:
-        index = self._snapshot.index
-        if inherited == GRAPH or node in self._graph.autograd_nodes:
+    def _role_of(self, node: int, parents_role: str) -> str:
+        snapshot = self._snapshot
+        if parents_role == GRAPH or node in self._graph.autograd_nodes:
             return GRAPH
-        if node in index.gradient_of:
+        if node in snapshot.index.gradient_of:
             return GRADIENTS
-        if node in index.tensors:
-            return PARAMETERS if self._snapshot.is_weight(node) else inherited
-        return OPTIMIZER_STATE if self._snapshot.is_optimizer(node) else inherited
+        if node in snapshot.weights:
+            return PARAMETERS
+        if node in snapshot.optimizers:
+            return OPTIMIZER_STATE
+        return parents_role
 
 
 def _plainest_first(root: Root) -> tuple[bool, bool, str]:
-    """`Out[7]` before `_`, and `model` before `_model`."""
+    """Sort `Out[7]` before `_`, and `model` before `_model`."""
     is_numbered_output = root.hidden is not None and type(root.hidden.key) is int
     return not is_numbered_output, root.label.startswith("_"), root.label

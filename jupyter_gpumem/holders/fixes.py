@@ -1,4 +1,4 @@
-"""Choose the smallest step that frees a holder's memory."""
+"""Choose the gentlest step that frees a holder's memory."""
 
 import types
 from collections.abc import Collection, Iterator
@@ -9,9 +9,9 @@ from ..errors import GpumemError
 from ..interpreter.objects import is_a
 from ..machine import host_memory
 from ..results.fixes import CLEAN, Command, Fix, Wording
-from ..results.holders import GRAPH
-from ..units import MIB, listed
-from . import advice, targets
+from ..results.holders import GRAPH, Reason
+from ..units import MIB
+from . import messages, targets
 from .obstacles import TIED
 from .plans import Plan, Planner
 from .removals import MEMOIZED, Removals, is_metric, removals_for, resets_for
@@ -20,18 +20,26 @@ from .snapshot import HeapSnapshot
 from .summary import HolderSummary
 from .targets import Target
 
+RELEASE = Fix((Command("release", ("--keep",)),))
+
 _CODE = (types.FunctionType, type, MEMOIZED)
 _PAUSED = (types.FrameType, types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
 _MOST_NAMES_TO_TRIM = 8
-_NEGLIGIBLE = 0.02  # the share of a holder that a fix may leave
+_NEGLIGIBLE = 0.02  # A fix may leave this fraction of a holder's bytes.
+_WORTH_A_RELEASE = 64 * MIB
 
 
 class Offer(NamedTuple):
-    """A fix, or advice in words alone where no code would do."""
+    """A fix with its advice, or advice alone where no code would work."""
 
     fix: Fix | None
-    frees: int | None
     advice: str
+    frees: int | None = None
+
+    def code(self, wording: Wording) -> str | None:
+        if self.fix is None:
+            return None
+        return wording.code(self.fix)
 
 
 class _Option(NamedTuple):
@@ -39,86 +47,116 @@ class _Option(NamedTuple):
     plan: Plan
     advice: str
 
+    @property
+    def full_advice(self) -> str:
+        """The advice, followed by the hidden references that the fix drops."""
+        hidden = self.plan.hidden
+        if not hidden:
+            return self.advice
+        labels = sorted({root.label for root in hidden})
+        ends_debug = any(root.is_traceback for root in hidden)
+        return f"{self.advice} {messages.drops(labels, ends_debug)}"
+
 
 class Fixer:
-    """Tries the options from the gentlest, and offers the first that frees nearly all."""
+    """Tries the options from the gentlest on, and offers the first that frees nearly all.
+
+    No fix moves or frees a `protected` block.
+    """
 
     def __init__(
         self, snapshot: HeapSnapshot, wording: Wording, protected: Collection[int] = ()
     ) -> None:
-        self._snapshot, self._graph, self._wording = snapshot, snapshot.graph, wording
-        self._protected = protected  # blocks that no fix may move or free
+        self._snapshot = snapshot
+        self._graph = snapshot.graph
+        self._wording = wording
+        self._protected = protected
         self._planner = Planner(snapshot)
 
     def offer(self, holder: HolderSummary, sharers: list[Root]) -> Offer:
-        goal, tried = holder.dispensable, []
-        for option in self._options(holder, sharers, goal):
+        goal = holder.dispensable
+        tried = []
+        for option in self._options(holder, sharers):
             if self._covers(option.plan.freed, goal):
-                frees = self._planner.net_bytes(option.plan) if option.plan.is_certain else None
-                return Offer(option.fix, frees, option.advice + advice.side_effects(option.plan))
+                frees = None
+                if option.plan.is_certain:
+                    frees = self._planner.net_bytes(option.plan)
+                return Offer(option.fix, option.full_advice, frees)
             tried.append(option)
+
+        # No option is sure to work, but one may if the references that Python cannot see go too.
         for option in tried:
             if self._covers(self._planner.freed_if_nothing_unseen(option.plan), goal):
-                words = option.advice + advice.side_effects(option.plan)
+                advice = option.full_advice
                 if self._snapshot.complete:
-                    words += " Something that Python cannot see may hold this memory too."
-                return Offer(option.fix, None, words)
+                    advice += f" {messages.MAY_BE_HELD_UNSEEN}"
+                return Offer(option.fix, advice)
+        return Offer(None, self._advice_without_a_fix(holder, sharers))
+
+    def _advice_without_a_fix(self, holder: HolderSummary, sharers: list[Root]) -> str:
         root = holder.root
-        if root.is_nameable and not self._snapshot.cuda_graph_blocks.isdisjoint(goal):
-            return Offer(None, None, advice.for_a_graphs_input(root, self._wording))
-        return Offer(
-            None, None, advice.without_a_fix([root, *sharers], holder.bytes, self._wording)
-        )
+        if root.is_nameable and self._snapshot.cuda_graph_blocks & holder.dispensable:
+            return messages.read_by_a_cuda_graph(root.label, self._wording)
+        advice = _how_to_make_them_let_go([root, *sharers])
+        if holder.bytes >= _WORTH_A_RELEASE:
+            advice += f" {messages.or_release(self._wording)}"
+        return advice
 
     def _covers(self, freed: set[int], goal: set[int]) -> bool:
+        """Whether all of the goal is freed, apart from a negligible rest."""
         left = self._snapshot.blocks.bytes_of(goal - freed)
         if not left:
             return True
         whole = self._snapshot.blocks.bytes_of(goal)
         return left <= whole * _NEGLIGIBLE or left <= min(MIB, whole / 4)
 
-    def _options(
-        self, holder: HolderSummary, sharers: list[Root], goal: set[int]
-    ) -> Iterator[_Option]:
+    def _options(self, holder: HolderSummary, sharers: list[Root]) -> Iterator[_Option]:
         root = holder.root
         if root.source in (Source.HIDDEN, Source.GARBAGE):
-            plan = self._planner.plan("clean", [])
-            yield _Option(Fix((CLEAN,)), plan, "None of your variables holds this.")
+            yield _Option(Fix((CLEAN,)), self._planner.plan("clean", []), messages.CLEAN)
             return
-        others = [targets.of_variable(self._snapshot, each) for each in sharers if each.is_nameable]
+        others = self._as_targets(sharers)
         if root.is_nameable:
-            options = self._options_for_a_variable(holder, others, goal)
+            yield from filter(self._is_harmless, self._options_for_a_variable(holder, others))
         elif root.source is Source.LIBRARY:
-            options = self._statements(removals_for(self._snapshot, holder), others)
-        else:
-            return
-        yield from filter(self._is_harmless, options)
+            removals = removals_for(self._snapshot, holder)
+            yield from filter(self._is_harmless, self._statements(removals, others))
+
+    def _as_targets(self, roots: list[Root]) -> list[Target]:
+        return [targets.of_variable(self._snapshot, root) for root in roots if root.is_nameable]
 
     def _options_for_a_variable(
-        self, holder: HolderSummary, others: list[Target], goal: set[int]
+        self, holder: HolderSummary, others: list[Target]
     ) -> Iterator[_Option]:
+        """Yield the options, gentlest first. `others` are the variables that share the memory."""
         snapshot = self._snapshot
-        paths = [path for each in holder.paths_to_parts.values() for path in each]
-        on_the_way = [snapshot.object(path.node) for path in paths]
-        # A cache, a hook, a metric or a paused function breaks with tensors on the wrong device.
-        is_in_code = any(is_a(value, *_CODE) or is_metric(value) for value in on_the_way)
-        is_paused = any(is_a(value, *_PAUSED) for value in on_the_way)
+        goal = holder.dispensable
+        # A cache, a hook, a metric or a paused function breaks if its tensors change device.
+        is_in_code = False
+        is_paused = False
+        for paths in holder.paths_to_parts.values():
+            for path in paths:
+                is_in_code |= is_a(snapshot.object(path.node), *_CODE)
+                is_in_code |= is_metric(snapshot.object(path.node))
+                is_paused |= is_a(snapshot.object(path.node), *_PAUSED)
         whole = [targets.of_variable(snapshot, holder.root)]
         narrow = self._narrow_targets(holder)
-        choices = [narrow, whole] if narrow else [whole]
+
         yield from self._statements(resets_for(snapshot, holder), [])
-        if GRAPH in holder.roles and not is_paused:
-            yield self._command("detach", whole, others, goal)
-        viewed = sum(holder.small_views.values())
-        if holder.small_views and not is_paused and viewed < self._spare_ram:
-            yield self._command("compact", whole, others, goal)
+        if not is_paused:
+            if GRAPH in holder.roles:
+                yield self._command("detach", whole, others, goal)
+            if holder.small_views and sum(holder.small_views.values()) < self._spare_ram:
+                yield self._command("compact", whole, others, goal)
         if is_in_code:
             yield from self._statements(removals_for(snapshot, holder), others)
-        for own in choices:
+        for own in (narrow, whole):
+            if not own:
+                continue
             if not is_in_code and not is_paused and holder.bytes < self._spare_ram:
-                option = self._command("offload", own, others, goal)
-                if snapshot.blocks.bytes_of(option.plan.freed) < self._spare_ram:
-                    yield option
+                offload = self._command("offload", own, others, goal)
+                if snapshot.blocks.bytes_of(offload.plan.freed) < self._spare_ram:
+                    yield offload
             if all(target.can_be_freed for target in own):
                 yield self._command("free", own, others, goal)
         if not is_in_code:
@@ -128,7 +166,7 @@ class Fixer:
         paths = holder.narrow_paths(self._protected)
         try:
             return [targets.resolve(self._snapshot, [holder.root.label], path) for path in paths]
-        except GpumemError:  # a name in one of them cannot be typed
+        except GpumemError:  # One of the paths has a name that cannot be typed.
             return []
 
     @cached_property
@@ -136,9 +174,12 @@ class Fixer:
         return host_memory.available().bytes / 2
 
     def _is_harmless(self, option: _Option) -> bool:
-        """Detaching frees only what autograd has saved, which is no input of a replay."""
+        """Whether the option leaves the protected blocks alone, and those that CUDA graphs read."""
         in_use = self._snapshot.cuda_graph_blocks.union(self._protected)
-        if not in_use or option.fix.commands[0].verb == "detach":
+        if not in_use:
+            return True
+        # Detaching frees only what autograd has saved, and a replay does not read that.
+        if option.fix.commands[0].verb == "detach":
             return True
         moved = self._graph.blocks_of(option.plan.moved)
         return in_use.isdisjoint(moved | self._planner.freed_if_nothing_unseen(option.plan))
@@ -146,69 +187,117 @@ class Fixer:
     def _command(
         self, verb: str, own: list[Target], others: list[Target], goal: set[int]
     ) -> _Option:
-        chosen, plan = self._fewest(verb, own, others, goal)
-        if verb == "offload":
-            words = advice.OFFLOAD + self._if_done(own, others, goal)
+        chosen, plan = self._fewest_targets(verb, own, others, goal)
+        if verb == "detach":
+            advice = messages.DETACH
+        elif verb == "compact":
+            advice = messages.COMPACT
         elif verb == "free":
-            words = advice.for_free(self._snapshot, chosen)
+            advice = self._advice_for_free(chosen)
         else:
-            words = advice.DETACH if verb == "detach" else advice.COMPACT
-        return _Option(Fix((Command(verb, tuple(each.label for each in chosen)),)), plan, words)
+            advice = self._advice_for_offload(own + others, goal)
+        return _Option(Fix((Command(verb, _labels(chosen)),)), plan, advice)
 
-    def _fewest(
+    def _fewest_targets(
         self, verb: str, own: list[Target], others: list[Target], goal: set[int]
     ) -> tuple[list[Target], Plan]:
-        """The holder's own targets, and as few of the variables that share it as will do."""
+        """Choose the holder's own targets, and as few of the other variables as are enough."""
         chosen = own + others
-        plan = self._planner.plan(verb, chosen)
-        while verb == "offload" and (partners := self._partners(chosen, plan)):
-            chosen = chosen + partners
+        while True:
             plan = self._planner.plan(verb, chosen)
-        if len(others) <= _MOST_NAMES_TO_TRIM and self._covers(plan.freed, goal):
-            for other in others:
-                fewer = [each for each in chosen if each is not other]
-                smaller = self._planner.plan(verb, fewer)
-                is_whole = verb != "offload" or not self._partners(fewer, smaller)
-                if is_whole and self._covers(smaller.freed, goal):
-                    chosen, plan = fewer, smaller
+            partners = self._missing_partners(verb, chosen, plan)
+            if not partners:
+                break
+            chosen = chosen + partners
+        if len(others) > _MOST_NAMES_TO_TRIM or not self._covers(plan.freed, goal):
+            return chosen, plan
+
+        for other in others:
+            fewer = [target for target in chosen if target is not other]
+            smaller_plan = self._planner.plan(verb, fewer)
+            if self._missing_partners(verb, fewer, smaller_plan):
+                continue
+            if self._covers(smaller_plan.freed, goal):
+                chosen, plan = fewer, smaller_plan
         return chosen, plan
 
-    def _if_done(self, own: list[Target], others: list[Target], goal: set[int]) -> str:
-        """The `free` that would do instead of an offload, if there is one."""
-        chosen = own + others
-        if not all(each.can_be_freed for each in chosen):
-            return ""
-        if not self._covers(self._planner.plan("free", chosen).freed, goal):
-            return ""
-        free = self._wording.mention("free", *(each.label for each in chosen))
-        return f" If you are done with them: {free}{advice.what_goes_too(self._snapshot, chosen)}."
+    def _missing_partners(self, verb: str, chosen: list[Target], plan: Plan) -> list[Target]:
+        """Return the other variables that an offload must name too.
 
-    def _partners(self, chosen: list[Target], plan: Plan) -> list[Target]:
-        """Other variables that an offload must name: one for each model or optimizer of the weights
-        that move, or the next step would fail, and those that are tied to a tensor."""
+        These are the variables that share elements with a chosen tensor, and the models and
+        optimizers of the weights that move. The next training step would fail without the latter.
+        """
+        if verb != "offload":
+            return []
+        graph = self._graph
         snapshot = self._snapshot
-        named = snapshot.below_in_python(targets.nodes_of(chosen))
         tied = [node for node, reason in plan.left.items() if reason == TIED]
-        partners = set(self._graph.roots_holding(self._graph.blocks_of(tied)))
-        for node in snapshot.above_in_python(filter(snapshot.is_weight, plan.moved)) - plan.moved:
-            if snapshot.is_module(node) or snapshot.is_optimizer(node):
-                parents = self._graph.parents[node]
-                partners.update(self._graph.roots[n] for n in parents if n in self._graph.roots)
-            if snapshot.is_optimizer(node) and node not in named:
-                owners = [root for root in self._graph.roots_above([node]) if root.is_nameable]
-                partners.update(sorted(owners, key=lambda root: root.label)[:1])
-        partners -= {each.root for each in chosen}
-        found = sorted((root for root in partners if root.is_nameable), key=lambda r: r.label)
-        return [targets.of_variable(snapshot, root) for root in found]
+        partners = set(graph.roots_holding(graph.blocks_of(tied)))
+        above_weights = snapshot.above_in_python(plan.moved & snapshot.weights)
+        optimizers = above_weights & snapshot.optimizers
+        for node in optimizers | (above_weights & snapshot.modules):
+            for parent in graph.roots.keys() & graph.parents[node]:
+                partners.add(graph.roots[parent])
+        if optimizers:
+            # An optimizer inside another object, such as a trainer, is named through that object.
+            for node in optimizers - snapshot.below_in_python(targets.nodes_of(chosen)):
+                owners = [root for root in graph.roots_above([node]) if root.is_nameable]
+                if owners:
+                    partners.add(min(owners, key=lambda root: root.label))
+        partners -= {target.root for target in chosen}
+        return self._as_targets(sorted(partners, key=lambda root: root.label))
 
-    def _statements(self, found: Removals, others: list[Target]) -> Iterator[_Option]:
-        if not found.statements:
+    def _advice_for_free(self, chosen: list[Target]) -> str:
+        return messages.deletes(_labels(chosen), targets.other_values(self._snapshot, chosen))
+
+    def _advice_for_offload(self, chosen: list[Target], goal: set[int]) -> str:
+        """Also mention `free`, if it would work instead."""
+        if not all(target.can_be_freed for target in chosen):
+            return messages.OFFLOAD
+        if not self._covers(self._planner.plan("free", chosen).freed, goal):
+            return messages.OFFLOAD
+        other_values = targets.other_values(self._snapshot, chosen)
+        alternative = messages.or_free(_labels(chosen), other_values, self._wording)
+        return f"{messages.OFFLOAD} {alternative}"
+
+    def _statements(self, removals: Removals, others: list[Target]) -> Iterator[_Option]:
+        """Offer the statements alone, and then together with a `free` of the other variables."""
+        if not removals.statements:
             return
-        statements = tuple(found.statements)
-        words = f"Loses what is kept in {listed(found.places)}."
-        yield _Option(Fix((CLEAN,), statements), self._planner.after_cuts(found.cuts), words)
+        statements = tuple(removals.statements)
+        advice = messages.discards(removals.places)
+        yield _Option(Fix((CLEAN,), statements), self._planner.after_cuts(removals.cuts), advice)
         if others:
-            names = tuple(each.label for each in others)
-            plan = self._planner.after_cuts(found.cuts | self._planner.cuts_of(others))
-            words += f" {advice.for_free(self._snapshot, others)}"
-            yield _Option(Fix((Command("free", names), CLEAN), statements), plan, words)
+            fix = Fix((Command("free", _labels(others)), CLEAN), statements)
+            plan = self._planner.after_cuts(removals.cuts | self._planner.cuts_of(others))
+            yield _Option(fix, plan, f"{advice} {self._advice_for_free(others)}")
+
+
+def offer_for_unexplained(snapshot: HeapSnapshot, reason: Reason, size: int) -> Offer:
+    """Choose the step for memory that no Python object was seen to hold."""
+    if reason == "not_searched":
+        return Offer(Fix((Command("why"),)), "")
+    if reason == "autocast":
+        return Offer(Fix((CLEAN,)), messages.AUTOCAST_REFILLS)
+    if reason == "cublas" and snapshot.why_workspaces_stay:
+        return Offer(None, messages.workspaces_stay(snapshot.why_workspaces_stay))
+    if reason == "cublas":
+        return Offer(Fix((CLEAN,)), messages.WORKSPACES_RETURN)
+    if size < _WORTH_A_RELEASE:
+        return Offer(None, messages.TOO_LITTLE_FOR_A_RELEASE)
+    return Offer(RELEASE, messages.ONLY_A_RELEASE)
+
+
+def _how_to_make_them_let_go(roots: list[Root]) -> str:
+    for root in roots:
+        if root.source is Source.THREAD:
+            return messages.held_by_a_thread(root.label)
+        if root.source is Source.LIBRARY:
+            return messages.held_by_a_library(root.module)
+        if root.source is Source.NATIVE:
+            return messages.HELD_BY_C_CODE
+    return messages.DROP_EVERY_REFERENCE
+
+
+def _labels(chosen: list[Target]) -> tuple[str, ...]:
+    return tuple(target.label for target in chosen)

@@ -1,7 +1,8 @@
 """Recognise plain data, such as a list of records, which has no tensor in it.
 
-Most of a large heap is such data. To index it would take as much RAM again, and several times
-longer than this, which goes through it a level at a time with no Python code for each object.
+Most of a large heap is plain data. Indexing it would double its RAM, and take several times as long
+as this module does. The speed comes from going through the data a level at a time with `map` and
+`compress`, which run no Python code for each object.
 """
 
 import gc
@@ -10,37 +11,39 @@ from itertools import compress
 from typing import Any
 
 from ..interpreter.objects import is_hashed_by_identity
-from .kinds import Kind, Kinds
+from .index import Kind, Kinds
 
-_SAMPLE = 16  # items that show at little cost when the rest is not worth a try
-_DEEPEST = 8
-_MOST_PER_ITEM = 64
-_WIDELY_SHARED = 12  # references
+_SAMPLE_SIZE = 16  # A few items are tried first, which cheaply rules out most other data.
+_MOST_LEVELS = 8
+_MOST_OBJECTS_PER_ITEM = 64
+_WIDELY_SHARED = 12  # An object with more references than this is not private to the data.
+_PLAIN_KINDS = {Kind.CONTAINER, Kind.CLASS, Kind.NUMPY_ARRAY}
 
 
 def exits(items: list[Any], kinds: Kinds) -> list[Any] | None:
-    """If these items are plain data, where it leads on: to classes, and to widely shared objects.
+    """Return the classes and the widely shared objects that plain data refers to.
 
-    None if there is a tensor or the like in them, or if they are too large or deep to tell quickly.
+    Return None if the items contain a tensor or the like, or are too large or deep to tell quickly.
     """
-    if len(items) > _SAMPLE and exits(items[:_SAMPLE], kinds) is None:
+    if len(items) > _SAMPLE_SIZE and exits(items[:_SAMPLE_SIZE], kinds) is None:
         return None
-    found: list[Any] = []
-    allowance = _MOST_PER_ITEM * len(items)
-    for _ in range(_DEEPEST):
-        level = _by_kind(items, kinds)
-        if level is None or not level.keys() <= {Kind.CONTAINER, Kind.CLASS, Kind.ARRAY}:
+    outside: list[Any] = []
+    allowance = _MOST_OBJECTS_PER_ITEM * len(items)
+    for _ in range(_MOST_LEVELS):
+        level = _group_by_kind(items, kinds)
+        if level is None or not level.keys() <= _PLAIN_KINDS:
             return None
-        if not all(kinds.is_numeric_array(each) for each in level.get(Kind.ARRAY, ())):
+        if not all(map(kinds.is_numeric_array, level.get(Kind.NUMPY_ARRAY, ()))):
             return None
-        found += level.get(Kind.CLASS, ())
+        outside += level.get(Kind.CLASS, ())
         containers = level.get(Kind.CONTAINER)
         if not containers:
-            return list({id(each): each for each in found}.values())
+            distinct = {id(value): value for value in outside}
+            return list(distinct.values())
         if max(map(sys.getrefcount, containers)) > _WIDELY_SHARED:
-            unshared = [count <= _WIDELY_SHARED for count in map(sys.getrefcount, containers)]
-            found += compress(containers, [not each for each in unshared])
-            containers = list(compress(containers, unshared))
+            is_private = [count <= _WIDELY_SHARED for count in map(sys.getrefcount, containers)]
+            outside += compress(containers, [not private for private in is_private])
+            containers = list(compress(containers, is_private))
         items = gc.get_referents(*containers)
         allowance -= len(items)
         if allowance < 0:
@@ -48,17 +51,22 @@ def exits(items: list[Any], kinds: Kinds) -> list[Any] | None:
     return None
 
 
-def _by_kind(items: list[Any], kinds: Kinds) -> dict[Kind, list[Any]] | None:
-    """The items that are no leaves. None if hashing their classes would run the user's code."""
+def _group_by_kind(items: list[Any], kinds: Kinds) -> dict[Kind, list[Any]] | None:
+    """Group all items but the leaves. Return None if hashing a class would run the user's code."""
     classes = list(map(type, items))
-    if not all(is_hashed_by_identity(metaclass) for metaclass in set(map(type, classes))):
-        return None
-    of_kind: dict[Kind, set[type]] = {}
+    for metaclass in set(map(type, classes)):
+        if not is_hashed_by_identity(metaclass):
+            return None
+    classes_by_kind: dict[Kind, set[type]] = {}
     for cls in set(classes):
-        of_kind.setdefault(kinds.of_class(cls), set()).add(cls)
-    if len(of_kind) == 1 and Kind.LEAF not in of_kind:
-        return dict.fromkeys(of_kind, items)
-    of_kind.pop(Kind.LEAF, None)
-    return {
-        k: list(compress(items, map(some.__contains__, classes))) for k, some in of_kind.items()
-    }
+        classes_by_kind.setdefault(kinds.of_class(cls), set()).add(cls)
+
+    groups: dict[Kind, list[Any]] = {}
+    for kind, matching in classes_by_kind.items():
+        if kind is Kind.LEAF:
+            continue
+        if len(classes_by_kind) == 1:
+            groups[kind] = items
+        else:
+            groups[kind] = list(compress(items, map(matching.__contains__, classes)))
+    return groups

@@ -1,4 +1,4 @@
-"""What each command would do, and what that would free.
+"""Work out what each command would do, and what that would free.
 
 Fixes and actions share these plans, so a promise, a dry run and the real thing cannot disagree.
 """
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ..pytorch import autograd, detaching, layouts, memory_map
+from ..pytorch import autograd, layouts, memory_map
 from ..units import MIB
 from . import obstacles
 from .graph import Cuts
@@ -20,14 +20,17 @@ from .targets import Target, nodes_of
 
 @dataclass(frozen=True)
 class Plan:
-    """What a command would change and, from `dying` on, what would come of it."""
+    """What a command would change, and what would come of that."""
 
     cuts: Cuts = field(default_factory=dict)
-    hidden: Sequence[Root] = ()  # the hidden references to drop
-    detached: set[int] = field(default_factory=set)  # tensors that lose their graphs and bases
-    moved: set[int] = field(default_factory=set)  # tensors that get new storage
-    added: dict[int, list[int]] = field(default_factory=dict)  # new blocks' sizes, by old block
-    left: obstacles.Reasons = field(default_factory=dict)  # tensors that are left as they are
+    hidden: Sequence[Root] = ()  # These hidden references are dropped.
+    detached: set[int] = field(default_factory=set)  # These tensors lose their graphs and bases.
+    moved: set[int] = field(default_factory=set)  # These tensors get new storage.
+    # This maps each old block to the sizes of the copies that replace it.
+    added: dict[int, list[int]] = field(default_factory=dict)
+    left: obstacles.Reasons = field(default_factory=dict)  # These tensors stay as they are.
+
+    # The remaining fields are the outcome.
     dying: set[int] = field(default_factory=set)
     freed: set[int] = field(default_factory=set)
     is_certain: bool = True
@@ -37,7 +40,9 @@ class Planner:
     """Makes plans on one snapshot."""
 
     def __init__(self, snapshot: HeapSnapshot) -> None:
-        self._snapshot, self._graph, self._index = snapshot, snapshot.graph, snapshot.index
+        self._snapshot = snapshot
+        self._graph = snapshot.graph
+        self._index = snapshot.index
         self._hidden = self._graph.roots_from(Source.HIDDEN)
 
     def plan(self, verb: str, targets: list[Target]) -> Plan:
@@ -54,28 +59,32 @@ class Planner:
         return planners[verb](targets)
 
     def after_cuts(self, cuts: Cuts) -> Plan:
-        """Some references are cut by other code, and then `clean` runs."""
+        """Plan for other code to cut these references, and for `clean` to run afterwards."""
         plan = self._with_outcome(Plan(cuts, self._hidden))
         if self._snapshot.why_workspaces_stay:
             return plan
         return replace(plan, freed=plan.freed | self._snapshot.workspaces)
 
     def cuts_of(self, targets: list[Target]) -> dict[int, Sequence[int]]:
-        """Those that `free` makes."""
-        going: dict[int, Counter[int]] = {}
+        """Return the cuts that `free` makes."""
+        removed: dict[int, Counter[int]] = {}
         for target in targets:
-            for parent, node in target.edges if target.slots or target.is_variable else ():
-                going.setdefault(parent, Counter())[node] += 1
-        children = self._graph.children
-        return {n: list((Counter(children[n]) - gone).elements()) for n, gone in going.items()}
+            if target.slots or target.is_variable:
+                for parent, node in target.edges:
+                    removed.setdefault(parent, Counter())[node] += 1
+        cuts: dict[int, Sequence[int]] = {}
+        for parent, children in removed.items():
+            kept = Counter(self._graph.children[parent]) - children
+            cuts[parent] = list(kept.elements())
+        return cuts
 
     def net_bytes(self, plan: Plan) -> int:
-        added = sum(sum(sizes) for sizes in plan.added.values())
+        added = sum(map(sum, plan.added.values()))
         return self._snapshot.blocks.bytes_of(plan.freed - self._snapshot.parked) - added
 
     def freed_if_nothing_unseen(self, plan: Plan) -> set[int]:
-        """The blocks that the plan would free, were there no references from outside Python."""
-        native = {id(root): () for root in self._graph.roots_from(Source.NATIVE)}
+        """Return the blocks that the plan would free if nothing outside Python referred to them."""
+        native = _cuts_below(self._graph.roots_from(Source.NATIVE))
         dying = self._graph.dying_nodes({**_all_cuts(plan), **native})
         return self._graph.freed_blocks(dying | plan.moved | native.keys())
 
@@ -84,38 +93,40 @@ class Planner:
         return self.after_cuts({})
 
     def _free(self, targets: list[Target]) -> Plan:
-        nodes = nodes_of([each for each in targets if not each.slots])
-        same_objects = [r for r in self._graph.roots_above(nodes) if r.source is Source.HIDDEN]
-        return self._with_needed_hidden(Plan(self.cuts_of(targets), same_objects))
+        nodes = nodes_of([target for target in targets if not target.slots])
+        hidden = _hidden_among(self._graph.roots_above(nodes))
+        return self._with_needed_hidden(Plan(self.cuts_of(targets), hidden))
 
     def _detach(self, targets: list[Target]) -> Plan:
         tensors = self._snapshot.tensors_under(nodes_of(targets)) & self._index.tensors_with_graphs
-        bound = [n for n in tensors if not detaching.can_detach(self._snapshot.detachment(n))]
-        left = dict.fromkeys(bound, obstacles.BOUND_VIEW)
+        left = obstacles.bound_views(self._snapshot, tensors)
         return self._around_obstacles(tensors, set(), left, lambda _: {})
 
     def _offload(self, targets: list[Target]) -> Plan:
-        snapshot, tensors = self._snapshot, self._with_whole_models(targets)
+        snapshot = self._snapshot
+        tensors = self._with_whole_models(targets)
         on_gpu = tensors & (self._index.block_of.keys() | self._index.special_tensors)
 
-        def further(plan: Plan) -> obstacles.Reasons:
+        def more_obstacles(plan: Plan) -> obstacles.Reasons:
             reasons = obstacles.with_their_models(snapshot, plan.moved, plan.left)
             return reasons | obstacles.to_another_device(snapshot, plan.moved, plan.dying)
 
         left = obstacles.hooked_weights(snapshot, on_gpu) | self._unable_to_move(on_gpu)
-        return self._around_obstacles(tensors, on_gpu, left, further)
+        return self._around_obstacles(tensors, on_gpu, left, more_obstacles)
 
     def _park(self) -> Plan:
         """Whole blocks move, and nothing is cut. Garbage is collected instead of being moved."""
-        snapshot, graph = self._snapshot, self._graph
+        snapshot = self._snapshot
+        graph = self._graph
         garbage = graph.freed_blocks(graph.dying_nodes({}))
-        moving = {node for node, at in self._index.block_of.items() if at not in garbage}
+        moving = self._index.block_of.keys() - graph.users_of(garbage)
         more = obstacles.to_parking(snapshot, moving) | self._at_fixed_addresses
         left: obstacles.Reasons = {}
         while more:
             for node in more.keys() & moving:
                 users = graph.users[graph.block_of[node]]
-                left |= {user: more.get(user, more[node]) for user in users}
+                for user in users:
+                    left[user] = more.get(user, more[node])
                 moving.difference_update(users)
             # A parked model is whole without its gradients, which may lie in DDP's buckets.
             stuck = {node: left[node] for node in left.keys() - self._index.gradient_of.keys()}
@@ -132,64 +143,71 @@ class Planner:
         return reasons | {node: fixed[node] for node in tensors & fixed.keys()}
 
     def _with_whole_models(self, targets: list[Target]) -> set[int]:
-        """The tensors under these targets. A loose weight brings the rest of its model."""
+        """Return the tensors under these targets. A loose weight brings the rest of its model."""
         below = self._snapshot.below_in_python(nodes_of(targets))
         models = self._snapshot.models_of_loose_weights(below)
         return (below & self._index.tensors) | self._snapshot.tensors_under(models)
 
     def _compact(self, targets: list[Target]) -> Plan:
-        snapshot, block_of = self._snapshot, self._index.block_of
+        snapshot = self._snapshot
+        block_of = self._index.block_of
         tensors = snapshot.tensors_under(nodes_of(targets))
         copies = self._worth_copying((tensors & block_of.keys()) - self._index.special_tensors)
         chosen = {node for node in tensors if block_of.get(node) in copies}
 
-        def further(plan: Plan) -> obstacles.Reasons:
+        def more_obstacles(plan: Plan) -> obstacles.Reasons:
             return obstacles.to_a_round_trip(snapshot, plan.moved, plan.freed)
 
-        plan = self._around_obstacles(tensors, chosen, self._unable_to_move(chosen), further)
-        return replace(plan, added={at: copies[at] for at in self._graph.blocks_of(plan.moved)})
+        plan = self._around_obstacles(tensors, chosen, self._unable_to_move(chosen), more_obstacles)
+        added = {address: copies[address] for address in self._graph.blocks_of(plan.moved)}
+        return replace(plan, added=added)
 
     def _worth_copying(self, tensors: set[int]) -> dict[int, list[int]]:
-        """The blocks that are mostly unused or are stragglers, with the sizes of their copies."""
-        blocks, found = self._snapshot.blocks, {}
+        """Return the blocks that are mostly unused or keep a segment, with their copies' sizes."""
+        blocks = self._snapshot.blocks
+        copies_of = {}
         for address in self._graph.blocks_of(tensors) - self._snapshot.parked:
-            size, is_straggler = blocks.sizes[address], address in blocks.stragglers
+            size = blocks.sizes[address]
+            is_straggler = address in blocks.stragglers
             if not is_straggler and size < VIEWED_BLOCK:
                 continue
             users = self._snapshot.layouts(tensors.intersection(self._graph.users[address]))
-            copies = [memory_map.block_size(n) for _, n in layouts.copy_groups(users, size)]
+            groups = layouts.copy_groups(users, size)
+            copies = [memory_map.block_size(requested) for _, requested in groups]
             if is_straggler or sum(copies) < size / 2:
-                found[address] = copies
-        return found
+                copies_of[address] = copies
+        return copies_of
 
     def _around_obstacles(
         self,
         tensors: set[int],
         moving: set[int],
         left: obstacles.Reasons,
-        further: Callable[[Plan], obstacles.Reasons],
+        more_obstacles: Callable[[Plan], obstacles.Reasons],
     ) -> Plan:
-        """Each tensor that is left can make others stay too, so plan again until none does."""
+        """A tensor that stays can make others stay too, so plan again until no more do."""
         while True:
             plan = self._changing(tensors, moving, left)
-            more = further(plan) | obstacles.saved_views(self._snapshot, plan.detached, plan.dying)
+            more = more_obstacles(plan)
+            more |= obstacles.saved_views(self._snapshot, plan.detached, plan.dying)
             if not more:
                 return plan
             left = left | more
 
     def _changing(self, tensors: set[int], moving: set[int], left: obstacles.Reasons) -> Plan:
         """Detach these tensors and move some of them, except for those that are `left`."""
-        index, graph = self._index, self._graph
+        index = self._index
+        graph = self._graph
         moved = moving - left.keys()
-        wanted = (tensors & index.tensors_with_graphs) | (moved & index.base_of.keys())
-        detached = {
-            n for n in wanted - left.keys() if detaching.can_detach(self._snapshot.detachment(n))
-        }
-        cuts = {}
+        detached = (tensors & index.tensors_with_graphs) | (moved & index.base_of.keys())
+        detached -= left.keys()
+        detached -= obstacles.bound_views(self._snapshot, detached).keys()
+        cuts: dict[int, list[int]] = {}
         for node in detached & graph.children.keys():
-            base = index.base_of.get(node)
-            children = graph.children[node]
-            cuts[node] = [n for n in children if n != base and n not in graph.autograd_nodes]
+            cuts[node] = []
+            for child in graph.children[node]:
+                if child != index.base_of.get(node) and child not in graph.autograd_nodes:
+                    cuts[node].append(child)
         return self._with_needed_hidden(Plan(cuts, detached=detached, moved=moved, left=left))
 
     def _with_needed_hidden(self, plan: Plan) -> Plan:
@@ -202,11 +220,12 @@ class Planner:
         if not kept_by_hidden:
             return plan
         holding = self._graph.roots_holding(kept_by_hidden)
-        needed = [root for root in holding if root.source is Source.HIDDEN]
+        needed = _hidden_among(holding)
         return self._with_outcome(replace(plan, hidden=[*plan.hidden, *needed]))
 
     def _with_outcome(self, plan: Plan) -> Plan:
-        if any(root.is_traceback for root in plan.hidden):  # `%debug` expects all of them or none
+        if any(root.is_traceback for root in plan.hidden):
+            # `%debug` expects either all the references to the traceback, or none.
             tracebacks = [root for root in self._hidden if root.is_traceback]
             plan = replace(plan, hidden=[*plan.hidden, *tracebacks])
         dying = self._graph.dying_nodes(_all_cuts(plan))
@@ -214,7 +233,7 @@ class Planner:
         return replace(plan, dying=dying, freed=freed, is_certain=self._is_certain(dying))
 
     def _is_certain(self, dying: set[int]) -> bool:
-        """Not if some blocks are unfound, and a dying node may be hiding them."""
+        """The outcome is uncertain if a dying node may own blocks that the search did not find."""
         if not self._snapshot.complete:
             return False
         if self._unfound_bytes <= 2 * MIB:
@@ -229,5 +248,13 @@ class Planner:
         return self._snapshot.blocks.bytes_of(self._snapshot.unfound)
 
 
+def _hidden_among(roots: list[Root]) -> list[Root]:
+    return [root for root in roots if root.source is Source.HIDDEN]
+
+
+def _cuts_below(roots: Sequence[Root]) -> Cuts:
+    return dict.fromkeys(map(id, roots), ())
+
+
 def _all_cuts(plan: Plan) -> Cuts:
-    return {**plan.cuts, **{id(root): () for root in plan.hidden}}
+    return {**plan.cuts, **_cuts_below(plan.hidden)}

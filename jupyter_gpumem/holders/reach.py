@@ -1,4 +1,4 @@
-"""The blocks that some code can get at, through its variables and the functions behind them."""
+"""Find the blocks that some code can reach, through its variables and the functions it calls."""
 
 import contextlib
 import gc
@@ -20,22 +20,20 @@ from ..interpreter.objects import is_a, module_name, own_attributes
 from ..pytorch import tensors
 from ..pytorch.moved import Moved, MovedBlocks
 from .clock import Clock, OutOfTime
-from .index import HeapIndex
-from .kinds import Kinds
-from .native_edges import NativeEdges
-from .roots import Root, RootProvider, Source
+from .index import HeapIndex, Kinds, NativeEdges
+from .roots import Root, RootProvider, Source, Start, common_fences
 from .walk import Walk
 
 _SECONDS = 2.0
 _WITH_CODE = (FunctionType, BuiltinFunctionType, FrameType, ModuleType, type)
 _INDIRECT: tuple[type, ...] = (weakref.ref, ContextVar, *weakref.ProxyTypes)
-# With these, code can get at a variable without naming it.
+# With these, code can reach a variable without naming it.
 _REFLECTIVE_FUNCTIONS = {
     *("eval", "exec", "globals", "locals", "vars", "get_ipython", "get_objects", "get_referrers"),
     *("_getframe", "currentframe", "breakpoint", "set_trace", "dump_module", "dump_session"),
 }
 _REFLECTIVE_ATTRIBUTES = {
-    *(_REFLECTIVE_FUNCTIONS - {"eval"}),  # That is also a method of every model.
+    *(_REFLECTIVE_FUNCTIONS - {"eval"}),  # Every model has a method named `eval`.
     *("__globals__", "f_globals", "last_exc", "last_traceback", "last_value", "post_mortem"),
 }
 
@@ -46,11 +44,11 @@ class Reached:
 
     blocks: set[int] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)  # The code may call into these.
-    is_in_doubt: bool = False  # The code may get at any variable, or time ran out.
+    is_in_doubt: bool = False  # The code may reach any variable, or time ran out.
 
 
 class Reach:
-    """A module's globals are entered only by the names that the user's code mentions."""
+    """Walks from some values. It follows only those globals that the user's code mentions."""
 
     def __init__(
         self,
@@ -60,13 +58,13 @@ class Reach:
         clock: Clock,
     ) -> None:
         self.reached = Reached()
-        self._fences = _fences(provider)
+        self._fences = common_fences(provider)
         self._index = HeapIndex(set(self._fences))
         native = NativeEdges(self._index, blocks, moved)
         self._walk = Walk(self._index, Kinds(self._index), native, clock)
         self._walk.resume(math.inf)
         self._pending: list[Any] = []
-        self._looked_into = 0  # This many of the index's objects have been.
+        self._looked_into = 0  # This counts the index's objects that have been examined.
 
     def add_values(self, values: Iterable[Any]) -> None:
         self._pending += values
@@ -80,8 +78,8 @@ class Reach:
     ) -> None:
         for name in mentioned.variables - but_not:
             value = namespace.get(name, own_attributes(sys.modules["builtins"]).get(name))
-            # Such a value is the shell or a namespace, and leads to everything.
-            self.reached.is_in_doubt |= value is not None and id(value) in self._fences
+            if value is not None and id(value) in self._fences:
+                self.reached.is_in_doubt = True  # The shell or a namespace leads to everything.
             self._pending.append(value)
         for name in mentioned.modules:
             if name not in sys.modules:
@@ -94,10 +92,10 @@ class Reach:
     def walk(self) -> None:
         while self._pending:
             values, self._pending = self._pending, []
-            self._walk.start([(Root(Source.VARIABLE, ""), [values])])
+            self._walk.start([Start(Root(Source.VARIABLE, ""), [values])])
             new = list(islice(self._index.objects.values(), self._looked_into, None))
             self._looked_into += len(new)
-            for value in filter(_leads_on_unseen, new):
+            for value in filter(_has_references_that_a_walk_omits, new):
                 self._look_into(value)
         self.reached.blocks = set(self._index.block_of.values())
 
@@ -123,7 +121,7 @@ class Reach:
             self._pending.append(weakref.ref.__call__(value))
         elif type(value) is ContextVar:
             self._pending.append(value.get(None))
-        elif is_a(value, *weakref.ProxyTypes):  # Only a use of it would tell what it stands for.
+        elif is_a(value, *weakref.ProxyTypes):  # A proxy's target cannot be read without using it.
             self.reached.is_in_doubt = True
         elif is_a(value, ModuleType):
             self._add_module(own_attributes(value))
@@ -138,10 +136,13 @@ class Reach:
 
     def _add_module(self, attributes: dict[str, Any]) -> None:
         name = attributes.get("__name__")
-        if str(name).partition(".")[0] != "torch":  # Its functions work on their arguments alone.
+        # PyTorch's functions use only their arguments.
+        if str(name).partition(".")[0] != "torch":
             self._note_package(name)
         if type(name) is str and libraries.is_users_module(name):
-            self.add_values(value for key, value in list(attributes.items()) if key[:2] != "__")
+            for key, value in list(attributes.items()):
+                if key[:2] != "__":
+                    self._pending.append(value)
 
     def _note_package(self, module: object) -> None:
         if type(module) is str:
@@ -160,9 +161,10 @@ def exploring(
     moved: dict[int, Moved] | None = None,
     seconds: float = _SECONDS,
 ) -> Iterator[Reach]:
-    """Add starts inside the block. After it, `reached` has the answer."""
+    """Add the starting values inside the `with` block. Afterwards, `reached` has the answer."""
     with collector.paused(), tensors.undisturbed():
-        reach = Reach(provider, blocks, MovedBlocks(moved) if moved else None, Clock(seconds))
+        moved_blocks = MovedBlocks(moved) if moved else None
+        reach = Reach(provider, blocks, moved_blocks, Clock(seconds))
         try:
             yield reach
             reach.walk()
@@ -173,7 +175,7 @@ def exploring(
 
 
 def objects_behind(provider: RootProvider, function: object) -> list[Any]:
-    """All that a call of it can get at. In doubt, that includes every variable."""
+    """Return all that a call of the function can reach. In doubt, that includes every variable."""
     with exploring(provider, (), seconds=math.inf) as reach:
         reach.add_values([function])
         reach.walk()
@@ -184,7 +186,7 @@ def objects_behind(provider: RootProvider, function: object) -> list[Any]:
 
 
 def threads_that_reach(provider: RootProvider, blocks: set[int]) -> list[str]:
-    """The names of the other threads that are in the user's code, and can get at these blocks."""
+    """Name the other threads that are running the user's code and can reach these blocks."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     found = []
     for ident, innermost in frames.of_other_threads().items():
@@ -199,14 +201,6 @@ def threads_that_reach(provider: RootProvider, blocks: set[int]) -> list[str]:
     return found
 
 
-def _fences(provider: RootProvider) -> set[int]:
-    """The globals of every module, and the machinery that leads on to nearly everything."""
-    modules = [entry for entry in list(sys.modules.values()) if issubclass(type(entry), ModuleType)]
-    fences = {id(inside) for inside in gc.get_referents(*modules) if type(inside) is dict}
-    fences.update(map(id, provider.machinery().values()))
-    return fences | {id(provider.namespace)}
-
-
-def _leads_on_unseen(value: object) -> bool:
+def _has_references_that_a_walk_omits(value: object) -> bool:
     """A walk follows only strong references, and stops at globals."""
     return is_a(value, *_WITH_CODE, *_INDIRECT)

@@ -11,15 +11,15 @@ from ..pytorch import autograd, tensors
 from .graph import ReferenceGraph
 from .index import HeapIndex
 
-_OUR_REFERENCES = 2  # the index's, and the argument of `getrefcount`
+_OUR_REFERENCES = 2  # One is in the index, and one is the argument of `getrefcount`.
 
 
 class Unseen(NamedTuple):
-    """What is referenced from outside the graph."""
+    """The nodes and blocks that something outside the graph refers to."""
 
-    from_python: set[int]  # nodes with more Python references than parents
-    from_cpp: set[int]  # tensors with more users in C++ than native parents
-    blocks: set[int]  # whose storage has a user that is no node
+    from_python: set[int]  # These nodes have more Python references than parents.
+    from_cpp: set[int]  # These tensors have more users in C++ than native parents.
+    blocks: set[int]  # The storage of each of these has a user that is not a node.
 
     def __bool__(self) -> bool:
         return bool(self.from_python or self.from_cpp or self.blocks)
@@ -54,7 +54,7 @@ def _blocks_with_unseen_users(index: HeapIndex) -> set[int]:
     nodes_on = Counter(index.storage_of.values())
     found = set()
     for node, storage in index.storage_of.items():
-        if storage in index.block_of:  # it is a node itself, so its own count has been checked
+        if storage in index.block_of:  # The storage is a node, so its count has been checked.
             is_shared = reader.storage_users(objects[storage]) >= nodes_on[storage]
         else:
             is_shared = (

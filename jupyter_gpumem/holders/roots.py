@@ -1,4 +1,4 @@
-"""Where references start: variables, hidden references, threads and imported modules."""
+"""List where references start: variables, hidden references, threads and imported modules."""
 
 import builtins
 import enum
@@ -14,35 +14,40 @@ from ..interpreter import frames
 from ..interpreter.frame_locals import local_variables
 from ..interpreter.objects import is_a, own_attributes
 
-DELETE = object()  # blanks for a hidden reference: remove its key,
-RENEW = object()  # or put a new, empty object of its type there
+# A hidden reference can have one of these as its `blank`, in place of a value to store.
+DELETE = object()  # Dropping the reference removes its key.
+RENEW = object()  # Dropping the reference stores a new, empty object of the same type.
 
 
 class Source(enum.IntEnum):
-    """The kinds of root, in the order in which they are blamed for memory that several hold."""
+    """The kinds of root. Memory that several roots hold is attributed to the earliest kind."""
 
     VARIABLE = enum.auto()
     THREAD = enum.auto()
     LIBRARY = enum.auto()
     HIDDEN = enum.auto()
-    NATIVE = enum.auto()  # a reference that the counts show, but no Python object explains
+    NATIVE = enum.auto()  # A reference count shows a reference that no Python object explains.
     AUTOGRAD_CYCLE = enum.auto()
     GARBAGE = enum.auto()
 
 
 class HiddenReference(NamedTuple):
-    """`mapping[key]`, which the interpreter or the shell keeps without the user's asking."""
+    """The reference `mapping[key]`, which the interpreter or the shell keeps on its own."""
 
     label: str
     mapping: dict[Any, Any]
     key: Any
-    blank: object = None  # what takes its place when it is dropped
+    blank: object = None  # This replaces the value when the reference is dropped.
     kind: Literal["output", "traceback", "script", "debugger"] = "output"
-    owner: object = None  # the object whose `__dict__` the mapping is
+    owner: object = None  # The mapping is the `__dict__` of this object.
+
+    @property
+    def value(self) -> object:
+        return self.mapping.get(self.key)
 
     @property
     def is_set(self) -> bool:
-        return self.mapping.get(self.key) is not None
+        return self.value is not None
 
     def drop(self) -> None:
         if self.blank is DELETE:
@@ -55,13 +60,13 @@ class HiddenReference(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Root:
-    """A node with no parents. It is no object of the user's, but stands for a name."""
+    """A node with no parents. A root stands for a name, and is not one of the user's objects."""
 
     source: Source
     label: str
     hidden: HiddenReference | None = None
-    module: str | None = None  # of a library root: whose it is,
-    subject: Any = None  # and the module, class, dict or other object whose contents it has
+    module: str | None = None  # A library root belongs to the module of this name.
+    subject: Any = None  # A library root refers to the contents of this module, class or dict.
 
     @property
     def is_traceback(self) -> bool:
@@ -69,14 +74,14 @@ class Root:
 
     @property
     def is_nameable(self) -> bool:
-        """Whether it is a variable that can be typed after a command."""
+        """Whether the root is a variable whose name can be typed after a command."""
         return self.source is Source.VARIABLE and self.label.isidentifier()
 
 
 class RootProvider:
-    """The roots of a plain script. A shell overrides this to add its own."""
+    """Provides the roots of a plain script. A shell's subclass adds the shell's own."""
 
-    host = "Python"  # who keeps the hidden references and the machinery
+    shell_name = "Python"  # Reports name this as the owner of the machinery.
     calling_thread = "this thread"
 
     @property
@@ -84,82 +89,123 @@ class RootProvider:
         return vars(sys.modules["__main__"])
 
     def variable_names(self) -> list[str]:
-        names = [name for name in list(self.namespace) if type(name) is str]
-        return [name for name in names if not _is_dunder(name)]
+        return [name for name in list(self.namespace) if _is_variable_name(name)]
 
     def hidden_references(self) -> Iterator[HiddenReference]:
-        yield HiddenReference("_", vars(builtins), "_", DELETE)
-        for name in ("last_value", "last_traceback", "last_exc"):
-            yield HiddenReference("last traceback", vars(sys), name, DELETE, "traceback")
+        yield last_result()
+        yield from last_error()
 
     def machinery(self) -> dict[str, object]:
-        """Objects that the user's own often refer to, and that lead on to nearly everything."""
+        """Return the objects that users' objects often refer to, and that lead to everything."""
         return {"sys.stdout": sys.stdout, "sys.stderr": sys.stderr}
 
 
-def _is_dunder(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__") and bool(name.strip("_"))
+def last_result() -> HiddenReference:
+    return HiddenReference("_", vars(builtins), "_", DELETE)
 
 
-Start = tuple[Root, list[Any]]  # a root, and what it refers to
+def last_error() -> Iterator[HiddenReference]:
+    """These names are deleted, not set to None, so that `%debug` reports no traceback."""
+    for name in ("last_value", "last_traceback", "last_exc"):
+        yield HiddenReference("last traceback", vars(sys), name, DELETE, "traceback")
+
+
+def _is_variable_name(name: object) -> bool:
+    if type(name) is not str:
+        return False
+    if not name.strip("_"):
+        return True
+    return not (name.startswith("__") and name.endswith("__"))
+
+
+def common_fences(provider: RootProvider) -> set[int]:
+    """Return the nodes that no walk enters: all globals, and the machinery.
+
+    Without these fences, every function would seem to hold all that its module's globals hold.
+    """
+    fences = {id(provider.namespace)}
+    for value in provider.machinery().values():
+        fences.add(id(value))
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            fences.add(id(own_attributes(module)))
+    return fences
+
+
+class Start(NamedTuple):
+    """A root, and the objects that it refers to."""
+
+    root: Root
+    referents: list[Any]
 
 
 class Roots:
-    """The roots at one moment.
-
-    A namespace is entered only through its own roots. Otherwise every function would hold all
-    that its module's globals hold. `fences` has the nodes at which a walk therefore stops.
-    """
+    """The roots at one moment. A walk enters a namespace only through that namespace's roots."""
 
     def __init__(self, provider: RootProvider) -> None:
         self._provider = provider
         self._names = provider.variable_names()
-        self._hidden = [each for each in provider.hidden_references() if each.is_set]
         self._machinery = provider.machinery()
-        self._modules = {n: m for n, m in list(sys.modules.items()) if is_a(m, ModuleType)}
-        # The dicts in which some entries are roots of their own.
-        self._namespaces = {id(each.mapping): each.mapping for each in self._hidden}
+        self.fences = common_fences(provider)
+
+        self._hidden: list[HiddenReference] = []
+        self._namespaces: dict[int, dict[Any, Any]] = {}  # Some entries of these dicts are roots.
+        for reference in provider.hidden_references():
+            if reference.is_set:
+                self._hidden.append(reference)
+                self._namespaces[id(reference.mapping)] = reference.mapping
+                # Python 3.13.0 lists an instance's attributes as referents of the instance itself.
+                self.fences.add(id(reference.owner))
         self._namespaces[id(provider.namespace)] = provider.namespace
-        self.fences = {id(value) for value in self._machinery.values()} | self._namespaces.keys()
-        # Python 3.13.0 shows an instance's attributes as its own referents, past its `__dict__`.
-        self.fences.update(id(each.owner) for each in self._hidden)
-        for module in self._modules.values():
-            self.fences.update((id(module), id(own_attributes(module))))
+        self.fences.update(self._namespaces)
+
+        self._modules: dict[str, ModuleType] = {}
+        for name, module in list(sys.modules.items()):
+            if is_a(module, ModuleType):
+                self._modules[name] = module
+                self.fences.add(id(module))
 
     def variables(self) -> Iterator[Start]:
-        """With the hidden references. Between them, these hold the memory nearly every time."""
+        """Yield the variables and the hidden references, which nearly always hold the memory."""
         for name in self._names:
-            yield Root(Source.VARIABLE, name), [self._provider.namespace.get(name)]
-        for each in self._hidden:
-            yield Root(Source.HIDDEN, each.label, hidden=each), [each.mapping.get(each.key)]
+            yield Start(Root(Source.VARIABLE, name), [self._provider.namespace.get(name)])
+        for reference in self._hidden:
+            yield Start(Root(Source.HIDDEN, reference.label, hidden=reference), [reference.value])
 
     def threads(self) -> Iterator[Start]:
-        """The local variables of every function that is running."""
+        """Yield the local variables of every running function."""
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         stacks = {self._provider.calling_thread: sys._getframe(1)}
         for ident, innermost in frames.of_other_threads().items():
             label = f"thread {names.get(ident, ident)!r}"
-            stacks[f"{label} ({ident})" if label in stacks else label] = innermost
-        for thread, top in stacks.items():
-            for frame in frames.outwards(top):
+            if label in stacks:
+                label += f" ({ident})"
+            stacks[label] = innermost
+        for thread, innermost in stacks.items():
+            for frame in frames.outwards(innermost):
                 if frames.works_for_us(frame):
                     continue
                 for name, value in local_variables(frame).items():
                     label = f"{thread} → {name} in {frame.f_code.co_name}()"
-                    yield Root(Source.THREAD, label), [value]
+                    yield Start(Root(Source.THREAD, label), [value])
 
     def libraries(self) -> Iterator[Start]:
-        """Modules' globals, the machinery, and whatever else is in the namespaces."""
-        host = self._provider.host
-        taken = {(id(each.mapping), each.key) for each in self._hidden}
-        taken |= {(id(self._provider.namespace), name) for name in self._names}
-        modules = {id(own_attributes(m)): (name, m) for name, m in self._modules.items()}
+        """Yield the rest of each namespace, the globals of each module, and the machinery."""
+        shell_name = self._provider.shell_name
+        rooted = {(id(reference.mapping), reference.key) for reference in self._hidden}
+        for name in self._names:
+            rooted.add((id(self._provider.namespace), name))
+        modules_by_globals: dict[int, tuple[str, Any]] = {}
+        for name, module in self._modules.items():
+            modules_by_globals[id(own_attributes(module))] = (name, module)
+
         for node, namespace in self._namespaces.items():
-            name, subject = modules.pop(node, (host, namespace))
-            rest = [value for key, value in list(namespace.items()) if (node, key) not in taken]
-            yield Root(Source.LIBRARY, name, module=name, subject=subject), rest
-        for name, module in modules.values():
+            name, subject = modules_by_globals.pop(node, (shell_name, namespace))
+            rest = [value for key, value in list(namespace.items()) if (node, key) not in rooted]
+            yield Start(Root(Source.LIBRARY, name, module=name, subject=subject), rest)
+        for name, module in modules_by_globals.values():
             root = Root(Source.LIBRARY, name, module=name, subject=module)
-            yield root, list(own_attributes(module).values())
+            yield Start(root, list(own_attributes(module).values()))
         for label, value in self._machinery.items():
-            yield Root(Source.LIBRARY, label, module=host, subject=value), gc.get_referents(value)
+            root = Root(Source.LIBRARY, label, module=shell_name, subject=value)
+            yield Start(root, gc.get_referents(value))

@@ -19,21 +19,20 @@ from ..pytorch.moved import Moved, MovedBlocks
 from ..units import MIB
 from .clock import Clock, OutOfTime
 from .graph import Cuts, ReferenceGraph
-from .index import HeapIndex
-from .kinds import Kind, Kinds
-from .native_edges import NativeEdges
+from .index import HeapIndex, Kind, Kinds, NativeEdges
 from .reference_counts import Unseen, unseen_references
 from .roots import HiddenReference, Root, RootProvider, Roots, Source
 from .walk import Walk
 
-# Past these sizes, a container or a listing of the heap takes longer than all the libraries.
-_MEDIUM_CONTAINER = 100_000  # items
-_LARGE_HEAP = 4_000_000  # allocations
+# A container with more items than this takes longer to walk than all the libraries do.
+_MEDIUM_CONTAINER = 100_000
+# The same is true of listing a heap with more allocations than this.
+_LARGE_HEAP = 4_000_000
 
 
 @dataclass
 class HeapSnapshot:
-    """The blocks, and all that holds them. Its objects are there only inside `take()`."""
+    """The blocks, and all that holds them. The objects are available only inside `take()`."""
 
     blocks: MemoryMap
     index: HeapIndex
@@ -41,8 +40,8 @@ class HeapSnapshot:
     graph: ReferenceGraph
     unseen: Unseen
     namespace: dict[str, Any]
-    complete: bool  # false if time ran out
-    parked: frozenset[int]  # These blocks stand for storages that are off the cards.
+    complete: bool  # This is false if the time ran out.
+    parked: frozenset[int]  # These blocks stand for storages that are off the GPUs.
 
     @cached_property
     def workspaces(self) -> set[int]:
@@ -50,7 +49,7 @@ class HeapSnapshot:
 
     @cached_property
     def unfound(self) -> set[int]:
-        """The other blocks that no object was seen to use."""
+        """The blocks that no object was seen to use, apart from the workspaces."""
         return self.blocks.sizes.keys() - self.graph.users.keys() - self.workspaces
 
     @cached_property
@@ -67,29 +66,50 @@ class HeapSnapshot:
 
     @cached_property
     def autocast_may_cache(self) -> bool:
-        """Its cache cannot be read. It is safe to clear, unless a CUDA graph has captured it."""
+        """Autocast's cache cannot be read. It is safe to clear unless a CUDA graph captured it."""
         return caches.autocast_is_open() and not self.cuda_graph_blocks
 
     @property
     def code_for_torch(self) -> str:
-        return "torch" if self.namespace.get("torch") is runtime.loaded() else "__import__('torch')"
+        if self.namespace.get("torch") is runtime.loaded():
+            return "torch"
+        return "__import__('torch')"
+
+    @cached_property
+    def modules(self) -> set[int]:
+        return self._instances_in_graph(tensors.reader().module_type)
+
+    @cached_property
+    def optimizers(self) -> set[int]:
+        return self._instances_in_graph(tensors.reader().optimizer_type)
+
+    @cached_property
+    def weights(self) -> set[int]:
+        return self._instances_in_graph(tensors.reader().parameter_type)
+
+    def _instances_in_graph(self, cls: type) -> set[int]:
+        objects = self.index.objects
+        return {node for node in self.graph.parents if issubclass(type(objects.get(node)), cls)}
 
     @cached_property
     def without_bases(self) -> Cuts:
-        """Cuts that part every view from its base."""
-        base_of, children = self.index.base_of, self.graph.children
-        views = base_of.keys() & children.keys()
-        return {view: [n for n in children[view] if n != base_of[view]] for view in views}
+        """These cuts separate every view from its base."""
+        base_of = self.index.base_of
+        children = self.graph.children
+        cuts = {}
+        for view in base_of.keys() & children.keys():
+            cuts[view] = [child for child in children[view] if child != base_of[view]]
+        return cuts
 
     def below_in_python(self, nodes: Iterable[int]) -> set[int]:
-        """These nodes, and all that the user can get at from them: not a graph, nor a base."""
+        """Return these nodes and all that they lead to, except autograd graphs and views' bases."""
         return self.graph.below(nodes, self.without_bases, avoid=self.graph.autograd_nodes)
 
     def tensors_under(self, nodes: Iterable[int]) -> set[int]:
         return self.below_in_python(nodes) & self.index.tensors
 
     def above_in_python(self, nodes: Iterable[int]) -> set[int]:
-        """These nodes, and all from which the user can get at them."""
+        """Return these nodes and all that leads to them, except through a graph or a view."""
         seen = set(nodes)
         pending = list(seen)
         while pending:
@@ -103,16 +123,21 @@ class HeapSnapshot:
         return seen
 
     def models_of_loose_weights(self, nodes: set[int]) -> list[int]:
-        """The models of the weights that are among these nodes without their modules, as they are
-        under an optimizer. A model could not run if only those weights moved."""
-        in_modules = self.below_in_python(filter(self.is_module, nodes - self.index.tensors))
-        loose = filter(self.is_weight, nodes - in_modules)
-        return [node for node in self.above_in_python(loose) if self.is_module(node)]
+        """Return the models of the weights that are among these nodes without their modules.
+
+        An optimizer holds weights in that way. Its model could not run if only those weights moved.
+        """
+        loose = (nodes & self.weights) - self.below_in_python(nodes & self.modules)
+        return list(self.above_in_python(loose) & self.modules)
 
     def callbacks(self) -> list[types.CodeType]:
-        """The code of the user's functions that something other than a variable refers to, as to a
-        hook, a `collate_fn` or a method. They lead to no block, since their globals are fenced."""
-        index, found = self.index, []
+        """Return the code of the user's functions that something other than a variable refers to.
+
+        Examples are a hook, a `collate_fn` and a method. The index is searched instead of the
+        graph, because a function's globals are fenced off and so lead to no block.
+        """
+        index = self.index
+        found = []
         for node, value in index.objects.items():
             if type(value) is types.FunctionType and value.__globals__ is self.namespace:
                 parents = set(index.parents_of(node)) - index.roots.keys() - index.uncounted
@@ -121,7 +146,7 @@ class HeapSnapshot:
         return found
 
     def object(self, node: int) -> Any:
-        """None for a root."""
+        """Return the node's object, or None for a root."""
         return self.index.objects.get(node)
 
     def kind(self, node: int) -> Kind:
@@ -132,7 +157,9 @@ class HeapSnapshot:
 
     def detachment(self, node: int) -> Detachment:
         owner = self.index.gradient_of.get(node)
-        return Detachment(self.object(node), None if owner is None else self.object(owner))
+        if owner is None:
+            return Detachment(self.object(node), None)
+        return Detachment(self.object(node), self.object(owner))
 
     def layouts(self, nodes: Iterable[int]) -> dict[int, Layout]:
         return {node: layout_of(self.object(node)) for node in nodes}
@@ -154,7 +181,7 @@ def take(
     passing: Iterable[int] = (),
     parked: dict[int, Moved] | None = None,
 ) -> Iterator[HeapSnapshot]:
-    """The `parked` storages count as blocks too."""
+    """Search for the holders of every block on the GPUs, and of the `parked` storages."""
     with collector.paused():
         blocks, moved = memory_map.read(), None
         if parked:
@@ -168,7 +195,7 @@ def take(
 def take_moved(
     provider: RootProvider, entries: dict[int, Moved], clock: Clock
 ) -> Iterator[HeapSnapshot]:
-    """Its blocks are these storages, which are off the cards."""
+    """Search for the holders of these storages, which have been moved off the GPUs."""
     moved = MovedBlocks(entries)
     with collector.paused(), _Search(provider, MemoryMap(moved.segments()), clock, moved) as search:
         yield search.snapshot(())
@@ -177,7 +204,7 @@ def take_moved(
 def hidden_references_without_a_map(
     provider: RootProvider, names: list[str]
 ) -> list[HiddenReference]:
-    """Those that lead to GPU memory; with `names`, to memory that these variables lead to."""
+    """Return the hidden references to GPU memory. `names` limits it to those variables' memory."""
     with collector.paused(), _Search(provider, None, Clock()) as search:
         graph = search.graph_of_variables()
         holding = list(graph.roots.values())
@@ -196,14 +223,15 @@ class _Search(contextlib.ExitStack):
         moved: MovedBlocks | None = None,
     ) -> None:
         super().__init__()
-        self._provider, self._roots = provider, Roots(provider)
+        self._provider = provider
+        self._roots = Roots(provider)
         self._blocks = blocks or MemoryMap([])
         self._parked = frozenset(moved.entries if moved else ())
         self._index = HeapIndex(self._roots.fences)
         self._kinds = Kinds(self._index)
         native = NativeEdges(self._index, blocks.sizes if blocks else None, moved)
         self._walk = Walk(self._index, self._kinds, native, clock)
-        # A tensor can have a workspace's round size. Looking for one cannot be cut short.
+        # A tensor can have the size of a workspace. The search for one cannot be interrupted.
         self._may_list_tensors = clock.remaining > 1 or sys.getallocatedblocks() < _LARGE_HEAP
         self.callback(self._index.objects.clear)
         self.callback(self._walk.close)
@@ -222,10 +250,12 @@ class _Search(contextlib.ExitStack):
     def snapshot(self, passing: Iterable[int]) -> HeapSnapshot:
         self._index.uncounted.update(passing)
         try:
-            (graph, unseen), complete = self._widen(), True
+            graph, unseen = self._widen()
+            complete = True
         except OutOfTime as error:
-            error.__traceback__ = None  # its frames would add to the reference counts
-            graph, complete = ReferenceGraph(self._index), False
+            error.__traceback__ = None  # Its frames would add to the reference counts.
+            complete = False
+            graph = ReferenceGraph(self._index)
             unseen = unseen_references(self._index, graph)
         for node in unseen.from_python | unseen.from_cpp:
             graph.add_root(Root(Source.NATIVE, ""), [node])
@@ -239,23 +269,27 @@ class _Search(contextlib.ExitStack):
         )
 
     def _stages(self) -> list[Callable[[], None]]:
-        """Cheapest and likeliest first."""
+        """Return the stages of the search, with the cheapest and likeliest first."""
         walk, roots = self._walk, self._roots
-        return [
+        stages: list[Callable[[], None]] = [
             lambda: walk.start(roots.variables()),
             lambda: walk.resume(_MEDIUM_CONTAINER),
             walk.sweep_young,
             lambda: walk.start(roots.threads()),
-            *([walk.sweep_rare] if sys.getallocatedblocks() < _LARGE_HEAP else []),
+        ]
+        if sys.getallocatedblocks() < _LARGE_HEAP:
+            stages.append(walk.sweep_rare)
+        return [
+            *stages,
             lambda: walk.start(roots.libraries()),
             walk.start_library_classes,
             lambda: walk.resume(math.inf),
             walk.sweep,
-            walk.start_library_classes,  # those that only the last two stages have met
+            walk.start_library_classes,  # The last two stages may have met more classes.
         ]
 
     def _widen(self) -> tuple[ReferenceGraph, Unseen]:
-        """Whatever is unexplained after the last stage has no Python object behind it."""
+        """Run stages until all is explained. No Python object holds what the last stage leaves."""
         checked = None
         for stage in self._stages():
             stage()
@@ -276,7 +310,8 @@ class _Search(contextlib.ExitStack):
         unfound = self._blocks.sizes.keys() - self._index.block_of.values()
         if unfound != self._blocks.workspaces(unfound):
             return False
-        if self._may_list_tensors and any(self._blocks.sizes[each] % MIB == 0 for each in unfound):
+        has_round_size = any(self._blocks.sizes[address] % MIB == 0 for address in unfound)
+        if self._may_list_tensors and has_round_size:
             self._may_list_tensors = False
             self._blocks.rule_out_tensors(tensors.addresses_in_the_heap(self._index.first_parent))
         return unfound == self._blocks.workspaces(unfound)

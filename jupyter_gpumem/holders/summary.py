@@ -1,10 +1,13 @@
-"""Describe one root's share of the memory: where under it the bulk lies, and what it is."""
+"""Describe one root's share of the memory: where most of it lies, and what it is."""
 
-from collections import Counter, deque
+import sys
+import types
+from collections import deque
 from collections.abc import Collection
 from functools import cached_property
+from typing import Any
 
-from ..interpreter.objects import class_name, is_a
+from ..interpreter.objects import class_name, is_a, package_of
 from ..pytorch import tensors
 from ..results.holders import (
     GRADIENTS,
@@ -18,15 +21,18 @@ from ..results.holders import (
 from ..units import KIB, counted, listed, size
 from .attribution import Attribution, Share
 from .contents import Contents, Group
-from .cycles import makers_of_cycles
-from .kinds import Kind
+from .index import Kind
 from .paths import RetentionPath, without_internals
 from .roots import Source
 from .snapshot import HeapSnapshot
 
-VIEWED_BLOCK = 64 * KIB  # the smallest that is worth copying a view out of
-_BULK, _WORTH_NAMING = 0.9, 0.15  # shares of the holder's bytes
+VIEWED_BLOCK = 64 * KIB  # A view is not worth copying out of a smaller block than this.
+# These are fractions of the holder's bytes.
+_BULK = 0.9
 _MOSTLY_A_MODEL = 0.75
+_WORTH_NAMING = 0.15
+_NEGLIGIBLE = 0.01
+
 _MOST_NARROW_PATHS = 6
 _ROLE_NAMES = {
     PARAMETERS: "parameters",
@@ -38,7 +44,10 @@ _ROLE_NAMES = {
 
 
 class HolderSummary:
-    """Of some of a share's blocks, such as those on one card."""
+    """Describes some of a share's blocks, such as those on one GPU.
+
+    If the user has asked about one path, `focus` has that path's nodes.
+    """
 
     def __init__(
         self,
@@ -46,100 +55,107 @@ class HolderSummary:
         attribution: Attribution,
         share: Share,
         blocks: Collection[int],
+        focus: Group | None = None,
     ) -> None:
-        self._snapshot, self._attribution, self._share = snapshot, attribution, share
+        self._snapshot = snapshot
+        self._attribution = attribution
+        self._share = share
+        self._focus = focus
         self.root = share.root
         self.role_of = {address: attribution.role[share.blocks[address]] for address in blocks}
-        by_role: Counter[str] = Counter()
+        bytes_by_role = dict.fromkeys(self.role_of.values(), 0)
         for address, role in self.role_of.items():
-            by_role[role] += snapshot.blocks.sizes[address]
-        self.roles = dict(sorted(by_role.items(), key=lambda item: (-item[1], item[0])))
-        self.bytes = by_role.total()
-        self._focus: Group | None = None
+            bytes_by_role[role] += snapshot.blocks.sizes[address]
+        self.roles = dict(sorted(bytes_by_role.items(), key=lambda item: (-item[1], item[0])))
+        self.bytes = sum(bytes_by_role.values())
 
-    def focus(self, path: str, nodes: list[int]) -> None:
-        """The user has asked about this path, so it is to be opened up."""
-        self._focus = Group(path, nodes)
+    @property
+    def path(self) -> str:
+        if self._main_path is None:
+            return self.root.label
+        return self._main_path.text
+
+    @property
+    def description(self) -> str:
+        what = self._what_it_is()
+        if self.root.source is Source.GARBAGE:
+            makers = _makers_of_cycles(self._snapshot, self._share.nodes[1:])
+            if makers:
+                return f"{listed(makers)}, {what}"
+            return what
+        parts = [f"{path} ({size(amount)})" for path, amount in self._largest_parts()]
+        if parts:
+            return f"{what}; mostly {listed(parts)}"
+        return what
 
     @property
     def contents(self) -> tuple[Content, ...]:
-        return self._contents.rows(self._focus) if self._focus else ()
+        if self._focus is None:
+            return ()
+        return self._contents.rows(self._focus)
 
     @cached_property
     def dispensable(self) -> set[int]:
-        """The blocks that a fix must free. What lies about in a model can go without the model."""
-        of_model = sum(self.roles.get(role, 0) for role in MODEL_ROLES)
-        if 0 < of_model <= self.bytes * _MOSTLY_A_MODEL:
+        """The blocks that a fix must free.
+
+        If much of a model's memory is stray tensors, a fix frees those and keeps the weights.
+        """
+        if 0 < self._model_bytes <= self.bytes * _MOSTLY_A_MODEL:
             return {address for address, role in self.role_of.items() if role not in MODEL_ROLES}
         return set(self.role_of)
 
     def narrow_paths(self, protected: Collection[int] = ()) -> dict[str, int]:
-        """Paths, with their bytes, that have the dispensable blocks and lead to neither the root's
-        others nor a `protected` one. Empty if the root itself is as narrow."""
+        """Return a few paths, with their bytes, that lead to the dispensable blocks alone.
+
+        No path leads to the root's other blocks, or to a `protected` one. The result is empty if
+        the root itself leads to none of those.
+        """
         if not self.root.is_nameable:
             return {}
-        if self._focus and self._focus.path != self.root.label:
-            return {self._focus.path: self.bytes}
+        if self._focus and self._focus.word != self.root.label:
+            return {self._focus.word: self.bytes}
+        snapshot = self._snapshot
         staying = (self._share.blocks.keys() - self.dispensable).union(protected)
-        users = self._snapshot.graph.users
-        unwanted = self._snapshot.above_in_python(n for at in staying for n in users.get(at, ()))
+        unwanted = snapshot.above_in_python(snapshot.graph.users_of(staying))
         if id(self.root) not in unwanted:
             return {}
-        top = Group(self.root.label, [self._snapshot.node_of(self.root)])
+
+        top = Group(self.root.label, [snapshot.node_of(self.root)])
         wanted = self._sum_upwards(self.dispensable)
+        least = wanted[id(self.root)] * _NEGLIGIBLE
         groups = self._contents.cover(top, wanted, unwanted)
-        least = wanted[id(self.root)] / 100
-        found = {each.path: each.bytes(wanted) for each in groups if each.bytes(wanted) >= least}
-        return found if len(found) <= _MOST_NARROW_PATHS else {}
-
-    @property
-    def _contents(self) -> Contents:
-        return Contents(self._snapshot, self._attribution, self._bytes_below, self._weights_below)
-
-    @property
-    def path(self) -> str:
-        return self._main.text if self._main else self.root.label
-
-    @property
-    def description(self) -> str:
-        what = self._what()
-        if self.root.source is Source.GARBAGE:
-            makers = makers_of_cycles(self._snapshot, self._share.nodes[1:])
-            return f"{listed(makers)}, {what}" if makers else what
-        if len(self.dispensable) < len(self.role_of) and (strays := self.narrow_paths()):
-            narrow = [f"{path} ({size(n)})" for path, n in strays.items()]
-            return f"{what}; mostly {listed(narrow)}"
-        parts = []
-        for node, paths in self.paths_to_parts.items():
-            if paths[-1].text != self.path:
-                rest = paths[-1].text.removeprefix(self.path).lstrip(" →")
-                parts.append(f"{rest} ({size(self._bytes_below[node])})")
-        return f"{what}; mostly {listed(parts)}" if parts else what
+        groups = [group for group in groups if group.bytes(wanted) >= least]
+        if len(groups) > _MOST_NARROW_PATHS:
+            return {}
+        return {self._contents.path_of(group): group.bytes(wanted) for group in groups}
 
     @cached_property
     def paths_to_parts(self) -> dict[int, list[RetentionPath]]:
-        """The few nodes that are worth a name each, largest first, and the paths down to each."""
+        """The few nodes that are worth naming, largest first, with the paths down to each."""
         if self.root.source is Source.GARBAGE:
             return {}
-        parts, pending = [], [id(self.root)]
+        parts = []
+        pending = [id(self.root)]
         while pending:
             node = pending.pop()
-            branches = self._heavy_children(node)
-            if sum(self._bytes_below[each] for each in branches) >= self._bytes_below[node] / 2:
-                pending += branches
+            children = self._children_worth_naming(node)
+            bytes_in_children = sum(self._bytes_below[child] for child in children)
+            if bytes_in_children >= self._bytes_below[node] / 2:
+                pending += children
             elif node != id(self.root):
                 parts.append(node)
+
         parts.sort(key=lambda node: -self._bytes_below[node])
-        found = {}
+        paths = {}
         for node in parts:
-            paths = self._attribution.paths_to(node)
-            found[node] = without_internals(self._snapshot, paths)
-        return found
+            paths[node] = without_internals(self._snapshot, self._attribution.paths_to(node))
+        return paths
 
     @cached_property
     def small_views(self) -> dict[int, int]:
-        """The blocks of which the holder's tensors show under half, with the bytes shown."""
-        index, sizes = self._snapshot.index, self._snapshot.blocks.sizes
+        """The blocks of which the holder's tensors show less than half, with the bytes shown."""
+        index = self._snapshot.index
+        sizes = self._snapshot.blocks.sizes
         shown = {address: 0 for address in self.role_of if sizes[address] >= VIEWED_BLOCK}
         if not shown:
             return {}
@@ -152,7 +168,15 @@ class HolderSummary:
                 shown[address] += tensors.reader().visible_bytes(index.objects[node])
             else:
                 shown[address] += sizes[address]
-        return {address: n for address, n in shown.items() if n < sizes[address] / 2}
+        return {address: amount for address, amount in shown.items() if amount < sizes[address] / 2}
+
+    @cached_property
+    def _contents(self) -> Contents:
+        return Contents(self._snapshot, self._attribution, self._bytes_below, self._weights_below)
+
+    @property
+    def _model_bytes(self) -> int:
+        return sum(self.roles.get(role, 0) for role in MODEL_ROLES)
 
     @cached_property
     def _bytes_below(self) -> dict[int, int]:
@@ -161,9 +185,10 @@ class HolderSummary:
     @cached_property
     def _weights_below(self) -> dict[int, int]:
         roles = (PARAMETERS, GRADIENTS)
-        return self._sum_upwards([at for at, role in self.role_of.items() if role in roles])
+        return self._sum_upwards([block for block, role in self.role_of.items() if role in roles])
 
     def _sum_upwards(self, blocks: Collection[int]) -> dict[int, int]:
+        """For each node of the share, sum the sizes of those blocks that are at or below it."""
         totals = dict.fromkeys(self._share.nodes, 0)
         for address in blocks:
             totals[self._share.blocks[address]] = self._snapshot.blocks.sizes[address]
@@ -171,58 +196,123 @@ class HolderSummary:
             totals[self._attribution.parent[node]] += totals[node]
         return totals
 
-    def _heavy_children(self, node: int) -> list[int]:
-        """The children that are worth a name; none if the node is one thing to its user."""
-        snapshot, graph = self._snapshot, self._snapshot.graph
+    def _children_worth_naming(self, node: int) -> list[int]:
+        """A graph, an optimizer or a model's weights are one thing to the user, and have none."""
+        snapshot = self._snapshot
+        graph = snapshot.graph
         if node in graph.autograd_nodes or snapshot.is_optimizer(node):
             return []
         bulk = _BULK * self._bytes_below[node]
         if snapshot.is_module(node) and self._weights_below[node] >= bulk:
             return []
-        is_a_collection = is_a(snapshot.object(node), list, tuple, set, deque)
-        is_uniform = is_a_collection or node in snapshot.index.tensors
-        least = self.bytes * (_BULK if is_uniform else _WORTH_NAMING)
-        heavy = []
+
+        least = self.bytes * _WORTH_NAMING
+        if node in snapshot.index.tensors or is_a(snapshot.object(node), list, tuple, set, deque):
+            least = self.bytes * _BULK  # Such children are alike, so only an outlier is named.
+        children = []
         for child in dict.fromkeys(graph.children.get(node, ())):
             if self._bytes_below.get(child, 0) < least or self._attribution.parent[child] != node:
                 continue
             is_inside_a_graph = child in graph.autograd_nodes and node != id(self.root)
             if not is_inside_a_graph and snapshot.kind(child) is not Kind.LEAF:
-                heavy.append(child)
-        return heavy
+                children.append(child)
+        return children
 
     @cached_property
-    def _main(self) -> RetentionPath | None:
-        """The longest path that still has the bulk below it."""
-        to_largest = next(iter(self.paths_to_parts.values()), [])
-        bulky = [each for each in to_largest if self._bytes_below[each.node] >= _BULK * self.bytes]
-        return without_internals(self._snapshot, bulky)[-1] if bulky else None
+    def _main_path(self) -> RetentionPath | None:
+        """The longest path that still has the bulk of the bytes below it."""
+        if not self.paths_to_parts:
+            return None
+        to_largest = next(iter(self.paths_to_parts.values()))
+        bulky = [path for path in to_largest if self._bytes_below[path.node] >= _BULK * self.bytes]
+        if not to_largest[-1].is_private:
+            bulky = [path for path in bulky if not path.is_private]
+        if not bulky:
+            return None
+        return without_internals(self._snapshot, bulky)[-1]
 
-    def _what(self) -> str:
-        node = self._main.node if self._main else id(self.root)
-        if sum(self.roles.get(role, 0) for role in MODEL_ROLES) >= self.bytes / 2:
-            return self._as_model(node)
-        count = sum(role != GRAPH for role in self.role_of.values())
-        viewed = self._snapshot.blocks.bytes_of(self.small_views)
+    def _largest_parts(self) -> list[tuple[str, int]]:
+        """Return the paths and bytes of a model's stray tensors, or else of the largest parts."""
+        if len(self.dispensable) < len(self.role_of):
+            strays = self.narrow_paths()
+            if strays:
+                return list(strays.items())
+        parts = []
+        for node, paths in self.paths_to_parts.items():
+            text = paths[-1].text
+            if text != self.path:
+                parts.append((text.removeprefix(self.path).lstrip(" →"), self._bytes_below[node]))
+        return parts
+
+    def _what_it_is(self) -> str:
+        node = id(self.root)
+        if self._main_path:
+            node = self._main_path.node
+        if self._model_bytes >= self.bytes / 2:
+            return self._describe_model(node)
+        count = len(self.role_of) - list(self.role_of.values()).count(GRAPH)
+        what = self._describe_tensors(node, count)
+        if self.roles.get(GRAPH, 0) < self.bytes / 10:
+            return what
+        if count == 1:
+            return f"{what} with its autograd graph"
+        return f"{what} with their autograd graphs"
+
+    def _describe_tensors(self, node: int, count: int) -> str:
+        snapshot = self._snapshot
+        viewed = snapshot.blocks.bytes_of(self.small_views)
         if viewed >= self.bytes / 4:
-            views = "a view" if count == 1 else "views"
             shown = size(sum(self.small_views.values()))
-            what = f"{views} of {shown} into {size(viewed)} of storage"
-        elif count <= 1 and node in self._snapshot.index.tensors:
-            what = tensors.reader().summary(self._snapshot.object(node))
-        elif self._snapshot.kind(node) is Kind.STORAGE:
-            what = "a storage"
+            if count == 1:
+                return f"a view of {shown} that keeps {size(viewed)} alive"
+            return f"views of {shown} that keep {size(viewed)} alive"
+        if count <= 1 and node in snapshot.index.tensors:
+            return tensors.reader().summary(snapshot.object(node))
+        if snapshot.kind(node) is Kind.STORAGE:
+            return "a storage"
+        if count == 0:
+            return "tensors"
+        return counted(count, "tensor")
+
+    def _describe_model(self, node: int) -> str:
+        roles = [role for role, amount in self.roles.items() if amount >= self.bytes * _NEGLIGIBLE]
+        if len(roles) == 1:
+            what = _ROLE_NAMES[roles[0]]
         else:
-            what = counted(count, "tensor") if count else "tensors"
-        if self.roles.get(GRAPH, 0) >= self.bytes / 10:
-            what += " with its autograd graph" if count == 1 else " with their autograd graphs"
+            what = ", ".join(f"{_ROLE_NAMES[role]} {size(self.roles[role])}" for role in roles)
+        if self._snapshot.is_module(node) or self._snapshot.is_optimizer(node):
+            return f"{class_name(type(self._snapshot.object(node)))} ({what})"
         return what
 
-    def _as_model(self, node: int) -> str:
-        shown = {_ROLE_NAMES[role]: n for role, n in self.roles.items() if n >= self.bytes / 100}
-        parts = ", ".join(
-            f"{name} {size(n)}" if len(shown) > 1 else name for name, n in shown.items()
-        )
-        if self._snapshot.is_module(node) or self._snapshot.is_optimizer(node):
-            return f"{class_name(type(self._snapshot.object(node)))}: {parts}"
-        return parts
+
+def _makers_of_cycles(snapshot: HeapSnapshot, garbage: list[int]) -> list[str]:
+    """Name the objects that refer to each other: two of the user's, and one from each library."""
+    graph = snapshot.graph
+    # The object that the others refer back to, such as a trainer, has the most parents.
+    nodes = sorted(graph.on_cycles(set(garbage)), key=lambda node: -len(graph.parents[node]))
+    users_own: dict[str, None] = {}
+    by_library: dict[str, str] = {}
+    for node in nodes:
+        package, name = _package_and_name(snapshot.object(node))
+        if package == "__main__":
+            users_own[name] = None
+        elif package and package not in sys.stdlib_module_names:
+            by_library.setdefault(package, f"{package}'s {name}")
+    return [*list(users_own)[:2], *by_library.values()]
+
+
+def _package_and_name(value: Any) -> tuple[str, str]:
+    """Name an object's class, or the function that a frame or a closure belongs to."""
+    if type(value) is types.FrameType:
+        module = value.f_globals.get("__name__")
+        name = f"{value.f_code.co_name}()"
+    elif type(value) is types.FunctionType:
+        module = value.__module__
+        name = f"{value.__name__}()"
+    else:
+        cls = value if is_a(value, type) else type(value)
+        module = package_of(cls)
+        name = class_name(cls)
+    if type(module) is not str:
+        return "", name
+    return module.partition(".")[0], name

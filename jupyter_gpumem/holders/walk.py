@@ -14,19 +14,17 @@ from ..interpreter.objects import is_a, is_importable, module_name, qualified_na
 from ..pytorch import autograd, tensors
 from . import plain_data
 from .clock import Clock, OutOfTime
-from .index import NO_PARENT, HeapIndex
-from .kinds import Kind, Kinds
-from .native_edges import NativeEdges
+from .index import NO_PARENT, HeapIndex, Kind, Kinds, NativeEdges
 from .roots import Root, Source, Start
 
-CHUNK = 1000  # a container with more items is taken this many at a time
-_MOST_YOUNG = 30_000  # objects; there are more only while the collector is off
-_FEW = 64  # instances of a class
-_LONGEST_BACKWARD = 5.0  # seconds
+CHUNK = 1000  # A larger container is walked this many items at a time.
+_MOST_YOUNG = 30_000  # There are more young objects than this only while the collector is off.
+_FEW_INSTANCES = 64
+_LONGEST_BACKWARD = 5.0  # A walk waits this many seconds for another thread's backward pass.
 
 
 class _Remainder(NamedTuple):
-    """The items of a large container that are still to be taken."""
+    """The items of a large container that have not been walked yet."""
 
     parent: int
     children: list[Any]
@@ -41,16 +39,20 @@ class _Skipped(NamedTuple):
 
 
 class Walk:
-    """A large container is put off as soon as a chunk of it leads to no GPU memory."""
+    """Fills the index. A large container is put off once a chunk of it leads to no GPU memory."""
 
     def __init__(self, index: HeapIndex, kinds: Kinds, native: NativeEdges, clock: Clock) -> None:
-        self._index, self._kinds, self._native, self._clock = index, kinds, native, clock
+        self._index = index
+        self._kinds = kinds
+        self._native = native
+        self._clock = clock
         self._remainders: list[_Remainder] = []
         self._put_off: list[_Remainder] = []
-        self._never_put_off: float = CHUNK  # containers with up to this many items left
+        self._never_put_off: float = CHUNK  # A container with so few items left is finished.
         self._skipped: list[_Skipped] = []
         self._library_classes: list[type] = []
-        self._ours: list[object] = []  # fenced off, and kept so that no id is reused
+        # Our own containers are fenced off. They are kept here so that their ids are not reused.
+        self._ours: list[object] = []
         self._ours += [self._ours, self._remainders, self._put_off, self._skipped]
         self._looked_at = 0
         self.has_swept = False
@@ -58,25 +60,25 @@ class Walk:
     def start(self, starts: Iterable[Start]) -> None:
         for root, referents in starts:
             self._index.roots[id(root)] = root
-            self._index.fences.add(id(root))  # a sweep must not take it for an ordinary object
+            self._index.fences.add(id(root))  # A sweep must not take it for an ordinary object.
             self._follow(id(root), referents)
             self._drain()
 
     def resume(self, most_items: float) -> None:
         """From now on, finish every container of up to this size."""
         self._never_put_off = most_items
-        self._remainders += [each for each in self._put_off if len(each.children) <= most_items]
-        self._put_off[:] = [each for each in self._put_off if len(each.children) > most_items]
+        self._remainders += [rest for rest in self._put_off if len(rest.children) <= most_items]
+        self._put_off[:] = [rest for rest in self._put_off if len(rest.children) > most_items]
         self._drain()
 
     def start_library_classes(self) -> None:
-        """Each class that a module keeps is a root, or all its instances would hold its data."""
+        """Make each library's class a root, or else every instance would hold the class's data."""
         while self._library_classes:
             cls = self._library_classes.pop()
             module = module_name(cls)
             label = f"{module}.{qualified_name(cls)}"
             root = Root(Source.LIBRARY, label, module=module, subject=cls)
-            self.start([(root, gc.get_referents(cls))])
+            self.start([Start(root, gc.get_referents(cls))])
 
     def sweep_young(self) -> None:
         """Printing a traceback leaves garbage that refers to the failed function's locals."""
@@ -86,10 +88,12 @@ class Walk:
 
     def sweep_rare(self) -> None:
         """Look for garbage where it usually starts: at a trainer, a model, an optimizer or a frame.
-        Such objects are of classes with few instances, and the bulk of a heap is not."""
+
+        The classes of such objects have few instances, unlike those that make up most of a heap.
+        """
         everything = self._list_the_heap()
         classes = list(map(id, map(type, everything)))
-        rare = {cls for cls, instances in Counter(classes).items() if instances <= _FEW}
+        rare = {cls for cls, instances in Counter(classes).items() if instances <= _FEW_INSTANCES}
         self._sweep(list(compress(everything, map(rare.__contains__, classes))))
 
     def sweep(self) -> None:
@@ -97,13 +101,13 @@ class Walk:
         self._sweep(self._list_the_heap())
 
     def _list_the_heap(self, generation: int | None = None) -> list[Any]:
-        if self._clock.remaining < self._clock.elapsed / 4:  # it cannot be cut short
+        if self._clock.remaining < self._clock.elapsed / 4:  # Listing cannot be interrupted.
             raise OutOfTime
         self.has_swept = True
         # The list will have our own containers too, and their references must not be indexed.
-        self._ours += [each.children for each in self._skipped]
-        self._ours += [each.children for each in self._put_off]
-        self._index.fences.update(id(each) for each in self._ours)
+        self._ours += [chunk.children for chunk in self._skipped]
+        self._ours += [rest.children for rest in self._put_off]
+        self._index.fences.update(map(id, self._ours))
         return collector.tracked_objects(generation)
 
     def _sweep(self, everything: list[Any]) -> None:
@@ -112,22 +116,22 @@ class Walk:
             chunk = _pop_chunk(everything)
             # Neighbours in the list are alike, and a chunk of plain data is quicker left whole.
             if not known.keys().isdisjoint(map(id, chunk[::100])):
-                chunk = [each for each in chunk if id(each) not in known]
+                chunk = [value for value in chunk if id(value) not in known]
             self._follow_chunk(NO_PARENT, chunk)
             self._drain()
 
     def revisit(self, relevant: AbstractSet[int]) -> bool:
-        """Index the skipped chunks that lead to a `relevant` node after all. True if any did."""
-        due = [each for each in self._skipped if not relevant.isdisjoint(each.exits)]
-        self._skipped[:] = [each for each in self._skipped if relevant.isdisjoint(each.exits)]
-        for each in due:
-            self._follow(each.parent, each.children)
-            each.children.clear()
+        """Index the skipped chunks that lead to a `relevant` node, and return whether any did."""
+        due = [chunk for chunk in self._skipped if not relevant.isdisjoint(chunk.exits)]
+        self._skipped[:] = [chunk for chunk in self._skipped if relevant.isdisjoint(chunk.exits)]
+        for chunk in due:
+            self._follow(chunk.parent, chunk.children)
+            chunk.children.clear()
             self._drain()
         return bool(due)
 
     def close(self) -> None:
-        """Let go of the user's objects, whoever may still refer to this."""
+        """Let go of the user's objects, even if something still refers to this walk."""
         for held in (self._remainders, self._put_off, self._skipped, self._ours):
             held.clear()
         self._library_classes.clear()
@@ -146,18 +150,22 @@ class Walk:
     def _follow_chunk(self, parent: int, chunk: list[Any]) -> None:
         self._looked_at += len(chunk)
         self._check_clock()
-        exits = plain_data.exits(chunk, self._kinds) if len(chunk) == CHUNK else None
+        exits = None
+        if len(chunk) == CHUNK:
+            exits = plain_data.exits(chunk, self._kinds)
         if exits is None:
-            if parent == NO_PARENT:  # PyTorch keeps a storage's object while any tensor uses it
-                chunk = [each for each in chunk if not is_a(each, tensors.reader().storage_type)]
+            if parent == NO_PARENT:
+                # A storage is not garbage, because PyTorch keeps it while any tensor uses it.
+                chunk = [value for value in chunk if not is_a(value, tensors.reader().storage_type)]
             self._follow(parent, chunk)
             return
         self._follow(NO_PARENT, exits)
-        if nodes := {id(each) for each in exits} - self._index.fences:
+        nodes = set(map(id, exits)) - self._index.fences
+        if nodes:
             self._skipped.append(_Skipped(parent, chunk, nodes))
 
     def _follow(self, parent: int, children: Sequence[Any]) -> None:
-        """Index these references and all that they lead to, but for large containers.
+        """Index these references and all that they lead to, except for large containers.
 
         This is the hot loop, so it keeps what it needs in local variables.
         """
@@ -171,7 +179,10 @@ class Walk:
                 cls = type(child)
                 # Hashing a class of another metaclass could run the user's code.
                 kind = (type(cls) is type and known_kind(cls)) or kind_of(child)
-                if kind is leaf or (node := id(child)) in fences:
+                if kind is leaf:
+                    continue
+                node = id(child)
+                if node in fences:
                     continue
                 if node in first_parent:
                     if parent != NO_PARENT:
@@ -180,9 +191,11 @@ class Walk:
                 if kind is not container and self._is_library_class(child, kind):
                     continue
                 first_parent[node], objects[node] = parent, child
-                referents = gc.get_referents(child)  # safe even if another thread is building it
+                # This is safe even while another thread is still building the object.
+                referents = gc.get_referents(child)
                 if kind is not container:
-                    if owned := self._add_what_gc_omits(node, child, kind, referents):
+                    owned = self._add_what_gc_omits(node, child, kind, referents)
+                    if owned:
                         pending.append((NO_PARENT, owned))
                 elif cls is TracebackType:
                     index.uncounted.add(id(child.tb_frame))
@@ -204,15 +217,15 @@ class Walk:
     def _add_what_gc_omits(
         self, node: int, value: Any, kind: Kind, referents: list[Any]
     ) -> list[Any]:
-        """Python references go into `referents`. Returns the objects that its C++ side owns."""
+        """Add Python references to `referents`, and return what the value owns in C++."""
         if kind is Kind.TENSOR:
-            return self._native.of_tensor(node, value, referents)
+            return self._native.add_tensor(node, value, referents)
         if kind is Kind.AUTOGRAD_NODE:
             self._wait_for_backward()
-            return self._native.of_autograd_node(node, value, referents)
+            return self._native.add_autograd_node(node, value, referents)
         if kind is Kind.STORAGE:
-            self._native.of_storage(node, value)
-        elif kind is Kind.ARRAY:
+            self._native.add_storage(node, value)
+        elif kind is Kind.NUMPY_ARRAY:
             referents += self._kinds.held_by_array(value)
         return []
 

@@ -14,7 +14,7 @@ class Command(NamedTuple):
 
 
 CLEAN = Command("clean")
-ENDS_THE_KERNEL = "which ends the kernel and brings your variables to the next"
+ENDS_THE_KERNEL = "which saves your variables and ends the kernel"
 
 
 class Fix(NamedTuple):
@@ -31,16 +31,16 @@ class Fix(NamedTuple):
 class Wording(Protocol):
     """How commands are written where the user is: as magics, Python calls or shell commands."""
 
-    unit: str  # what the user runs: a "cell" or a "script"
+    unit: str  # The user runs a "cell" or a "script".
 
     def mention(self, verb: str, *targets: Argument) -> str:
-        """A command for use in a sentence, between backticks."""
+        """Write a command between backticks, for use in a sentence."""
 
     def in_a_sentence(self, fix: Fix) -> str:
-        """Each step between backticks."""
+        """Write each step of a fix between backticks, for use in a sentence."""
 
     def code(self, fix: Fix) -> str:
-        """Code to run as it stands."""
+        """Write a fix as code that runs when it is pasted."""
 
     def after_a_release(self, restore: Command | None) -> str:
-        """What the user will see, and what to run next. `restore` is None if nothing was kept."""
+        """Say what happens next, and what to run. `restore` is None if nothing was kept."""

@@ -1,4 +1,4 @@
-"""The answer to `why`."""
+"""These records are the answer to `why`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,9 +8,12 @@ from .fixes import Fix
 Reason = Literal["cublas", "autocast", "autograd_cycle", "native", "not_searched"]
 UnreleasableReason = Literal["compiled", "cuda_graph", "mem_pool", "unowned_pool", "fragmentation"]
 
-# The roles of a holder's bytes, which are the keys of its `parts`.
-PARAMETERS, GRADIENTS, OPTIMIZER_STATE = "parameters", "gradients", "optimizer_state"
-GRAPH, TENSORS = "graph", "tensors"
+# These roles of a holder's bytes are the keys of its `parts`.
+PARAMETERS = "parameters"
+GRADIENTS = "gradients"
+OPTIMIZER_STATE = "optimizer_state"
+GRAPH = "graph"
+TENSORS = "tensors"
 MODEL_ROLES = (PARAMETERS, GRADIENTS, OPTIMIZER_STATE)
 
 
@@ -25,7 +28,7 @@ class Content:
 
 @dataclass(frozen=True)
 class Holder:
-    """One root's memory on one card, and the smallest step that frees it."""
+    """One root's memory on one GPU, and the gentlest step that frees it."""
 
     path: str
     device: int
@@ -38,16 +41,16 @@ class Holder:
     advice: str = ""
     description: str = ""
     before_tracking: bool = False
-    deleted: str | None = None  # the variable that it was under, if that is gone
+    deleted: str | None = None  # The memory was under this variable, which has been deleted.
     parts: dict[str, int] = field(default_factory=dict)
-    pins: int = 0  # unused cache that its blocks make unreleasable
-    contents: tuple[Content, ...] = ()  # of one that was asked for by name
+    pins: int = 0  # Its blocks keep this many bytes of unused cache from being released.
+    contents: tuple[Content, ...] = ()  # This is filled in only for `why NAME`.
     _fix: Fix | None = field(default=None, repr=False)
-    _root: str = field(default="", repr=False)  # the label that its path starts with
+    _root: str = field(default="", repr=False)  # The path starts with this label.
     _just_deleted: bool = field(default=False, repr=False)
-    _compactable: str | None = field(default=None, repr=False)  # a variable that `compact` unpins
+    _compactable: str | None = field(default=None, repr=False)  # `compact` can move this variable.
     _in_traceback: bool = field(default=False, repr=False)
-    _at_least: bool = field(default=False, repr=False)  # the search ran out of time
+    _at_least: bool = field(default=False, repr=False)  # The search ran out of time.
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Unexplained:
     origin: int | None
     before_tracking: bool
     description: str
-    fix: str  # empty where no step is worth its cost
+    fix: str  # This is empty if no step is worth its cost.
     advice: str = ""
     _ends_the_kernel: bool = field(default=False, repr=False)
 
@@ -81,7 +84,7 @@ class Unreleasable:
 
 @dataclass(frozen=True)
 class ParkedHolder:
-    """One root's tensors that are off one card, until `resume`."""
+    """One root's tensors that are parked off one GPU until `resume`."""
 
     path: str
     device: int
@@ -91,7 +94,7 @@ class ParkedHolder:
 
 @dataclass(frozen=True)
 class Holders:
-    """Largest first. With `unexplained`, they sum to what is allocated."""
+    """The holders, largest first. Their bytes and `unexplained` add up to what is allocated."""
 
     holders: tuple[Holder, ...] = ()
     unexplained: int = 0

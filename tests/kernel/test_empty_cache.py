@@ -132,7 +132,7 @@ def test_it_has_at_most_ten_lines(kernel):
 def test_fragmentation_and_its_next_step(kernel):
     kernel.run("mib(1000); small = torch.arange(2**19, dtype=torch.int32).cuda()")
     (warning,) = warnings_in(kernel.run("torch.cuda.empty_cache()"))
-    assert "998 MiB is fragmentation" in warning and "%gpumem compact small" in warning
+    assert "998 MiB is lost to fragmentation" in warning and "%gpumem compact small" in warning
     predicted = kernel.json("compact small --dry-run")["freed"]
     assert kernel.json("compact small")["freed"] == predicted == 980 * MIB
     assert kernel.value("[small.is_cuda, small.cpu()[-1].item()]") == [True, 2**19 - 1]

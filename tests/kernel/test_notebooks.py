@@ -10,7 +10,7 @@ from support.machine import ROOT, TESTS, eventually
 
 STORIES = {
     "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "GiB of tensors; the card got back",
-             "from the deleted big", "of tensors in CPU RAM", "back to GPU 0", "Would end process", "Would keep"],
+             "deleted big, but", "of tensors in CPU RAM", "back to GPU 0", "Would end process", "Would keep"],
     "out-of-memory": ["is too large", "The largest batch that fits is", "accumulate",
                       "Allocated by", "2.89 GiB is held outside"],
     "several-cards": ["loads its first card most", "first_share=0.3"],

@@ -38,6 +38,75 @@ def test_an_action_takes_any_path_that_why_prints(kernel, cell, verb):
     assert kernel.value("'box' in globals()") == ("box" in cell)
 
 
+# Each class keeps an object under a short private path, and under a longer public one.
+LIBRARY = """
+import types
+class Engine:
+    def __init__(self, held): self._held = held
+    @property
+    def held(self): return self._held
+class Aliased:
+    def __init__(self, held): self._fast, self.parts = held, types.SimpleNamespace(main=held)
+class Forwarding:
+    def __init__(self, held): self._fast, self._engine = held, Engine(held)
+    @property
+    def model(self): return self._engine.held
+class Slotted:
+    __slots__ = "_fast", "stages"
+    def __init__(self, held): self._fast, self.stages = held, {"fit": [held]}
+class Layered(nn.Module):
+    def __init__(self, held):
+        super().__init__(); self._fast, self.body = held, nn.Sequential(nn.Identity())
+        self.body[0].seen = held
+class Registry:
+    def __init__(self, held): self._all = [held]
+class Computed(Registry):
+    @property
+    def first(self): return 1 / 0
+held = types.SimpleNamespace(data=mib(50))
+"""
+
+
+@pytest.mark.parametrize(
+    ("cell", "path"),
+    [
+        ("box = Engine(held)", "box.held.data"),
+        ("box = Aliased(held)", "box.parts.main.data"),
+        ("box = Forwarding(held)", "box.model.data"),
+        ("box = Slotted(held)", "box.stages['fit'][0].data"),
+        ("box = Layered(held)", "box.body[0].seen.data"),
+        ("box = {'run': [Forwarding(held)]}", "box['run'][0].model.data"),
+        ("a_registry, box = Registry(held), Engine(held)", "box.held.data"),
+        ("box = Computed(held)", "box._all[0].data"),
+    ],
+)
+def test_a_public_path_is_named_where_there_is_one(kernel, cell, path):
+    kernel.run(f"{LIBRARY}{cell}; del held")
+    (holder,) = kernel.json("why")["holders"]
+    assert holder["path"] == path
+    assert kernel.value(f"{path}.numel()") == 50 * MIB
+    assert kernel.json(f"free {path}")["allocated_freed"] == 50 * MIB
+
+
+def test_a_fix_and_the_contents_take_the_public_path_too(kernel):
+    kernel.run(f"""{LIBRARY}
+net = nn.Linear(2048, 2048).cuda(); net.outputs = [mib(20) for _ in range(8)]
+box = Forwarding(net); del held, net
+""")
+    (holder,) = kernel.json("why box")["holders"]
+    assert holder["fix"] == "%gpumem offload box.model.outputs"
+    assert holder["contents"][0]["path"] == "box.model.outputs[*]"
+    assert kernel.json("free box.model.outputs")["allocated_freed"] == holder["frees"] == 160 * MIB
+
+
+def test_a_statement_reaches_a_numbered_layer_by_its_number(kernel):
+    kernel.run("""
+        net = nn.Sequential(nn.Identity(), nn.Identity())
+        net[1].table = functools.lru_cache(lambda n: mib(n)); net[1].table(50);
+    """)
+    assert kernel.json("why")["holders"][0]["fix"].startswith("net[1].table.cache_clear()")
+
+
 @pytest.mark.parametrize("then", ["pass", "del made"])
 def test_free_takes_a_modules_global(kernel, then):
     kernel.run(f"made = sys.modules['made'] = type(sys)('made'); made.cache = [mib(50)]; {then}")
@@ -123,7 +192,8 @@ def test_a_bound_method_is_not_the_way_to_its_object(kernel):
 def test_a_suggested_free_says_what_else_goes(kernel):
     kernel.run("run = {'outputs': mib(50), 'accuracy': 0.9, 'notes': 'best so far'}")
     advice = kernel.json("why")["holders"][0]["advice"]
-    assert "`%gpumem free run`; with that goes run['accuracy'] and run['notes']" in advice
+    assert "`%gpumem free run`" in advice
+    assert "That also deletes `run['accuracy']` and `run['notes']`." in advice
 
 
 def test_free_is_not_suggested_where_it_frees_nothing(machine):

@@ -217,10 +217,34 @@ def test_a_warning_that_runs_out_of_time_says_at_least(kernel):
     assert "250 MiB  `many`" in kernel.run("%gpumem why").text
 
 
+# The search reads this clock, which stands still apart from a step at each reading.
+STEPPING_CLOCK = """
+import itertools, types
+from jupyter_gpumem.holders import clock
+def use_clock(step):
+    clock.time = types.SimpleNamespace(monotonic=functools.partial(next, itertools.count(0, step)))
+many = [torch.empty(2**12, device="cuda") for _ in range(16_000)]
+"""
+
+
+@pytest.mark.cuda
+def test_a_warning_keeps_to_the_real_time_limit(machine):
+    kernel = machine.kernel(hurried=True)
+    kernel.run(STEPPING_CLOCK)
+    cut_short = kernel.run("use_clock(step=0.1); torch.cuda.empty_cache()").text
+    assert re.search(r"at least [\d.]+ MiB +many", cut_short)
+
+    answer = kernel.json("why")  # The user asked for this search, so it has no limit.
+    assert answer["complete"] and answer["holders"][0]["bytes"] == 250 * MIB
+
+    in_time = kernel.run("use_clock(step=0.001); more = mib(500); torch.cuda.empty_cache()").text
+    assert re.search(r"250 MiB +many", in_time) and "at least" not in in_time
+
+
 def test_a_long_search_shows_progress_and_takes_it_away(kernel):
     kernel.run("from jupyter_gpumem.holders import clock; clock.PROGRESS_EVERY = 0\n" + MANY)
     output, as_json = kernel.run("%gpumem why"), kernel.run("%gpumem why --json")
     kernel.run("clock.PROGRESS_EVERY = 1")
     updates = [m["content"] for m in output.messages if m["msg_type"] == "update_display_data"]
-    assert output.shown[0].startswith("Searching the heap") and as_json.shown == []
+    assert output.shown[0].startswith("Searching for") and as_json.shown == []
     assert updates[-1]["data"]["text/plain"] == ""

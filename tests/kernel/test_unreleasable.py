@@ -36,7 +36,7 @@ def test_why_names_it_and_its_fix_frees_it(kernel, cell, reason, held_by):
     kernel.run(cell)
     (entry,) = kernel.json("why")["unreleasable"]
     assert (entry["reason"], entry["held_by"]) == (reason, held_by) and entry["bytes"] >= 400 * MIB
-    assert "unused but not releasable" in kernel.run("%gpumem why").text
+    assert "unused but cannot be released" in kernel.run("%gpumem why").text
     kernel.run(entry["fix"])
     assert reserved(kernel) <= 22 * MIB and kernel.json("why")["unreleasable"] == []
 

@@ -1,6 +1,7 @@
 """`why` beyond single leaks: grouping, sharing, origins, and leaving no trace."""
 
 import pytest
+from support import snapshots
 from support.machine import MIB
 
 pytestmark = pytest.mark.heap
@@ -28,6 +29,23 @@ def test_a_model_is_one_line_and_so_is_a_long_list(kernel):
     assert by_path["model"]["fix"] == "%gpumem offload model optimizer"
     assert by_path["many"]["description"] == "10,240 tensors"
     assert [part["reason"] for part in answer["unexplained_parts"]] == ["cublas"]
+
+
+def test_the_wording_of_the_reports(kernel):
+    kernel.run("""
+        model = nn.Sequential(nn.Linear(2048, 2048, bias=False), nn.Linear(2048, 2048, bias=False)).cuda()
+        for weight in model.parameters(): weight.grad = torch.empty_like(weight)
+        run = {"outputs": [rows(10) for _ in range(8)], "best": rows(20), "accuracy": 0.9}
+        last, tiny, big = rows(40)[-1], torch.empty(128, device="cuda"), rows(30)
+        table = functools.lru_cache(lambda n: rows(n)); table(24); del weight
+    """)
+    kernel.run("big")
+    kernel.run("del big")
+    reports = []
+    for command in ("why", "why run", "why tiny.shape", "why modle"):
+        output = kernel.run(f"%gpumem {command}", check=False)
+        reports.append(f"%gpumem {command}\n{output.text}{output.stderr.strip()}")
+    snapshots.check("why", "\n\n".join(reports), {r"GPU \d+( \(cuda:\d+\))?": "GPU N"})
 
 
 def test_the_parts_of_a_mixed_holder_are_named(kernel):

@@ -1,12 +1,10 @@
-"""The user's variables, and the references that IPython keeps without being asked."""
+"""List the user's variables, and the references that IPython keeps without being asked."""
 
-import builtins
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ...holders.roots import DELETE, RENEW, HiddenReference, RootProvider
+from ...holders.roots import DELETE, RENEW, HiddenReference, RootProvider, last_error, last_result
 from ...interpreter.objects import own_attributes
 
 _NUMBERED_OUTPUT = re.compile(r"_\d+")
@@ -15,9 +13,9 @@ _UNDERSCORES = ("_", "__", "___")
 
 
 class ShellRoots(RootProvider):
-    """The shell's attributes differ between versions. One that is missing has nothing to drop."""
+    """Provides IPython's roots. An attribute that this version of IPython lacks counts as unset."""
 
-    host = "IPython"
+    shell_name = "IPython"
     calling_thread = "the running cell"
 
     def __init__(self, shell: Any) -> None:
@@ -29,14 +27,15 @@ class ShellRoots(RootProvider):
         return namespace
 
     def variable_names(self) -> list[str]:
-        """What `%who` would list, with names that start with an underscore too."""
-        namespace, hidden = self.namespace, self._shell.user_ns_hidden
-        return [
-            name
-            for name in super().variable_names()
-            if hidden.get(name, DELETE) is not namespace.get(name)
-            and not _NUMBERED_INPUT.fullmatch(name)
-        ]
+        """Return what `%who` would list, and the user's names that start with an underscore."""
+        namespace = self.namespace
+        hidden = self._shell.user_ns_hidden
+        names = []
+        for name in super().variable_names():
+            is_ipythons = name in hidden and hidden[name] is namespace.get(name)
+            if not is_ipythons and not _NUMBERED_INPUT.fullmatch(name):
+                names.append(name)
+        return names
 
     def hidden_references(self) -> Iterator[HiddenReference]:
         yield from self._outputs()
@@ -62,16 +61,19 @@ class ShellRoots(RootProvider):
     def _outputs(self) -> Iterator[HiddenReference]:
         hidden = self._shell.user_ns_hidden
         history = getattr(self._shell.history_manager, "output_hist", hidden.get("_oh", {}))
-        labels: dict[int, str] = {}  # every other name of an output goes by its `Out[n]`
+        labels: dict[int, str] = {}  # Every reference to an output is labelled with its `Out[n]`.
         for count, value in list(history.items()):
             labels.setdefault(id(value), f"Out[{count}]")
             yield HiddenReference(f"Out[{count}]", history, count, DELETE)
-        others = [
-            HiddenReference("_", vars(builtins), "_", DELETE),
-            self._attribute("the last result", "last_execution_result.result"),
-        ]
+        for reference in self._other_names_of_outputs():
+            yield reference._replace(label=labels.get(id(reference.value), reference.label))
+
+    def _other_names_of_outputs(self) -> Iterator[HiddenReference]:
+        yield last_result()
+        yield self._attribute("the last result", "last_execution_result.result")
         for key in _UNDERSCORES:
-            others.append(self._attribute(key, f"displayhook.{key}")._replace(blank=""))
+            yield self._attribute(key, f"displayhook.{key}")._replace(blank="")
+        hidden = self._shell.user_ns_hidden
         for key, value in list(hidden.items()):
             if _NUMBERED_OUTPUT.fullmatch(key):
                 reference = HiddenReference(f"Out[{key[1:]}]", hidden, key, DELETE)
@@ -79,16 +81,12 @@ class ShellRoots(RootProvider):
                 reference = HiddenReference(key, hidden, key, "")
             else:
                 continue
-            others.append(reference)
-            if self.namespace.get(key) is value:  # else the user has assigned it
-                others.append(reference._replace(mapping=self.namespace))
-        for each in others:
-            yield each._replace(label=labels.get(id(each.mapping.get(each.key)), each.label))
+            yield reference
+            if self.namespace.get(key) is value:  # Otherwise, the user has assigned this name.
+                yield reference._replace(mapping=self.namespace)
 
     def _errors(self) -> Iterator[HiddenReference]:
-        # With these names gone, `%debug` says that there is no traceback.
-        for key in ("last_value", "last_traceback", "last_exc"):
-            yield HiddenReference("last traceback", vars(sys), key, DELETE, "traceback")
+        yield from last_error()
         for path in (
             "last_execution_result.error_in_exec",
             "last_execution_result.error_before_exec",
@@ -99,7 +97,7 @@ class ShellRoots(RootProvider):
             yield self._attribute("last traceback", path)._replace(kind="traceback")
 
     def _attribute(self, label: str, path: str) -> HiddenReference:
-        """The reference at `shell.a.b`."""
+        """Return the reference at a dotted path under the shell."""
         *owners, key = path.split(".")
         owner = self._shell
         for name in owners:
