@@ -1,1 +1,1 @@
-"""From an error to its family, facts, cause and advice."""
+"""Explain an error from its text alone. This needs no GPU and no PyTorch."""

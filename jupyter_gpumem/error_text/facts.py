@@ -1,83 +1,113 @@
-"""The numbers that an error message states, from its squeezed text."""
+"""Read the numbers that an out-of-memory message states, from its squeezed text."""
 
 import re
 
-from .family import Facts, squeeze
+from .log_text import any_of
 
-AMOUNT = r"(\d{1,20}(?:,\d{3}){0,6}(?:\.\d{0,6}|,\d{1,2})?)(bytes|[kmgtpe]i?b|b(?![a-z]))"
-_MEANS_UNKNOWN = 2**63  # PyTorch prints an unsigned -1 as 17179869184.00 GiB
+Facts = dict[str, int]
+
+# This matches "1.50 gib", "4,096 bytes" and "1,5 gb". Its two groups are the number and the unit.
+SIZE = r"(\d{1,20} (?:,\d{3}){0,6} (?:\.\d{0,6} | ,\d{1,2})?) (bytes | [kmgtpe]i?b | b(?![a-z]))"
+_UNIT_INITIALS = "bkmgtpe"
+_THOUSANDS_SEPARATOR = re.compile(r",(?=\d{3})")
+_MEANS_UNKNOWN = 2**63  # PyTorch prints an unsigned -1 as 17179869184.00 GiB.
 _LONGEST_MESSAGE = 4000
-_NEXT_MESSAGE = squeeze("out of memory|tried to allocate")
 
-
-def _with_amount(wordings: str) -> re.Pattern[str]:
-    return squeeze(wordings.replace("#", AMOUNT))
-
-
-_REQUESTED = _with_amount(
-    "(?:tried|trying|unable|memory) to allocate(?: more than)? #|requested:? #|memory allocating #"
+_START_OF_A_MESSAGE = any_of("out of memory", "tried to allocate")
+_REQUESTED = any_of(
+    f"(?:tried|trying|unable|memory) to allocate (?:more than)? {SIZE}",
+    f"requested:? {SIZE}",
+    f"memory allocating {SIZE}",
 )
-_PYTORCH = {
-    "total": _with_amount("# total capacity|total capaci?ty of #|device limit: #"),
-    "free": _with_amount(r"# (?:is )?free(?!\(acc)|free \(according to cuda\): #"),
-    "process": _with_amount("this process has # memory in use"),
-    "allowed": _with_amount(r"# allowed|memory fraction\): #"),
-    "allocated": _with_amount("# already allocated|# is allocated by py|currently allocated: #"),
-    "private_pools": _with_amount("# allocated in private pools"),
-    "reserved": _with_amount("# reserved in total"),
+_FREE = any_of(f"(?:free|available):? {SIZE}", f"{SIZE} (?:free|available)")
+
+# PyTorch has reworded its message several times, and cudaMallocAsync has a message of its own.
+_PYTORCH_SIZES = {
+    "total": any_of(
+        f"{SIZE} total capacity",
+        f"total capaci?ty of {SIZE}",  # PyTorch 2.1 misspells this.
+        f"device limit: {SIZE}",
+    ),
+    "free": any_of(rf"{SIZE} (?:is)? free (?!\(acc)", rf"free \(according to cuda\): {SIZE}"),
+    "process": any_of(f"this process has {SIZE} memory in use"),
+    "allowed": any_of(f"{SIZE} allowed", rf"memory fraction\): {SIZE}"),
+    "allocated": any_of(
+        f"{SIZE} already allocated",
+        f"{SIZE} is allocated by py",
+        f"currently allocated: {SIZE}",
+    ),
+    "private_pools": any_of(f"{SIZE} allocated in private pools"),
+    "reserved": any_of(f"{SIZE} reserved in total"),
 }
-_FREE = _with_amount("(?:free|available):? #|# (?:free|available)")
-_UNUSED = _with_amount("# cached|# is reserved by pytorch but un")
-_DEVICE = squeeze(r"gpu (\d{1,3})(?:[;,]|has)|on device (\d{1,3}) would")
-_OTHER_PROCESS = _with_amount(r"process (\d{1,10}) has # memory in use")
+_UNUSED_CACHE = any_of(f"{SIZE} cached", f"{SIZE} is reserved by pytorch but un")
+_DEVICE = any_of(r"gpu (\d{1,3}) (?:[;,]|has)", r"on device (\d{1,3}) would")
+_OTHER_PROCESS = any_of(rf"process (\d{{1,10}}) has {SIZE} memory in use")
 
 
 def message_at(text: str, start: int) -> str:
-    """The message that starts here, without the next one, whose numbers are not its own."""
+    """Cut out the message that starts here, without the next one, which has other numbers."""
     message = text[start : start + _LONGEST_MESSAGE]
+    # This message's own opening words must not be taken for the start of the next.
     request = _REQUESTED.search(message, 0, 200)
-    following = _NEXT_MESSAGE.search(message, request.end() if request else 80)
-    return message[: following.start()] if following else message
+    end_of_opening = request.end() if request else 80
+    next_message = _START_OF_A_MESSAGE.search(message, end_of_opening)
+    if next_message:
+        return message[: next_message.start()]
+    return message
 
 
-def requested(message: str) -> Facts:
-    amount = _amount(_REQUESTED.search(message, 0, 300))
-    return {} if amount is None else {"requested": amount}
+def of_request(message: str) -> Facts:
+    """Read only the size that was requested."""
+    requested = _size_in(message[:300], _REQUESTED)
+    if requested is None:
+        return {}
+    return {"requested": requested}
 
 
 def of_any_report(message: str) -> Facts:
-    facts = requested(message)
-    if (free := _amount(_FREE.search(message))) is not None:
+    facts = of_request(message)
+    free = _size_in(message, _FREE)
+    if free is not None:
         facts["free"] = free
     return facts
 
 
 def of_pytorch_oom(message: str) -> Facts:
-    facts = requested(message)
-    for name, pattern in _PYTORCH.items():
-        if (amount := _amount(pattern.search(message))) is not None:
+    facts = of_request(message)
+    for name, pattern in _PYTORCH_SIZES.items():
+        amount = _size_in(message, pattern)
+        if amount is not None:
             facts[name] = amount
-    unused = _amount(_UNUSED.search(message))
+    unused = _size_in(message, _UNUSED_CACHE)
     if unused is not None and "allocated" in facts:
         facts.setdefault("reserved", facts["allocated"] + unused)
-    if device := _DEVICE.search(message):
+    device = _DEVICE.search(message)
+    if device:
         facts["device"] = int(device[1] or device[2])
     return facts
 
 
 def other_processes(message: str) -> dict[int, int]:
-    found = {int(m[1]): amount_of(m[2], m[3]) for m in _OTHER_PROCESS.finditer(message)}
-    return {pid: amount for pid, amount in found.items() if amount is not None}
+    """Map the pid of each process that PyTorch's message lists to its bytes."""
+    sizes = {}
+    for pid, number, unit in _OTHER_PROCESS.findall(message):
+        amount = in_bytes(number, unit)
+        if amount is not None:
+            sizes[int(pid)] = amount
+    return sizes
 
 
-def _amount(match: re.Match[str] | None) -> int | None:
+def in_bytes(number: str, unit: str) -> int | None:
+    """Convert the two groups of `SIZE`. The result is None where the size stands for "unknown"."""
+    number = _THOUSANDS_SEPARATOR.sub("", number).replace(",", ".")
+    amount = round(float(number) * 1024 ** _UNIT_INITIALS.index(unit[0]))
+    return amount if amount < _MEANS_UNKNOWN else None
+
+
+def _size_in(message: str, pattern: re.Pattern[str]) -> int | None:
+    match = pattern.search(message)
     if match is None:
         return None
-    number, unit = (group for group in match.groups() if group)  # of the wording that matched
-    return amount_of(number, unit)
-
-
-def amount_of(number: str, unit: str) -> int | None:
-    number = re.sub(r",(?=\d{3})", "", number).replace(",", ".")
-    amount = round(float(number) * 1024 ** "bkmgtpe".index(unit[0]))
-    return amount if amount < _MEANS_UNKNOWN else None
+    # Each wording has its own pair of groups, and only the pair that matched has text.
+    number, unit = [group for group in match.groups() if group]
+    return in_bytes(number, unit)

@@ -61,7 +61,7 @@ def test_a_pytorch_without_its_private_calls_costs_features_only(machine):
     """)
     kernel.run("%load_ext jupyter_gpumem")
     assert "+100 MiB → 100 MiB in tensors · peak unknown" in kernel.run("x = mib(100)[:9]").text
-    assert "larger than the whole card" in kernel.run("mib(10**6)", check=False).text
+    assert "larger than the whole GPU" in kernel.run("mib(10**6)", check=False).text
     kernel.run(kernel.json("why")["holders"][0]["fix"])
     assert kernel.allocated() == 0
 

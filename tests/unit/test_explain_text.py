@@ -9,6 +9,7 @@ import unicodedata
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import snapshots
 from support.machine import GIB
 
 from jupyter_gpumem import GpumemError, explain
@@ -64,11 +65,12 @@ def test_facts_and_cause(wording, numbers, cause):
 
 def test_the_message_that_is_commonly_taken_for_fragmentation():
     found = explain(older(5.96, 9.78, 1.07, 5.81, 1.08))
-    assert found.cause == "outside_pytorch" and found.summary.startswith("2.89 GiB is held outside")
+    assert found.cause == "outside_pytorch" and "2.89 GiB is held outside" in found.summary
 
 
 def test_a_limit_other_processes_and_unknown_sizes():
     assert explain(newer(2, 24, 7, 15, 7.5, "8.00 GiB allowed; ")).cause == "limit"
+    assert explain(newer(2, 24, 0, 23, 0, "0 bytes allowed; ")).cause == "limit"
     others = (
         "Process 41 has 18.00 GiB memory in use. Process 42 has 17179869184.00 GiB memory in use. "
     )
@@ -159,11 +161,28 @@ def test_every_other_family(family):
         assert explain(textwrap.fill(OTHERS[family], 17)).family == family
 
 
+def test_the_wording_of_every_cause_and_family():
+    texts = [
+        newer(30, 24, 1, 22, 1.5),
+        newer(1, 24, 22.5, 0.25, 23),
+        "model.to(device)\n" + newer(1, 24, 22.5, 0.25, 23),
+        MESSAGE,
+        newer(1, 24, 3, 0.5, 4, "Process 41 has 18.00 GiB memory in use. "),
+        newer(2, 24, 7, 15, 7.5, "8.00 GiB allowed; "),
+        newer(0.5, 24, 3, 19, 4),
+        MESSAGE[:80],
+        SMI,
+        *OTHERS.values(),
+    ]
+    reports = ["\n  ".join([found.summary, *found.advice]) for found in map(explain, texts)]
+    snapshots.check("pasted_errors", "\n\n".join(reports))
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
         (SUMMARY, ["6.00 GiB of the 10.0 GiB", "3.00 GiB is fragmented", "2 out-of-memory errors", "give back 1.00 GiB"]),
-        (SMI, ["GPU 1", "pid 41002 (12.0 GiB) and pid 41777 (2.00 GiB)", "6.00 GiB of that has no listed"]),
+        (SMI, ["GPU 1", "pid 41002 (12.0 GiB) and pid 41777 (2.00 GiB)", "6.00 GiB belongs to no listed"]),
         (SMI.replace("20480", " 1000") + SMI, ["GPU 1, the fullest, has 20.0 GiB"]),
         ("Free memory on device cuda:0 (6.0/24.0 GiB) on startup is less than desired GPU memory utilization (0.85, 20.4 GiB).",
          ["18.0 GiB of its 24.0 GiB", "under 0.25"]),
@@ -174,9 +193,9 @@ def test_every_other_family(family):
         ("ggml_backend_cuda_buffer_type_alloc_buffer: allocating 9216.00 MiB on device 0: cudaMalloc failed: "
          "out of memory\nllama_model_load: error", ["for the weights", "n_gpu_layers"]),
         (SMI.replace("12288MiB", "N/A").replace(" 2048MiB", "N/A"), ["without their sizes"]),
-        ('File "llama_model.py"\nRuntimeError: CUDA error: out of memory', ["The driver found"]),
+        ('File "llama_model.py"\nRuntimeError: CUDA error: out of memory', ["The CUDA driver is out"]),
         ("NCCL WARN Cuda failure 2 'out of memory'", ["NCCL", "headroom"]),
-        (OTHERS["kernel_resources"], ["200 KiB", "freeing memory does nothing", "num_stages"]),
+        (OTHERS["kernel_resources"], ["200 KiB", "freeing memory will not help", "num_stages"]),
     ],
 )  # fmt: skip
 def test_what_other_programs_print_is_read(text, words):
@@ -353,7 +372,7 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
 
 def test_text_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(log_text, "_LARGEST", len(MESSAGE) - 1)
-    with pytest.raises(GpumemError, match="Give the end of it"):
+    with pytest.raises(GpumemError, match="Pass only its end"):
         explain(MESSAGE)
 
 
