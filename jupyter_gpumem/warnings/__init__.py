@@ -1,1 +1,1 @@
-"""What is worth saying unasked: a futile `empty_cache()`, growth, and an uneven DataParallel."""
+"""Warn of an `empty_cache()` that did not help, of growth, and of an uneven DataParallel."""

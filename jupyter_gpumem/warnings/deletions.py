@@ -1,13 +1,18 @@
-"""What the user has just deleted, and who still holds it."""
+"""Find what still holds the values that the last few cells have deleted.
+
+`Origins` knows only the first variable of each block. A warning must also cover an alias, a path
+such as `runs['a']`, and a value that one cell both made and deleted, so this reads the statements.
+"""
 
 import ast
 import contextlib
 import re
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from enum import Enum, auto
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from ..errors import GpumemError
@@ -17,69 +22,89 @@ from ..interpreter.objects import is_a, package_of
 from ..interpreter.source import Source, is_method_call, last_name
 from ..pytorch import runtime, tensors
 from ..results.holders import PARAMETERS, Holders
+from ..tracking import origins
 from ..tracking.nearby_tensors import nearby_tensors
 
 if TYPE_CHECKING:
+    from ..holders.attribution import Share
     from ..holders.search import Search
 
-_MAY_DELETE = re.compile(r"\bx?del\b|= *None\b|globals\(\)")
-_MAGIC_LINE = re.compile(r"^([ \t]*)(?:%xdel\b(.*)|(?:[\w, ]+= *)?[%!].*)$", re.MULTILINE)
+_XDEL_LINE = re.compile(r"^([ \t]*)%xdel\b(?=.)", re.MULTILINE)
+_MAGIC_LINE = re.compile(r"^([ \t]*)(?:[\w, ]+= *)?[%!].*$", re.MULTILINE)
 _RECENT_CELLS = 3
-_MOST_NAMES, _MOST_STORAGES = 32, 24
+_MOST_PATHS_PER_CELL = 32
+_MOST_TENSORS_PER_PATH = 24
+
+
+class _Receipt(Enum):
+    """How a variable received a value in the cell that deleted the value."""
+
+    AS_ITS_ONLY_CONTENT = auto()  # An example is `kept = [x]`.
+    AS_AN_ARGUMENT = auto()  # An example is `optimizer = Adam(model.parameters())`.
 
 
 @dataclass
-class _Doomed:
+class Deletion:
     """A value that a cell was about to delete. Nothing here keeps it alive."""
 
     path: str
-    node: int
-    is_model: bool
-    itself: Any = None  # a weak reference, for an object that is more than its tensors
-    storages: dict[int, Any] = field(default_factory=dict)  # a StorageWeakRef for each block
-    kept_in: dict[str, bool] = field(default_factory=dict)  # see `_keepers`
+    # A value that the same cell makes cannot be watched beforehand. These variables may hold it.
+    receivers: dict[str, _Receipt]
+    value_id: int = 0
+    may_be_a_model: bool = True
+    reference: Any = None  # This is a weak reference, for a value that is not itself a tensor.
+    storages: dict[int, origins.WatchedStorage] = field(default_factory=dict)
 
     @property
-    def blocks(self) -> set[int]:
-        return {address for address, each in self.storages.items() if not each.expired()}
+    def live_blocks(self) -> set[int]:
+        return {address for address, storage in self.storages.items() if not storage.is_freed}
 
     @property
-    def lives(self) -> bool:
-        return self.itself is not None and self.itself() is not None
+    def is_alive(self) -> bool:
+        return self.reference is not None and self.reference() is not None
+
+    def is_of(self, value: object) -> bool:
+        if self.reference is not None:
+            return value is self.reference()
+        return id(value) == self.value_id
 
 
 class Deletions:
-    """Those of the last few cells, until a call to `empty_cache()` has been judged by them."""
+    """Keeps the deletions of the last few cells, until a call to `empty_cache()` takes them."""
 
     def __init__(self, roots: RootProvider) -> None:
         self._roots = roots
-        self._recent: deque[list[_Doomed]] = deque(maxlen=_RECENT_CELLS)
+        self._by_cell: deque[list[Deletion]] = deque(maxlen=_RECENT_CELLS)
 
     def before_cell(self, source: str) -> None:
-        found = []
-        if _MAY_DELETE.search(source):
-            code = _MAGIC_LINE.sub(lambda m: f"{m[1]}del {m[2]}" if m[2] else f"{m[1]}pass", source)
-            tree = Source("", code).tree
-            keepers = _keepers(tree)
-            for path in islice(dict.fromkeys(_deleted_paths(tree)), _MOST_NAMES):
-                found.append(self._watch(path, keepers.get(path, {})))
-        self._recent.append(found)
+        deletions = []
+        if origins.may_delete(source):
+            tree = _parse_cell(source)
+            receivers = _receivers_by_name(tree)
+            for path in islice(dict.fromkeys(_deleted_paths(tree)), _MOST_PATHS_PER_CELL):
+                deletions.append(self._watch(path, receivers.get(path, {})))
+        self._by_cell.append(deletions)
 
-    def take(self) -> "Survivors":
-        """Those that are gone from their places, and may live on elsewhere."""
-        doomed = [each for cell in self._recent for each in cell if self._has_gone(each)]
-        self._recent.clear()
-        return Survivors([each for each in doomed if each.lives or each.blocks or each.kept_in])
+    def take_survivors(self) -> list[Deletion]:
+        """Forget all deletions, and return those whose values may live on somewhere else."""
+        survivors = []
+        for deletion in chain.from_iterable(self._by_cell):
+            if not self._has_happened(deletion):
+                continue
+            if deletion.is_alive or deletion.live_blocks or deletion.receivers:
+                survivors.append(deletion)
+        self._by_cell.clear()
+        return survivors
 
-    def _has_gone(self, doomed: _Doomed) -> bool:
-        """Its name may be in use again, for a new value."""
-        value = self._value(doomed.path)
+    def _has_happened(self, deletion: Deletion) -> bool:
+        value = self._value_at(deletion.path)
         if value is None:
             return True
-        doomed.kept_in = {}  # they may have the new one
-        return value is not doomed.itself() if doomed.itself else id(value) != doomed.node
+        # The name is in use again, so the receivers may have been given its new value.
+        deletion.receivers = {}
+        return not deletion.is_of(value)
 
-    def _value(self, path: str) -> Any:
+    def _value_at(self, path: str) -> Any:
         if path.isidentifier() or not runtime.started():
             return self._roots.namespace.get(path)
         with first_use():
@@ -91,106 +116,141 @@ class Deletions:
             return targets.value_at(self._roots, path)
         return None
 
-    def _watch(self, path: str, kept_in: dict[str, bool]) -> _Doomed:
-        value = self._value(path)
+    def _watch(self, path: str, receivers: dict[str, _Receipt]) -> Deletion:
+        value = self._value_at(path)
         if value is None or not runtime.started():
-            return _Doomed(path, 0, is_model=True, kept_in=kept_in)
+            return Deletion(path, receivers)
         reader = tensors.reader()
-        doomed = _Doomed(path, id(value), is_a(value, reader.module_type), kept_in=kept_in)
+        deletion = Deletion(path, receivers, id(value), is_a(value, reader.module_type))
         if not is_a(value, reader.tensor_type):
             with contextlib.suppress(TypeError):
-                doomed.itself = weakref.ref(value)
+                deletion.reference = weakref.ref(value)
         with tensors.undisturbed():
-            for tensor in islice(nearby_tensors(value), _MOST_STORAGES):
-                storage = reader.gpu_storage(tensor)
-                # Nobody expects a view to take its base with it.
-                if storage is None or reader.base(tensor) is not None or not reader.weak_reference:
-                    continue
-                # A parked one has no address. In older PyTorch, a reference would keep its copy.
-                if address := reader.address(storage):
-                    doomed.storages[address] = reader.weak_reference(storage)
-        return doomed
+            for tensor in islice(nearby_tensors(value), _MOST_TENSORS_PER_PATH):
+                address = origins.block_of(tensor)
+                # Nobody expects that deleting a view frees its base.
+                if address and reader.base(tensor) is None:
+                    deletion.storages[address] = origins.WatchedStorage(tensor)
+        return deletion
 
 
-class Survivors:
-    """The deleted values that may still be on a card."""
+def marked_holders(search: "Search", deletions: list[Deletion]) -> Holders:
+    """Find all holders, and mark those that still hold one of the deleted values."""
+    deleted_path_by_root: dict[str, str] = {}
+    for deletion in deletions:
+        for root in _roots_holding(deletion, search):
+            deleted_path_by_root.setdefault(root.label, deletion.path)
+    found = search.holders()
+    holders = []
+    for holder in found.holders:
+        if holder._root in deleted_path_by_root:
+            holder = replace(holder, deleted=deleted_path_by_root[holder._root], _just_deleted=True)
+        holders.append(holder)
+    return replace(found, holders=tuple(holders))
 
-    def __init__(self, doomed: list[_Doomed]) -> None:
-        self._doomed = doomed
 
-    def __bool__(self) -> bool:
-        return bool(self._doomed)
+def _roots_holding(deletion: Deletion, search: "Search") -> Iterator[Root]:
+    graph = search.snapshot.graph
+    referrers = []
+    if deletion.is_alive and deletion.value_id in graph.parents:
+        referrers = list(graph.roots_above([deletion.value_id]))
+    for share in search.attribution.shares:
+        if not share.blocks or share.root.label == deletion.path:
+            continue
+        if (
+            share.root in referrers
+            or _holds_its_blocks(share, deletion, search)
+            or _has_received_it(share, deletion, search)
+        ):
+            yield share.root
 
-    def marked_in(self, search: "Search") -> Holders:
-        """All holders, with those of these values marked as that."""
-        deleted: dict[str, str] = {}
-        for doomed in self._doomed:
-            for root in self._roots_keeping(doomed, search):
-                deleted.setdefault(root.label, doomed.path)
-        found = search.holders()
-        holders = [
-            replace(each, deleted=deleted[each._root], _just_deleted=True)
-            if each._root in deleted
-            else each
-            for each in found.holders
-        ]
-        return replace(found, holders=tuple(holders))
 
-    def _roots_keeping(self, doomed: _Doomed, search: "Search") -> Iterator[Root]:
-        snapshot, attribution = search.snapshot, search.attribution
-        is_alive = doomed.lives and doomed.node in snapshot.graph.parents
-        above = snapshot.graph.roots_above([doomed.node]) if is_alive else []
-        for share in attribution.shares:
-            if not share.blocks or share.root.label == doomed.path:
-                continue
-            root, is_model = share.root, snapshot.is_module(snapshot.node_of(share.root))
-            roles = {
-                attribution.role[share.blocks[at]] for at in doomed.blocks & share.blocks.keys()
-            }
-            # Nor does anybody expect a model's weights to go with its `state_dict()`.
-            is_the_model = is_model and PARAMETERS in roles and not doomed.is_model
-            if root in above or (roles and not is_the_model):
-                yield root
-            elif root.is_nameable and root.label in doomed.kept_in:
-                has_weights = any(attribution.role[n] == PARAMETERS for n in share.blocks.values())
-                package = package_of(type(snapshot.object(snapshot.node_of(root))))
-                is_a_librarys = package != "__main__"
-                if doomed.kept_in[root.label] or (has_weights and is_a_librarys and not is_model):
-                    yield root
+def _holds_its_blocks(share: "Share", deletion: Deletion, search: "Search") -> bool:
+    roles = set()
+    for address in deletion.live_blocks & share.blocks.keys():
+        roles.add(search.attribution.role[share.blocks[address]])
+    if PARAMETERS in roles and _is_a_model(share.root, search) and not deletion.may_be_a_model:
+        return False  # Nobody expects that deleting a `state_dict()` frees the model's weights.
+    return bool(roles)
+
+
+def _has_received_it(share: "Share", deletion: Deletion, search: "Search") -> bool:
+    root = share.root
+    if not root.is_nameable or root.label not in deletion.receivers:
+        return False
+    if deletion.receivers[root.label] is _Receipt.AS_ITS_ONLY_CONTENT:
+        return True
+    # We assume that an argument was kept only by a library's object that has weights but is not
+    # itself a model. Optimizers and trainers are like that.
+    snapshot = search.snapshot
+    package = package_of(type(snapshot.object(snapshot.node_of(root))))
+    if package == "__main__" or _is_a_model(root, search):
+        return False
+    return any(search.attribution.role[node] == PARAMETERS for node in share.blocks.values())
+
+
+def _is_a_model(root: Root, search: "Search") -> bool:
+    return search.snapshot.is_module(search.snapshot.node_of(root))
+
+
+def _parse_cell(source: str) -> ast.Module:
+    """Read `%xdel` as `del`, and skip every other magic and shell command."""
+    code = _XDEL_LINE.sub(r"\1del ", source)
+    code = _MAGIC_LINE.sub(r"\1pass", code)
+    return Source("", code).tree
 
 
 def _deleted_paths(tree: ast.Module) -> Iterator[str]:
+    strings = []
+    uses_globals = False
     for node in ast.walk(tree):
-        is_blanking = isinstance(node, ast.Assign) and ast.unparse(node.value) == "None"
-        if isinstance(node, ast.Delete) or (isinstance(node, ast.Assign) and is_blanking):
-            for target in node.targets:
-                yield from map(ast.unparse, getattr(target, "elts", [target]))
-    if "globals" in {each.id for each in ast.walk(tree) if isinstance(each, ast.Name)}:
-        strings = [each.value for each in ast.walk(tree) if isinstance(each, ast.Constant)]
-        yield from (each for each in strings if isinstance(each, str) and each.isidentifier())
+        match node:
+            case ast.Delete(targets) | ast.Assign(targets, ast.Constant(None)):
+                for target in targets:
+                    yield from map(ast.unparse, _items_of(target))
+            case ast.Name("globals"):
+                uses_globals = True
+            case ast.Constant(str(text)) if text.isidentifier():
+                strings.append(text)
+    if uses_globals:  # Then any string may name a variable, as in `globals().pop("model")`.
+        yield from strings
 
 
-def _keepers(tree: ast.Module) -> dict[str, dict[str, bool]]:
-    """For each name, the variables that this same cell gives its value to. Such a value cannot be
-    watched beforehand. True for a variable that gets nothing else, and False where the value is
-    an argument, as of an optimizer or a trainer."""
-    mentions = Counter(each.id for each in ast.walk(tree) if isinstance(each, ast.Name))
-    found: dict[str, dict[str, bool]] = {}
+def _receivers_by_name(tree: ast.Module) -> dict[str, dict[str, _Receipt]]:
+    """For each name in a cell, find the variables that the cell gives its value to."""
+    mentions = Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
+    receivers: defaultdict[str, dict[str, _Receipt]] = defaultdict(dict)
     for node in ast.walk(tree):
-        if is_method_call(node, "append") and isinstance(node.func, ast.Attribute):
-            keeper, parts, most = last_name(node.func.value), node.args, 2  # with its making
-        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
-            for part in (*node.value.args, *(each.value for each in node.value.keywords)):
-                if is_method_call(part, "parameters") and isinstance(part.func, ast.Attribute):
-                    part = part.func.value
-                if isinstance(part, ast.Name):
-                    found.setdefault(part.id, {})[last_name(node.targets[0])] = False
-            continue
-        elif isinstance(node, ast.Assign):
-            parts = getattr(node.value, "elts", getattr(node.value, "values", [node.value]))
-            keeper, most = last_name(node.targets[0]), 1
-        else:
-            continue
-        if len(parts) == 1 and isinstance(parts[0], ast.Name) and mentions[keeper] <= most:
-            found.setdefault(parts[0].id, {})[keeper] = True
-    return found
+        match node:
+            case ast.Call(ast.Attribute(container, "append"), [ast.Name(name)]):
+                receiver = last_name(container)
+                if mentions[receiver] <= 2:  # The other mention makes the list.
+                    receivers[name][receiver] = _Receipt.AS_ITS_ONLY_CONTENT
+            case ast.Assign([target, *_], ast.Call() as call):
+                for name in _names_passed_to(call):
+                    receivers[name][last_name(target)] = _Receipt.AS_AN_ARGUMENT
+            case ast.Assign([target, *_], value):
+                receiver = last_name(target)
+                items = _items_of(value)
+                if len(items) == 1 and isinstance(items[0], ast.Name) and mentions[receiver] <= 1:
+                    receivers[items[0].id][receiver] = _Receipt.AS_ITS_ONLY_CONTENT
+    return receivers
+
+
+def _names_passed_to(call: ast.Call) -> Iterator[str]:
+    """`model.parameters()` counts as passing `model`."""
+    keyword_values = [keyword.value for keyword in call.keywords]
+    for argument in call.args + keyword_values:
+        if is_method_call(argument, "parameters") and isinstance(argument.func, ast.Attribute):
+            argument = argument.func.value
+        if isinstance(argument, ast.Name):
+            yield argument.id
+
+
+def _items_of(node: ast.expr) -> list[ast.expr]:
+    """List the items of a literal container. Any other expression is its own only item."""
+    if isinstance(node, ast.List | ast.Tuple | ast.Set):
+        return node.elts
+    if isinstance(node, ast.Dict):
+        return node.values
+    return [node]

@@ -1,105 +1,148 @@
-"""Why `empty_cache()` gave little or nothing back."""
+"""Explain why `empty_cache()` gave back little or nothing."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..pytorch import allocator, tensors
 from ..pytorch.cache_calls import CacheCalls
-from ..pytorch.memory_map import Cache
+from ..pytorch.memory_map import Cache, MemoryMap
 from ..results.accounts import DeviceAccount
 from ..results.diagnoses import Alert
-from ..results.fixes import ENDS_THE_KERNEL, Wording
+from ..results.fixes import Wording
 from ..results.holders import Holder, Holders, Unexplained
-from ..units import MIB, listed, size
+from ..units import MIB
+from . import messages
 
 WORTH_A_WARNING = 64 * MIB
-_DELETED = 4 * MIB  # less than this of a deleted value is a loop's last item, or the like
+_LEAST_DELETED = 4 * MIB  # A smaller remnant of a deleted value is often just a loop's last item.
 _MOST_HOLDERS = 4
 
 
 class Evidence(NamedTuple):
-    """The state of the cards at the end of a span that called it."""
+    """The state of the GPUs at the end of a span that called `empty_cache()`."""
 
     calls: CacheCalls
-    cards: Sequence[DeviceAccount]
+    accounts: Sequence[DeviceAccount]
     cache: Cache
     why_no_map: str | None = None
 
     @property
     def needs_holders(self) -> bool:
-        """After a call that freed much, only hidden references are worth a warning."""
-        allocated = sum(card.allocated or 0 for card in self.cards)
-        is_suspect = self.calls.did_little or allocated > WORTH_A_WARNING
-        return self.calls.left > WORTH_A_WARNING and is_suspect
+        """Enough is left that a search for its holders could lead to a warning."""
+        if self.calls.left <= WORTH_A_WARNING:
+            return False
+        allocated = sum(account.allocated or 0 for account in self.accounts)
+        return self.calls.did_little or allocated > WORTH_A_WARNING
 
 
 def still_held(evidence: Evidence, found: Holders, wording: Wording) -> Alert | None:
+    """Name what holds the memory that the calls did not free."""
     calls = evidence.calls
-    deleted = [each for each in found.holders if each._just_deleted and each.bytes >= _DELETED]
+    cache = evidence.cache
+    deleted = [holder for holder in found.holders if _was_just_deleted(holder)]
     if not calls.did_little or calls.left <= WORTH_A_WARNING:
-        hidden = [each for each in found.holders if each.hidden and each not in deleted]
-        unwanted = deleted + hidden if sum(h.bytes for h in hidden) > WORTH_A_WARNING else deleted
+        # The calls worked, so we mention only memory that the user cannot have meant to keep.
+        unwanted = deleted + _large_hidden_holders(found, deleted)
         if not unwanted:
             return None
         found = Holders(tuple(unwanted), complete=found.complete)
-        evidence = evidence._replace(cache=Cache())
-    reserved = {card.label: (card.allocated or 0) + (card.cached or 0) for card in evidence.cards}
-    least = max(MIB, sum(reserved.values()) // 100)
-    parts = [part for part in found.unexplained_parts if part.reason != "not_searched"]
-    everyone: list[Holder | Unexplained] = [*found.holders, *parts]
-    large = [each for each in everyone if each.bytes >= least or each in deleted]
-    large.sort(key=lambda each: (each not in deleted, not _is_unwanted(each), -each.bytes))
-    shown = tuple(large[:_MOST_HOLDERS])
-    notes = _notes_on_the_cache(evidence.cache, found, least, wording)
-    cause = (*sorted(h.path if isinstance(h, Holder) else h.reason for h in shown), *notes)
+        cache = Cache()
+
+    reserved = {}
+    for account in evidence.accounts:
+        reserved[account.label] = (account.allocated or 0) + (account.cached or 0)
+    least_size = max(MIB, sum(reserved.values()) // 100)
+    ranked = _ranked_holders(found, deleted, least_size)
+    shown = tuple(ranked[:_MOST_HOLDERS])
+    cache_notes = _notes_on_the_cache(cache, found, least_size, wording)
+
+    notes = list(cache_notes.values())
     if evidence.why_no_map:
-        notes["no map"] = f"Live tensors hold it; they cannot be named, as {evidence.why_no_map}."
-    elif len(large) > len(shown) or not found.complete or not (shown or notes):
-        notes["more"] = f"{wording.mention('why')} lists all that holds memory."
-    where = listed([f"{size(n)} on {label}" for label, n in reserved.items() if n], 4)
-    headline = f"{_outcome(calls)}: {where or size(calls.left)} is still held."
-    if deleted and not calls.did_little:
-        names = listed([f"`{name}`" for name in dict.fromkeys(each.deleted for each in deleted)])
-        headline = f"{_outcome(calls)}, but not the deleted {names}: something still holds it."
-    return Alert("empty_cache", headline, cause, shown, tuple(notes.values()))
+        notes.append(messages.holders_unknown(evidence.why_no_map))
+    elif len(ranked) > len(shown) or not found.complete or not (shown or notes):
+        notes.append(messages.see_why(wording))
+    cause = (*sorted(map(_identity, shown)), *cache_notes)
+    headline = messages.still_held(calls, reserved, deleted)
+    return Alert("empty_cache", headline, cause, shown, tuple(notes))
 
 
-def only_the_context(calls: CacheCalls, in_use: list[DeviceAccount], wording: Wording) -> Alert:
-    overheads = [card.overhead for card in in_use if card.overhead is not None]
-    amount = f" ({size(sum(overheads))})" if len(overheads) == len(in_use) else ""
-    release = wording.mention("release", "--keep")
-    return Alert(
-        "empty_cache",
-        f"{_outcome(calls)}: no tensors are left, only the CUDA context{amount}.",
-        cause=("context",),
-        notes=(f"It goes only with the process: {release}, {ENDS_THE_KERNEL}.",),
-    )
+def _was_just_deleted(holder: Holder) -> bool:
+    return holder._just_deleted and holder.bytes >= _LEAST_DELETED
 
 
-def _is_unwanted(each: Holder | Unexplained) -> bool:
-    """What the user has just tried to get rid of comes before what they are rightly using."""
-    return isinstance(each, Holder) and bool(each.deleted or each.hidden)
+def _large_hidden_holders(found: Holders, deleted: list[Holder]) -> list[Holder]:
+    hidden = [holder for holder in found.holders if holder.hidden and holder not in deleted]
+    if sum(holder.bytes for holder in hidden) > WORTH_A_WARNING:
+        return hidden
+    return []
 
 
-def _outcome(calls: CacheCalls) -> str:
-    subject = "empty_cache()" if calls.count == 1 else f"{calls.count:,} calls to empty_cache()"
-    if not calls.freed:
-        return f"{subject} freed nothing"
-    return f"{subject} freed {'only ' if calls.did_little else ''}{size(calls.freed)}"
+def _ranked_holders(
+    found: Holders, deleted: list[Holder], least_size: int
+) -> list[Holder | Unexplained]:
+    """Put what the user has tried to get rid of before what they are still using."""
+    holders: list[Holder | Unexplained] = []
+    for holder in found.holders:
+        if holder.bytes >= least_size or holder in deleted:
+            holders.append(holder)
+    for part in found.unexplained_parts:
+        if part.bytes >= least_size and part.reason != "not_searched":
+            holders.append(part)
+
+    def rank(holder: Holder | Unexplained) -> tuple[bool, bool, int]:
+        is_unwanted = isinstance(holder, Holder) and bool(holder.deleted or holder.hidden)
+        return holder not in deleted, not is_unwanted, -holder.bytes
+
+    return sorted(holders, key=rank)
+
+
+def _identity(holder: Holder | Unexplained) -> str:
+    if isinstance(holder, Holder):
+        return holder.path
+    return holder.reason
 
 
 def _notes_on_the_cache(
-    cache: Cache, found: Holders, least: int, wording: Wording
+    cache: Cache, found: Holders, least_size: int, wording: Wording
 ) -> dict[str, str]:
+    """Write one note for each reason why unused memory is still reserved."""
+    least_of_ordinary_cache = 10 * least_size  # A little of this is normal.
     notes: dict[str, str] = {}
-    for each in found.unreleasable:
-        if each.bytes >= least * (10 if each.reason == "fragmentation" else 1):
-            step = each.advice
-            if each._fix:
-                step = f"To free it: {wording.in_a_sentence(each._fix)}."
-            notes.setdefault(each.reason, f"{size(each.bytes)} is {each.description}. {step}")
-    if cache.releasable >= least * 10:
-        notes["freed since"] = (
-            f"{size(cache.releasable)} was in use at the time and is only cache now: "
-            f"{wording.mention('clean')} gives it back."
-        )
+    for part in found.unreleasable:
+        if part.reason == "fragmentation" and part.bytes < least_of_ordinary_cache:
+            continue
+        if part.bytes >= least_size:
+            notes.setdefault(part.reason, messages.unreleasable(part, wording))
+    if cache.releasable >= least_of_ordinary_cache:
+        notes["freed since"] = messages.freed_after_the_call(cache.releasable, wording)
     return notes
+
+
+def has_no_tensors(blocks: MemoryMap) -> bool:
+    """Every block that is left is a workspace of cuBLAS, which is no tensor of the user's."""
+    if blocks.workspaces(blocks.sizes) != blocks.sizes.keys():
+        return False
+    # A tensor can have the size of a workspace.
+    return not blocks.sizes or tensors.addresses_in_the_heap().isdisjoint(blocks.sizes)
+
+
+def only_the_context(evidence: Evidence, wording: Wording) -> Alert | None:
+    """Explain a call that freed nothing, when no tensors are left."""
+    calls = evidence.calls
+    if calls.freed or calls.left > WORTH_A_WARNING:
+        return None
+    context_sizes = []
+    for account in evidence.accounts:
+        if account.index is not None and allocator.has_context(account.index):
+            context_sizes.append(account.overhead)
+    if not context_sizes:
+        return None
+    total = None
+    if None not in context_sizes:
+        total = sum(filter(None, context_sizes))
+    return Alert(
+        "empty_cache",
+        messages.only_the_context(calls, total),
+        cause=("context",),
+        notes=(messages.how_to_free_the_context(wording),),
+    )

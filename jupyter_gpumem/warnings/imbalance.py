@@ -1,95 +1,98 @@
-"""DataParallel's two surprises: it loads its first card most, and it uses GPU 0 regardless."""
+"""Notice when DataParallel overloads its first GPU, or uses a GPU 0 that it should leave alone."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ..pytorch import allocator
-from ..pytorch.card_names import card_name
 from ..pytorch.parallel import Replication
 from ..results.accounts import DeviceAccount
 from ..results.cells import CellDevice
 from ..results.diagnoses import Alert
 from ..results.fixes import Wording
-from ..units import MIB, listed, size
+from ..units import MIB
+from . import messages
 
-_UNEVEN = 1.2
+# The first GPU's peak must exceed the others' by both of these.
+_LEAST_RATIO = 1.2
 _LEAST_GAP = 64 * MIB
-_LEAST_GAIN = 0.05
+
+_LEAST_GAIN = 0.05  # A smaller share is advised only if it lowers the peak by this fraction.
+_MOST_MOVED = 0.8  # The first GPU must keep the rest of its activations.
+
+
+class _Problem(NamedTuple):
+    kind: str
+    description: str
+    remedy: str
 
 
 def diagnose(
-    seen: Replication,
+    replication: Replication,
     touched: Sequence[CellDevice],
-    cards: Sequence[DeviceAccount],
+    accounts: Sequence[DeviceAccount],
     wording: Wording,
 ) -> Alert | None:
-    by_index = {device.index: device for device in touched}
-    used = [by_index[index] for index in seen.devices if index in by_index]
-    findings = dict(
-        each for each in (_uneven(seen, used, wording), _on_gpu_zero(seen, cards, wording)) if each
+    problems = (
+        _uneven_peaks(replication, touched, wording),
+        _problem_on_gpu_zero(replication, accounts, wording),
     )
-    if not findings:
+    kinds = []
+    lines = []
+    for problem in filter(None, problems):
+        kinds.append(problem.kind)
+        lines += [problem.description, problem.remedy]
+    if not kinds:
         return None
-    headline, *notes = (line for lines in findings.values() for line in lines)
-    return Alert("imbalance", headline, (seen.devices, *findings), notes=tuple(notes))
+    return Alert("imbalance", lines[0], (replication.devices, *kinds), notes=tuple(lines[1:]))
 
 
-def _uneven(
-    seen: Replication, used: list[CellDevice], wording: Wording
-) -> tuple[str, list[str]] | None:
-    if len(used) < 2 or used[0].index != seen.devices[0]:
+def _uneven_peaks(
+    replication: Replication, touched: Sequence[CellDevice], wording: Wording
+) -> _Problem | None:
+    by_index = {device.index: device for device in touched}
+    used = [by_index[index] for index in replication.devices if index in by_index]
+    if len(used) < 2 or used[0].index != replication.devices[0]:
         return None
-    first, other = used[0].peak or 0, max(device.peak or 0 for device in used[1:])
-    if first < _UNEVEN * other or first - other < _LEAST_GAP:
+    first_peak = used[0].peak or 0
+    other_peak = max(device.peak or 0 for device in used[1:])
+    gap = first_peak - other_peak
+    if first_peak < _LEAST_RATIO * other_peak or gap < _LEAST_GAP:
         return None
-    peaks = listed([f"{size(device.peak)} on {card_name(device.index)}" for device in used], 8)
-    headline = f"DataParallel loads its first card most: the peaks were {peaks}."
-    if seen.by_a_trainer:
-        return "uneven", [
-            headline,
-            "Trainer uses it whenever it sees several cards. For one card, restart and run "
-            f"{wording.mention('pick')} first; for even loads, start a script with `torchrun`.",
-        ]
-    count, gap = len(used), first - other
-    # Only activations move with a share: not the weights, the outputs, or their gradients.
-    movable = max(d.rise for d in used[1:]) - 2 * seen.weights - 2 * seen.gathered // count
-    moved = gap * (count - 1) / count
-    if moved < 0.8 * movable and moved >= _LEAST_GAIN * first:
-        share = (1 - moved / movable) / count
-        return "uneven", [
-            headline,
-            f"`jupyter_gpumem.BalancedDataParallel(model, first_share={share:.2f})` would lower "
-            f"the highest peak to about {size(first - moved)}.",
-        ]
-    return "uneven", [
-        headline,
-        f"A smaller share would not help: it gathers {size(seen.gathered)} of outputs and trains "
-        f"{size(seen.weights)} of weights. Compute the loss inside `forward`, or use "
-        "DistributedDataParallel.",
-    ]
+    if replication.by_a_trainer:
+        remedy = messages.trainer_chose_data_parallel(wording)
+    else:
+        remedy = _advice_on_the_share(replication, used, first_peak, gap)
+    return _Problem("uneven", messages.uneven_peaks(used), remedy)
 
 
-def _on_gpu_zero(
-    seen: Replication, cards: Sequence[DeviceAccount], wording: Wording
-) -> tuple[str, list[str]] | None:
-    zero = next((card for card in cards if card.index == 0), None)
-    other_cards = [index for index in seen.devices if index != 0]
-    pick = wording.mention("pick", max(1, len(other_cards)))
-    remedy = f"To keep off it, restart and run {pick} first, or set CUDA_VISIBLE_DEVICES."
-    if zero is None or not zero.total:
+def _advice_on_the_share(
+    replication: Replication, used: list[CellDevice], first_peak: int, gap: int
+) -> str:
+    """Work out the share of each batch that would make the first GPU's peak equal the others'."""
+    gpu_count = len(used)
+    # Only activations move with the samples. Weights, outputs and their gradients stay.
+    fixed = 2 * replication.weights + 2 * replication.gathered // gpu_count
+    activations = max(device.rise for device in used[1:]) - fixed
+    to_move = gap * (gpu_count - 1) / gpu_count
+    if _LEAST_GAIN * first_peak <= to_move < _MOST_MOVED * activations:
+        share = (1 - to_move / activations) / gpu_count
+        return messages.use_a_smaller_share(share, first_peak - to_move)
+    return messages.a_smaller_share_cannot_help(replication)
+
+
+def _problem_on_gpu_zero(
+    replication: Replication, accounts: Sequence[DeviceAccount], wording: Wording
+) -> _Problem | None:
+    gpu_zero = next((account for account in accounts if account.index == 0), None)
+    if gpu_zero is None or not gpu_zero.total:
         return None
-    if 0 not in seen.devices and allocator.has_context(0):
-        taken = size(None if zero.overhead is None else zero.overhead + (zero.allocated or 0))
-        return "stray", [
-            f"{card_name(0)} is not among DataParallel's cards, yet this kernel has {taken} on it; "
-            f"{size(zero.free)} is free there.",
-            remedy,
-        ]
-    taken_by_others = (zero.other_processes or 0) + (zero.unattributed or 0)
-    if 0 in seen.devices and zero.free is not None and taken_by_others > zero.total / 2:
-        return "full", [
-            f"DataParallel uses {card_name(0)} although other processes hold "
-            f"{size(taken_by_others)} of its "
-            f"{size(zero.total)}; {size(zero.free)} is free.",
-            remedy,
-        ]
+    other_gpus = set(replication.devices) - {0}
+    remedy = messages.how_to_avoid_gpu_zero(max(1, len(other_gpus)), wording)
+    if 0 not in replication.devices:
+        if allocator.has_context(0):
+            return _Problem("stray", messages.stray_on_gpu_zero(gpu_zero), remedy)
+        return None
+    held_by_others = (gpu_zero.other_processes or 0) + (gpu_zero.unattributed or 0)
+    if gpu_zero.free is not None and held_by_others > gpu_zero.total / 2:
+        return _Problem("full", messages.gpu_zero_is_crowded(gpu_zero, held_by_others), remedy)
     return None

@@ -5,119 +5,131 @@ from dataclasses import replace
 
 from ..holders.finder import HolderFinder
 from ..holders.roots import RootProvider
-from ..pytorch import allocator, memory_map, tensors
+from ..pytorch import memory_map
 from ..pytorch.allocator import Counters
 from ..pytorch.cache_calls import CacheCalls
-from ..pytorch.card_names import card_name
 from ..pytorch.memory_map import Cache
 from ..results.accounts import DeviceAccount
 from ..results.cells import CellDevice
 from ..results.diagnoses import Alert
 from ..results.fixes import Wording
 from ..results.holders import Holders
-from ..units import MIB, size
-from . import empty_cache
-from .deletions import Deletions
+from ..units import MIB
+from . import empty_cache, messages
+from .deletions import Deletion, Deletions, marked_holders
 from .empty_cache import WORTH_A_WARNING, Evidence
-from .floors import Reruns
+from .growth import Reruns
 
-_FIRST_LOOK = 0.3  # seconds
+_QUICK_SEARCH_SECONDS = 0.3
+_MOST_GROWN_HOLDERS = 3
 
 
 class Warner:
-    """A warning is not shown again while its cause stays the same."""
+    """Remembers the session's warnings, so that none is shown again for the same cause."""
 
     def __init__(self, roots: RootProvider, finder: HolderFinder, wording: Wording) -> None:
-        self._finder, self._wording = finder, wording
-        self.deletions = Deletions(roots)
+        self._finder = finder
+        self._wording = wording
         self._reruns = Reruns()
-        self._last_shown: dict[str, tuple[object, ...]] = {}
-        self._last_first_look: tuple[object, ...] | None = None
-        self.current: Alert | None = None  # the last warning, while it still holds
+        self._shown_causes: dict[str, tuple[object, ...]] = {}  # Each kind has its last cause here.
+        self._last_quick_result: tuple[object, ...] | None = None
+        self.deletions = Deletions(roots)
+        self.current: Alert | None = None  # This is the last warning, while it still applies.
 
     def is_news(self, alert: Alert) -> bool:
-        return not alert.cause or self._last_shown.get(alert.kind) != alert.cause
+        return not alert.cause or self._shown_causes.get(alert.kind) != alert.cause
 
     def note_given(self, alert: Alert, shown: bool) -> None:
         self.current = alert
         if shown:
-            self._last_shown[alert.kind] = alert.cause
+            self._shown_causes[alert.kind] = alert.cause
 
     def note_change(self, before: Sequence[Counters], after: Sequence[Counters]) -> None:
-        """Once memory has come back, the last warning is out of date, and may be given anew."""
+        """Once memory has come back, the last warning is out of date, and may be given again."""
         for old, new in zip(before, after, strict=False):
-            if max(old.allocated - new.allocated, old.reserved - new.reserved) >= WORTH_A_WARNING:
-                self._last_shown.pop("empty_cache", None)
-                self._last_first_look = self.current = None
+            came_back = max(old.allocated - new.allocated, old.reserved - new.reserved)
+            if came_back >= WORTH_A_WARNING:
+                self._shown_causes.pop("empty_cache", None)
+                self._last_quick_result = None
+                self.current = None
 
     def after_empty_cache(
-        self, calls: CacheCalls, cards: Sequence[DeviceAccount], may_show: bool
+        self, calls: CacheCalls, accounts: Sequence[DeviceAccount], may_show: bool
     ) -> Alert | None:
-        if reason := memory_map.why_no_map():
-            evidence = Evidence(calls, cards, Cache(), reason)
-            if evidence.needs_holders:
-                return empty_cache.still_held(evidence, Holders(), self._wording)
-            return self._only_the_context(calls, cards, not any(c.allocated for c in cards))
+        why_no_map = memory_map.why_no_map()
+        if why_no_map:
+            return self._without_a_map(Evidence(calls, accounts, Cache(), why_no_map))
         blocks = memory_map.read()
-        evidence = Evidence(calls, cards, blocks.cache())
-        if (survivors := self.deletions.take()) and may_show:
-            with self._finder.automatic_search() as search:
-                found = survivors.marked_in(search)
-            if any(each._just_deleted for each in found.holders):
-                self._last_shown.pop("empty_cache", None)  # a new deletion is news
-            alert = empty_cache.still_held(evidence, found, self._wording)
+        evidence = Evidence(calls, accounts, blocks.cache())
+
+        survivors = self.deletions.take_survivors()
+        if survivors and may_show:
+            alert = self._about_deletions(evidence, survivors)
             if alert or evidence.needs_holders:
                 return alert
-        if not evidence.needs_holders:
-            is_empty = blocks.workspaces(blocks.sizes) == blocks.sizes.keys()
-            if is_empty and blocks.sizes:
-                is_empty = tensors.addresses_in_the_heap().isdisjoint(blocks.sizes)
-            return self._only_the_context(calls, cards, is_empty)
-        # Many notebooks end every cell with this call. A full search at each would be felt.
-        found = self._finder.find_among(None, seconds=_FIRST_LOOK)
+        if evidence.needs_holders:
+            return self._about_holders(evidence, may_show)
+        if empty_cache.has_no_tensors(blocks):
+            return empty_cache.only_the_context(evidence, self._wording)
+        return None
+
+    def _without_a_map(self, evidence: Evidence) -> Alert | None:
+        if evidence.needs_holders:
+            return empty_cache.still_held(evidence, Holders(), self._wording)
+        if any(account.allocated for account in evidence.accounts):
+            return None
+        return empty_cache.only_the_context(evidence, self._wording)
+
+    def _about_deletions(self, evidence: Evidence, survivors: list[Deletion]) -> Alert | None:
+        with self._finder.automatic_search() as search:
+            found = marked_holders(search, survivors)
+        if any(holder._just_deleted for holder in found.holders):
+            self._shown_causes.pop("empty_cache", None)  # A new deletion is always news.
+        return empty_cache.still_held(evidence, found, self._wording)
+
+    def _about_holders(self, evidence: Evidence, may_show: bool) -> Alert | None:
+        """Many notebooks empty the cache in every cell, so search in full only after a change."""
+        found = self._finder.find_among(None, seconds=_QUICK_SEARCH_SECONDS)
         alert = empty_cache.still_held(evidence, found, self._wording)
         if found.complete or not may_show:
             return alert
-        first_look = (alert and alert.cause, found.unexplained // WORTH_A_WARNING)
-        if first_look == self._last_first_look:
-            return alert and replace(alert, cause=self._last_shown.get(alert.kind, alert.cause))
-        self._last_first_look = first_look
-        found = self._finder.find_among(None)
-        return empty_cache.still_held(evidence, found, self._wording)
 
-    def _only_the_context(
-        self, calls: CacheCalls, cards: Sequence[DeviceAccount], has_no_tensors: bool
-    ) -> Alert | None:
-        in_use = [c for c in cards if c.index is not None and allocator.has_context(c.index)]
-        if in_use and has_no_tensors and not calls.freed and calls.left <= WORTH_A_WARNING:
-            return empty_cache.only_the_context(calls, in_use, self._wording)
-        return None
+        quick_result = (alert and alert.cause, found.unexplained // WORTH_A_WARNING)
+        if quick_result != self._last_quick_result:
+            self._last_quick_result = quick_result
+            return empty_cache.still_held(evidence, self._finder.find_among(None), self._wording)
+        if alert is None:
+            return None
+        # Nothing has changed, so the cause is still the one that the full search found.
+        return replace(alert, cause=self._shown_causes.get(alert.kind, alert.cause))
 
     def after_run(
         self, source: str, count: int | None, devices: Sequence[CellDevice], may_show: bool
     ) -> Alert | None:
-        """A warning for a cell that adds memory every time it is run."""
-        streaks = [(device, self._reruns.add(source, count, device)) for device in devices]
-        for device, counts in streaks:
-            if not counts:
-                continue
-            headline = (
-                f"Memory on {card_name(device.index)} is growing with each run of this cell: "
-                f"+{size(device.allocated_delta)} again, {len(counts)} runs in a row."
-            )
-            alert = Alert("growth", headline, cause=("reruns", hash(source)))
-            return self.with_holders(alert, counts) if may_show and self.is_news(alert) else alert
-        return None
+        """Record a run on every GPU, and warn if this cell adds memory each time."""
+        leaks = []
+        for device in devices:
+            counts = self._reruns.add(source, count, device)
+            if counts:
+                leaks.append((device, counts))
+        if not leaks:
+            return None
+        device, counts = leaks[0]
+        headline = messages.growing_with_each_run(device, len(counts))
+        alert = Alert("growth", headline, cause=("reruns", hash(source)))
+        if may_show and self.is_news(alert):
+            return self.with_holders(alert, counts)
+        return alert
 
     def with_holders(self, alert: Alert, counts: Sequence[int | None]) -> Alert:
         """Add the largest holders of what these cells allocated."""
-        why = self._wording.mention("why")
-        if not memory_map.why_no_map():
-            found = self._finder.find_among(lambda _, cell: cell in counts)
-            least = max(MIB, sum(each.bytes for each in found.holders) / 10)
-            large = tuple(each for each in found.holders[:3] if each.bytes >= least)
-            if found.complete and (large or found.unexplained < WORTH_A_WARNING):
-                return replace(alert, holders=large, notes=())
-            if large:
-                return replace(alert, holders=large, notes=(f"{why} has the rest.",))
-        return replace(alert, notes=(f"{why} lists what holds it.",))
+        see_why = (messages.see_why(self._wording),)
+        if memory_map.why_no_map():
+            return replace(alert, notes=see_why)
+        found = self._finder.find_among(lambda _, cell: cell in counts)
+        least_size = max(MIB, sum(holder.bytes for holder in found.holders) / 10)
+        largest = found.holders[:_MOST_GROWN_HOLDERS]
+        large = tuple(holder for holder in largest if holder.bytes >= least_size)
+        if found.complete and (large or found.unexplained < WORTH_A_WARNING):
+            return replace(alert, holders=large, notes=())
+        return replace(alert, holders=large, notes=see_why)

@@ -73,10 +73,10 @@ def test_figures_and_the_warning_while_memory_grows(machine, browser):
 
     page.run("while True: kept.append(mib(20) + 1); time.sleep(0.03)", wait=False)
     warning = page.panel.locator(".gpumem-warning")
-    expect(warning).to_contain_text("interrupt the cell")
+    expect(warning).to_contain_text("Interrupt the cell")
     page.command("notebook:interrupt-kernel")
     expect(warning).to_contain_text("Memory kept growing in In[3]")
-    expect(warning).not_to_contain_text("interrupt")
+    expect(warning).not_to_contain_text("Interrupt")
 
 
 @pytest.mark.needs(pids=True)

@@ -1,6 +1,7 @@
 """The warning for an `empty_cache()` that gave nothing back."""
 
 import pytest
+from support import snapshots
 from support.machine import MIB
 
 
@@ -64,6 +65,7 @@ def test_it_leads_with_what_keeps_the_deleted_model(kernel):
     (warning,) = warnings_in(kernel.run("del model; torch.cuda.empty_cache()"))
     first, second = warning.splitlines()[1:3]
     assert "optimizer" in first and "deleted model" in first and "data" in second
+    snapshots.check("warning_deleted", warning.splitlines()[0], {r"\d+ MiB": "SIZE"})
 
 
 TRAINED = """
@@ -94,7 +96,7 @@ model(torch.ones(8, 2048, device="cuda")).sum().backward(); optimizer.step()
 def test_what_was_just_deleted_draws_it_whatever_the_call_freed(kernel, made, deletion, holder):
     kernel.run(made)
     (warning,) = warnings_in(kernel.run(f"{deletion}\nmib(900); torch.cuda.empty_cache()"))
-    assert "not the deleted" in warning and f"  {holder}" in warning.splitlines()[1]
+    assert "You deleted `" in warning and f"  {holder}" in warning.splitlines()[1]
     assert not warnings_in(kernel.run("mib(900); torch.cuda.empty_cache()"))
 
 
@@ -149,8 +151,9 @@ def test_only_the_context_is_left(kernel):
     kernel.run("mib(500); torch.cuda.empty_cache()")
     (warning,) = warnings_in(kernel.run("torch.cuda.empty_cache()"))
     assert "only the CUDA context" in warning and "%gpumem release" in warning
+    snapshots.check("warning_context", warning, {r" \([\d.]+ [MG]iB\)": ""})
 
 
 def test_a_call_that_came_before_the_del(kernel):
     (warning,) = warnings_in(kernel.run("x = mib(500); torch.cuda.empty_cache(); del x"))
-    assert "500 MiB was in use at the time" in warning
+    assert "500 MiB was still in use during the call" in warning

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from support import snapshots
 
 LEAKING_LOOP = """
 w = torch.ones(1024, device="cuda", requires_grad=True)
@@ -27,7 +28,7 @@ def test_it_warns_while_the_cell_runs_and_names_the_holder_at_its_end(machine):
     during = kernel.collect(request, until=growth_in)
     (warning,) = growth_in(during)
     assert during.status == "" and re.search(r"\d [MG]iB/s", warning) and "full in" in warning
-    assert "empty_cache() cannot help" in warning
+    snapshots.check("warning_growth", warning, {r"[\d.]+ [KMG]iB": "SIZE"})
     (machine.folder / "stop").touch()
     rest = kernel.collect(request)
     assert rest.text.count("history['loss']") == 1 and not growth_in(rest)
@@ -54,6 +55,7 @@ def test_a_cell_that_adds_at_every_run(kernel):
     outputs = [kernel.run("results.append(mib(100))") for _ in range(4)]
     assert [len(growth_in(each)) for each in outputs] == [0, 0, 1, 0]
     assert "results: 3 tensors" in outputs[2].text
+    snapshots.check("warning_reruns", growth_in(outputs[2])[0].splitlines()[0])
 
 
 def test_a_cell_that_replaces_or_is_cleaned_up_after_is_healthy(kernel):

@@ -112,7 +112,7 @@ def test_trainer_on_two_cards(machine):
         trainer = make(1)
     """)  # fmt: skip
     warning = kernel.run("trainer.train();").text
-    assert "Trainer uses it whenever" in warning and "Balanced" not in warning
+    assert "Trainer uses DataParallel whenever" in warning and "Balanced" not in warning
     kernel.run("%gpumem offload trainer model")
     assert "%gpumem resume" in kernel.run("trainer.train()", check=False).text
     kernel.run("%gpumem resume")

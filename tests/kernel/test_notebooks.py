@@ -13,7 +13,7 @@ STORIES = {
              "from the deleted big", "of tensors in CPU RAM", "back to GPU 0", "Would end process", "Would keep"],
     "out-of-memory": ["is too large", "The largest batch that fits is", "accumulate",
                       "Allocated by", "2.89 GiB is held outside"],
-    "several-cards": ["loads its first card most", "first_share=0.3"],
+    "several-cards": ["uses the most memory on its first GPU", "first_share=0.3"],
 }  # fmt: skip
 MARKS = {
     "tour": [pytest.mark.needs(mib=2600), pytest.mark.since_torch(2, 10)],

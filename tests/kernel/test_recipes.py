@@ -227,7 +227,7 @@ def test_the_suggested_share_lowers_the_highest_peak(machine):
     kernel = machine.kernel(SIMGPU_MIB="8192,8192")
     kernel.run(PARALLEL)
     even, warning, output = peaks_and_warning(kernel, "train(nn.DataParallel, 10)")
-    assert "loads its first card most" in output.text
+    assert "uses the most memory on its first GPU" in output.text
     share = re.search(r"first_share=([\d.]+)", warning)[1]
     cell = f"train(lambda m: jupyter_gpumem.BalancedDataParallel(m, {share}), 10)"
     balanced, warning, _ = peaks_and_warning(kernel, cell)

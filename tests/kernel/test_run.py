@@ -96,7 +96,7 @@ def test_a_script_that_grows_and_dies(machine):
     )
     done = machine.gpumem("run", "train.py", SIMGPU_MIB=900)
     before, after = done.stderr.split("Traceback")
-    assert "is growing" in before and "interrupt the script" in before and done.returncode == 1
+    assert "is growing" in before and "Interrupt the script" in before and done.returncode == 1
     assert "`kept`" in after and "What held the memory" in after and "train.py, line 4" in after
     assert "%gpumem" not in done.stderr and "cell" not in done.stderr
 
