@@ -3,17 +3,16 @@
 from ..machine import nvml_thread
 from ..results.diagnoses import Checkup
 from ..results.fixes import Wording
-from . import build, cards, settings
+from . import build, gpus, settings
 
 
 def check_up(wording: Wording) -> Checkup:
     reading = nvml_thread.read()
-    return Checkup(
-        (
-            *build.check(reading),
-            *cards.check_nvml(reading),
-            *cards.check_mask(reading),
-            *settings.check(),
-            *cards.check_use(reading, wording),
-        )
+    findings = (
+        *build.check(reading),
+        *gpus.check_nvml(reading),
+        *gpus.check_visible_gpus(reading),
+        *settings.check(),
+        *gpus.check_for_waste(reading, wording),
     )
+    return Checkup(findings)

@@ -1,86 +1,65 @@
-"""Whether the installed PyTorch suits the driver, the cards and this package."""
+"""Check that the installed PyTorch suits the driver, the GPUs and this package."""
 
-import sys
 from collections.abc import Iterator
 
 from ..machine import nvml_thread, torch_build
 from ..machine.nvml import Driver, Reading
 from ..machine.torch_build import Build
 from ..pytorch import runtime
-from ..results.accounts import label
 from ..results.diagnoses import Finding
-
-_LOST_BEFORE = {
-    (2, 10): "`why` cannot name autograd graphs, and what they have saved cannot be moved",
-    (2, 12, 1): "`park` leaves sparse and quantised tensors on the GPU",
-}
+from . import messages
 
 
 def check(reading: Reading) -> Iterator[Finding]:
-    build, driver = torch_build.installed_build(), nvml_thread.driver()
+    build = torch_build.installed_build()
+    driver = nvml_thread.driver()
     if build is None:
-        yield Finding("warning", f"PyTorch is not installed for {sys.executable}.")
+        yield Finding("warning", messages.no_pytorch())
     elif build.xpu:
-        yield Finding("warning", f"{runtime.missing()}. `explain` still reads its errors.")
+        yield Finding("warning", messages.only_errors_are_explained(runtime.missing()))
     elif build.hip:
-        yield Finding("ok", f"PyTorch {build.version} is a ROCm build.")
-        yield from _age(build)
+        yield Finding("ok", messages.rocm_build(build))
+        yield from _check_age(build)
     elif build.cuda:
         if driver:
-            yield _against_the_driver(build, driver)
-        yield from _against_the_cards(build, reading)
-        yield from _age(build)
+            yield _check_driver(build, driver)
+        yield from _check_architectures(build, reading)
+        yield from _check_age(build)
+    elif driver:
+        yield Finding("error", messages.cpu_build(build))
     else:
-        yield Finding(
-            "error" if driver else "warning",
-            f"PyTorch {build.version} is a CPU build: install a CUDA build to use a GPU.",
-        )
+        yield Finding("warning", messages.cpu_build(build))
 
 
-def _against_the_driver(build: Build, driver: Driver) -> Finding:
-    needed, (major, minor) = (build.cuda or "").partition(".")[0], driver.cuda
-    facts = (
-        f"PyTorch {build.version} is built for CUDA {build.cuda}, "
-        f"and driver {driver.version} runs up to CUDA {major}.{minor}."
-    )
-    if needed.isdigit() and int(needed) > major:
-        advice = f"The driver is too old: update it, or install a CUDA {major} build."
-        return Finding("error", f"{facts} {advice}")
-    return Finding("ok", facts)
+def _check_driver(build: Build, driver: Driver) -> Finding:
+    needed_major, _, _ = (build.cuda or "").partition(".")
+    supported_major, _ = driver.cuda
+    if needed_major.isdigit() and int(needed_major) > supported_major:
+        return Finding("error", messages.driver_is_too_old(build, driver))
+    return Finding("ok", messages.cuda_versions(build, driver))
 
 
-def _against_the_cards(build: Build, reading: Reading) -> Iterator[Finding]:
-    built_for = torch_build.architectures()
-    known = sorted({*built_for.compiled, *built_for.ptx})
-    gpus = {card.number: card for card in reading.cards}.values()
-    failing = [c for c in gpus if known and c.capability and not built_for.serve(c.capability)]
-    for card in failing:
-        capability = card.capability or (0, 0)
-        yield Finding(
-            "error" if len(failing) == len(gpus) else "warning",
-            f"PyTorch {build.version} cannot run on {label(card.number)} ({card.name}): that has "
-            f"compute capability {_dotted(capability)}, and this build has kernels for "
-            f"{', '.join(map(_dotted, known))}. Install a build for "
-            f"{'an older' if capability < known[-1] else 'a newer'} CUDA, from pytorch.org.",
-        )
+def _check_architectures(build: Build, reading: Reading) -> Iterator[Finding]:
+    architectures = torch_build.architectures()
+    supported = sorted({*architectures.compiled, *architectures.ptx})
+    if not supported:
+        return
+    # The MIG instances of one GPU share its number.
+    gpus = {card.number: card for card in reading.cards}
+    problems = []
+    for gpu in gpus.values():
+        if gpu.capability and not architectures.serve(gpu.capability):
+            problems.append(messages.unsupported_gpu(build, gpu, gpu.capability, supported))
+    for problem in problems:
+        yield Finding("error" if len(problems) == len(gpus) else "warning", problem)
 
 
-def _age(build: Build) -> Iterator[Finding]:
-    lost = [
-        f"before {_dotted(release)}, {what}"
-        for release, what in _LOST_BEFORE.items()
-        if build.is_before(release)
-    ]
+def _check_age(build: Build) -> Iterator[Finding]:
+    limitations = []
+    for release, limitation in messages.LIMITATIONS_BEFORE.items():
+        if build.is_before(release):
+            limitations.append(limitation)
     if build.is_before(torch_build.OLDEST):
-        yield Finding(
-            "error",
-            f"PyTorch {build.version} is too old: {_dotted(torch_build.OLDEST)} is the first that "
-            f"is supported. Cells' figures need only its counters, but any other command may "
-            f"fail; {'; '.join(lost)}.",
-        )
-    elif lost:
-        yield Finding("ok", f"PyTorch {build.version} is supported, but {'; '.join(lost)}.")
-
-
-def _dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))
+        yield Finding("error", messages.pytorch_is_too_old(build, limitations))
+    elif limitations:
+        yield Finding("ok", messages.pytorch_is_supported(build, limitations))

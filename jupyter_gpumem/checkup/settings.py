@@ -1,4 +1,4 @@
-"""Whether the allocator's settings are valid, and are the ones in force."""
+"""Check that the allocator's settings are valid, and that they are the ones in force."""
 
 import os
 import re
@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from ..machine.torch_build import installed_build
 from ..pytorch import allocator, allocator_settings, memory_map
 from ..results.diagnoses import Finding
+from . import messages
 
+# Each option's value must match its pattern.
 _OPTIONS = {
     "backend": "native|cudaMallocAsync",
     "expandable_segments": "True|False",
@@ -24,66 +26,68 @@ _OPTIONS = {
 }
 _AT_LEAST_A_LARGE_SEGMENT = ("max_split_size_mb", "max_non_split_rounding_mb")
 _LARGE_SEGMENT_MIB = "20"
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 
 
 def check() -> Iterator[Finding]:
     if allocator.caching_is_off():
-        yield Finding(
-            "warning", "PYTORCH_NO_CUDA_MEMORY_CACHING is set: PyTorch is slow, and counts nothing."
-        )
-    names, build = allocator_settings.variables_set(), installed_build()
-    if build and build.is_before((2, 10)) and allocator_settings.GENERAL in names:
-        names.remove(allocator_settings.GENERAL)
-        yield Finding(
-            "warning",
-            f"PyTorch {build.version} does not read {allocator_settings.GENERAL}: "
-            f"use {allocator_settings.CUDA}.",
-        )
-    name = names[0] if names else None
-    text, in_force = os.environ[name] if name else "", allocator_settings.in_force()
-    for other in names[1:]:
-        if os.environ[other] != text:
-            yield Finding("warning", f"{other} is ignored: {name} is set, and replaces all of it.")
-    if in_force is not None and in_force != text:
-        yield _differs(name, text, in_force)
-    elif name and text:
-        yield from list(_problems(name, text)) or [Finding("ok", f"{name} is {text!r}.")]
+        yield Finding("warning", messages.CACHING_IS_OFF)
+
+    variables = allocator_settings.variables_set()
+    build = installed_build()
+    if build and build.is_before((2, 10)) and allocator_settings.GENERAL in variables:
+        variables.remove(allocator_settings.GENERAL)
+        yield Finding("warning", messages.variable_is_too_new(build))
+
+    in_force = allocator_settings.in_force()
+    if not variables:
+        yield Finding("ok", messages.allocator_runs_with(in_force))
+        return
+    variable, *overridden = variables
+    setting = os.environ[variable]
+    for other in overridden:
+        if os.environ[other] != setting:
+            yield Finding("warning", messages.variable_is_overridden(other, variable))
+    if in_force is not None and in_force != setting:
+        yield Finding("warning", messages.setting_is_not_in_force(variable, setting, in_force))
+    elif setting:
+        problems = list(_check_options(variable, setting))
+        yield from problems or [Finding("ok", f"{variable} is {setting!r}.")]
     else:
-        yield Finding("ok", "The allocator has its default settings.")
+        yield Finding("ok", messages.allocator_runs_with(setting))
 
 
-def _differs(name: str | None, text: str, in_force: str) -> Finding:
-    running = f"The allocator runs with {repr(in_force) if in_force else 'its default settings'}"
-    if name is None:
-        return Finding("ok", f"{running}.")
-    return Finding(
-        "warning",
-        f"{running}, although {name} is {text!r}: that was set too late, or a call has replaced "
-        "it. Set it before `import torch`.",
-    )
-
-
-def _problems(name: str, text: str) -> Iterator[Finding]:
-    options = filter(None, re.split(r",(?![^\[]*\])", text.replace(" ", "")))
-    values = dict(option.partition(":")[::2] for option in options)
-    least = values.get("large_segment_size_mb", _LARGE_SEGMENT_MIB)
-    for key, value in values.items():
-        if key.startswith("pinned_"):
+def _check_options(variable: str, setting: str) -> Iterator[Finding]:
+    options = _parse(setting)
+    large_segment = options.get("large_segment_size_mb", _LARGE_SEGMENT_MIB)
+    for option, value in options.items():
+        if option.startswith("pinned_"):
             continue
-        if key not in _OPTIONS:
-            yield Finding("error", f"{name} has the unknown option {key!r}; write option:value.")
-        elif not re.fullmatch(_OPTIONS[key], value):
-            yield Finding("error", f"{name} gives {key} the invalid value {value!r}.")
-        elif key in _AT_LEAST_A_LARGE_SEGMENT and least.isdecimal() and int(value) < int(least):
-            yield Finding(
-                "error", f"{name} gives {key} the invalid value {value!r}, under {least}."
-            )
+        if option not in _OPTIONS:
+            yield Finding("error", messages.unknown_option(variable, option))
+        elif not re.fullmatch(_OPTIONS[option], value):
+            yield Finding("error", messages.invalid_value(variable, option, value))
+        elif option in _AT_LEAST_A_LARGE_SEGMENT:
+            if large_segment.isdecimal() and int(value) < int(large_segment):
+                message = messages.value_is_too_small(variable, option, value, large_segment)
+                yield Finding("error", message)
         elif value == "cudaMallocAsync":
-            yield Finding("warning", f"{name} chooses cudaMallocAsync, so `why` cannot work.")
-        elif (key, value) == ("expandable_segments", "True") and _has_fixed_segments():
-            yield Finding("warning", f"{name} was set too late, or does not work on this system.")
+            yield Finding("warning", messages.async_backend(variable))
+        elif option == "expandable_segments" and value == "True" and _has_only_fixed_segments():
+            yield Finding("warning", messages.segments_do_not_expand(variable))
 
 
-def _has_fixed_segments() -> bool:
-    segments = [] if memory_map.why_no_map() else memory_map.read().segments
+def _parse(setting: str) -> dict[str, str]:
+    options = {}
+    for entry in _COMMA_OUTSIDE_BRACKETS.split(setting.replace(" ", "")):
+        if entry:
+            option, _, value = entry.partition(":")
+            options[option] = value
+    return options
+
+
+def _has_only_fixed_segments() -> bool:
+    if memory_map.why_no_map():
+        return False
+    segments = memory_map.read().segments
     return bool(segments) and all(segment.page is None for segment in segments)

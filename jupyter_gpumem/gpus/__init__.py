@@ -1,1 +1,1 @@
-"""The only code that changes anything, and only when the user asks."""
+"""Show whole GPUs and their processes, choose among the GPUs, and end a process."""

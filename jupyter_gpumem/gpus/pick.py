@@ -1,4 +1,4 @@
-"""Choose the freest cards, and write the mask for them."""
+"""Choose the GPUs with the most free memory, and write CUDA_VISIBLE_DEVICES for them."""
 
 import os
 
@@ -8,50 +8,49 @@ from ..machine.mask import MASK
 from ..machine.nvml import Card
 from ..pytorch import cuda_driver
 from ..results.actions import Picked, PickedCard
-from ..units import counted
+from . import messages
 
-_replaced: dict[str, str | None] = {}  # for each mask that we set, the one that the user had
+# This maps each mask that we have set to the user's own, so that a second `pick` can choose anew.
+_users_mask_behind: dict[str, str | None] = {}
 
 
 def pick(count: int, apply: bool) -> Picked:
     if count < 1:
-        raise GpumemError("The number of cards must be at least 1.")
+        raise GpumemError(messages.PICK_AT_LEAST_ONE)
     if apply and cuda_driver.has_started():
-        raise GpumemError(
-            "It is too late: CUDA has started in this process (torch.cuda.is_available() is "
-            "enough), and its cards are fixed. Restart the kernel and pick first."
-        )
+        raise GpumemError(messages.TOO_LATE_TO_PICK)
     reading = nvml_thread.read(with_processes=False)
     if reading.problem:
-        raise GpumemError(f"Cannot compare the cards: {reading.problem}.")
-    current = os.environ.get(MASK)
-    given = _replaced.get(current or "", current)
-    allowed = _allowed(reading.cards, given)
-    cards = [card for card in allowed if card.free is not None]
-    if len(cards) < count:
-        reasons = [card.problem for card in allowed if card.problem]
-        if given is not None:
-            reasons.append(f"{MASK} is {given!r}")
-        asked = f"Asked for {counted(count, 'card')}, with {len(cards)} to choose from"
-        raise GpumemError(": ".join([asked, *reasons[:1]]) + ".")
-    chosen = sorted(cards, key=lambda card: -(card.free or 0))[:count]
-    if count > 1 and any(card.is_mig for card in chosen):
-        raise GpumemError("These are MIG instances, and a process can use only one. Pick 1.")
-    value = mask.text_for(chosen, reading.cards)
+        raise GpumemError(messages.cannot_compare(reading.problem))
+
+    current_mask = os.environ.get(MASK)
+    users_mask = _users_mask_behind.get(current_mask or "", current_mask)
+    chosen = _freest(reading.cards, count, users_mask)
+    new_mask = mask.text_for(chosen, reading.cards)
     if apply:
-        os.environ[MASK], _replaced[value] = value, given
-    picked = (PickedCard(card.number, card.uuid, card.name, card.free or 0) for card in chosen)
-    return Picked(value, tuple(picked), apply)
+        os.environ[MASK] = new_mask
+        _users_mask_behind[new_mask] = users_mask
+    picked = [PickedCard(card.number, card.uuid, card.name, card.free or 0) for card in chosen]
+    return Picked(new_mask, tuple(picked), apply)
 
 
-def _allowed(cards: tuple[Card, ...], given: str | None) -> list[Card]:
-    """Stay within a mask that is already there: a scheduler may have set it."""
-    if given is None:
+def _freest(cards: tuple[Card, ...], count: int, users_mask: str | None) -> list[Card]:
+    allowed = _allowed_by(users_mask, cards)
+    readable = [card for card in allowed if card.free is not None]
+    if len(readable) < count:
+        problem = next((card.problem for card in allowed if card.problem), None)
+        raise GpumemError(messages.too_few_gpus(count, len(readable), problem, users_mask))
+    chosen = sorted(readable, key=lambda card: -(card.free or 0))[:count]
+    if count > 1 and any(card.is_mig for card in chosen):
+        raise GpumemError(messages.ONLY_ONE_MIG_INSTANCE)
+    return chosen
+
+
+def _allowed_by(users_mask: str | None, cards: tuple[Card, ...]) -> list[Card]:
+    """Stay within a mask that is already there, because a scheduler may have set it."""
+    if users_mask is None:
         return list(cards)
-    parsed = mask.parse(given, cards)
-    if parsed.by_number and len(parsed.cards) < len(cards) and not mask.orders_agree(cards):
-        raise GpumemError(
-            f"{MASK}={given!r} numbers cards in CUDA's order, which may not be NVML's. "
-            "Unset it, or set CUDA_DEVICE_ORDER=PCI_BUS_ID."
-        )
-    return parsed.cards
+    visible = mask.parse(users_mask, cards)
+    if visible.by_number and len(visible.cards) < len(cards) and not mask.orders_agree(cards):
+        raise GpumemError(messages.ambiguous_mask(users_mask))
+    return visible.cards

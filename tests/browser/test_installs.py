@@ -50,8 +50,8 @@ def test_install(machine, sources, without_node, source):
     assert not list(home.glob("lib/*/site-packages/torch*"))
 
     machine.env["PATH"] = f"{home / 'bin'}{os.pathsep}{without_node['PATH']}"
-    assert "Host RAM" in machine.run("gpumem").stdout
-    assert "Host RAM" in machine.run("ipython", "--ext=jupyter_gpumem", "-c", "%gpumem").stdout
+    assert "CPU RAM" in machine.run("gpumem").stdout
+    assert "CPU RAM" in machine.run("ipython", "--ext=jupyter_gpumem", "-c", "%gpumem").stdout
     lab = Lab(machine, python=python)
     assert lab.state()["cards"]
 

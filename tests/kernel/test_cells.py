@@ -146,7 +146,8 @@ def test_the_account_sums_and_a_neighbour_is_never_charged(machine):
     assert [card["driver"], card["free"]] == pytest.approx(
         [nvml["reserved"], nvml["free"]], rel=0.001
     )
-    assert "200 MiB can be released, 0 B is pinned" in kernel.run("%gpumem").text
+    report = kernel.run("%gpumem").text
+    assert "200 MiB can be released" in report and "cannot be released" not in report
 
 
 @pytest.mark.needs(cards=2)

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from support import snapshots
 from support.machine import MIB
 
 from jupyter_gpumem.machine import torch_build
@@ -27,7 +28,7 @@ def problems(answer):
         ({"SIMGPU_NVML_ERROR": 15}, "GPU is lost"),
         ({"CUDA_VISIBLE_DEVICES": "0,7"}, "'7' is invalid"),
         ({"CUDA_VISIBLE_DEVICES": "0,0"}, "CUDA sees 0"),
-        ({"CUDA_VISIBLE_DEVICES": ""}, "hides every card"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, "hides every GPU"),
         ({"CUDA_VISIBLE_DEVICES": "1", "SIMGPU_MIB": "8192,4096"}, "PCI_BUS_ID"),
         ({"SIMGPU_CAPABILITY": 37}, "compute capability 3.7, and this build has kernels for"),
         ({"SIMGPU_CAPABILITY": 110}, "cannot run on GPU 0"),
@@ -109,8 +110,9 @@ def test_in_a_kernel(machine):
     kernel.run("x = mib(10, card=1); torch.cuda.mem_get_info(0)")
     (machine.folder / "jax.py").touch()
     kernel.run("import importlib; importlib.invalidate_caches(); import jax")
-    _, stray, greedy = problems(kernel.json("doctor"))
-    assert "stray context on GPU 0 (300 MiB)" in stray and "JAX" in greedy
+    late, stray, greedy = problems(kernel.json("doctor"))
+    snapshots.check("doctor_problems", f"{late}\n{stray}")
+    assert "CUDA context on GPU 0 (300 MiB)" in stray and "JAX" in greedy
 
 
 @pytest.mark.simulated
@@ -129,7 +131,7 @@ def test_pick_goes_by_uuid_whatever_the_order(machine):
 @pytest.mark.simulated
 def test_pick_stays_within_a_mask(machine):
     mask = {"SIMGPU_MIB": "4096,16384,8192", "CUDA_VISIBLE_DEVICES": "0,2"}
-    assert "may not be NVML's" in machine.gpumem("pick", **mask).stderr
+    assert "may number them differently" in machine.gpumem("pick", **mask).stderr
     assert machine.gpumem("pick", **mask, CUDA_DEVICE_ORDER="PCI_BUS_ID").stdout == "2\n"
 
 

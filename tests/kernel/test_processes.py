@@ -57,7 +57,7 @@ def test_kill_refuses_what_it_cannot_vouch_for(machine):
     assert refusal.returncode == 1 and "does not list" in refusal.stderr
     # In a container, the holder's pid on the host may be the bystander's here.
     collision = {"SIMGPU_PID_OFFSET": bystander.pid - holder.pid}
-    assert "may be the host's" in machine.gpumem("kill", bystander.pid, **collision).stderr
+    assert "outside this container" in machine.gpumem("kill", bystander.pid, **collision).stderr
     assert listing(machine, **collision)[bystander.pid]["command"] is None
 
     (machine.folder / "jupyter-lab").write_text(HOLD_MEMORY.format(mib=1, card=0, then=""))
