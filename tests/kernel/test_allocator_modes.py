@@ -65,7 +65,7 @@ def test_a_pytorch_that_the_search_cannot_use_still_gets_footers(machine):
     )
     footer, notice = kernel.run("x = mib(100)[:9]").shown
     assert "+100 MiB → 100 MiB in tensors · peak 100 MiB" in footer and missing in notice
-    assert "is larger than the whole" in kernel.run("mib(10**6)", check=False).text
+    assert "larger than the whole GPU" in kernel.run("mib(10**6)", check=False).text
     for command in ("why", "compact x", "park"):
         assert missing in kernel.run(f"%gpumem {command}", check=False).stderr
     assert kernel.json("free x")["allocated_freed"] == 100 * MIB
