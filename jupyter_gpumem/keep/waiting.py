@@ -1,39 +1,43 @@
-"""The kept files that have not been restored."""
+"""List the files of kept variables that have not been restored."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import GpumemError
 from ..results.actions import Waiting, WaitingFile
-from . import archive, files
+from . import files
 from .files import Identity, KeptFile
+from .pickling import archive
 
 
 def everyones() -> Waiting:
-    """For `restore --list`."""
-    return Waiting(tuple(_described(file) for file in files.everyones() if file.is_waiting))
+    """Return the waiting files of all notebooks, for `restore --list`."""
+    return Waiting(tuple(_describe(file) for file in files.everyones() if file.is_waiting))
 
 
 def for_this_notebook(identify: Callable[[], Identity], but_not: Path | None = None) -> Waiting:
-    """Finding out which notebook this is can take a request, so it is done only if needed."""
-    everything = [file for file in files.everyones() if file.is_waiting and file.path != but_not]
-    if not everything:
+    """`identify` may have to ask the Jupyter server, so it is called only if some file waits."""
+    waiting = [file for file in files.everyones() if file.is_waiting and file.path != but_not]
+    if not waiting:
         return Waiting(())
-    ours = files.of(identify())
-    return Waiting(
-        tuple(_described(file) for file in everything if file in ours),
-        _newest=str(ours[0].path) if ours else None,
-        _others_bytes=sum(file.bytes for file in everything if file not in ours),
-    )
+    own_files = files.of(identify())
+    described = []
+    others_bytes = 0
+    for file in waiting:
+        if file in own_files:
+            described.append(_describe(file))
+        else:
+            others_bytes += file.bytes
+    newest = str(own_files[0].path) if own_files else None
+    return Waiting(tuple(described), _newest=newest, _others_bytes=others_bytes)
 
 
-def _described(file: KeptFile) -> WaitingFile:
-    """It unpickles nothing. A file that cannot be read is listed all the same."""
+def _describe(file: KeptFile) -> WaitingFile:
+    """Read only the index, and unpickle nothing. A file that cannot be read is listed too."""
     try:
         with file.path.open("rb") as opened:
             _, index = archive.open_to_read(opened, file.path)
     except (OSError, GpumemError):
         return WaitingFile(str(file.path), None, file.written, file.bytes, ())
-    users_first = sorted(index.variables, key=lambda variable: bool(variable.imported))
-    names = tuple(variable.name for variable in users_first)
+    names = archive.names_with_imports_last(index.variables)
     return WaitingFile(str(file.path), index.notebook, file.written, file.bytes, names)

@@ -81,7 +81,8 @@ def test_a_notebook_goes_on_in_a_new_kernel(machine):
     old = machine.kernel(JPY_SESSION_NAME="a b.ipynb")
     old.run(NOTEBOOK)
     forecast = old.run("%gpumem release --keep --dry-run").text
-    assert "not their autograd graphs: loss" in forecast and "Would lose `database`" in forecast
+    assert "without their autograd graphs: `loss`" in forecast
+    assert "`database` cannot be kept" in forecast
     assert not (machine.folder / "kept").exists()
     refusal = old.run("%gpumem release --keep", check=False).stderr
     assert "`locked`" in refusal and "`mixed`" in refusal and "`log`" not in refusal
@@ -239,7 +240,7 @@ def test_what_plain_pickle_would_change(kernel, folder, case):
 def test_a_loss_that_can_be_avoided_stops_the_release(kernel, folder, state, message):
     kernel.run(f"class Odd:\n  def __getstate__(self): {state}\nodd, x = Odd(), mib(2)")
     output = kernel.run("once = iter([1])\n%gpumem park\n%gpumem release --keep", check=False)
-    assert message in output.stderr and "goes on, unchanged" in output.stderr
+    assert message in output.stderr and "is still running" in output.stderr
 
 
 def test_no_variable_is_overwritten(kernel, folder):
@@ -247,8 +248,8 @@ def test_no_variable_is_overwritten(kernel, folder):
     kernel.value(KEEP)
     kernel.run("model, n = 'new', 2; del optimizer, mib, rows, scaled")
     output = kernel.run("%gpumem restore")
-    assert "Skipped `model` and `n`: a variable of that name exists" in output.text
-    assert "not those of the one that exists: `optimizer`" in output.text
+    assert "Skipped `model` and `n`: a variable of that name already exists" in output.text
+    assert "not the tensors that it has now: `optimizer`" in output.text
     assert kernel.value("[model, n, type(optimizer).__name__]") == ["new", 2, "SGD"]
 
 
@@ -283,7 +284,7 @@ def test_a_full_disk_leaves_the_kernel_as_it_was(kernel, folder):
     kernel.run("resource.setrlimit(resource.RLIMIT_FSIZE, (20 * 2**20, -1))")
     output = kernel.run("%gpumem release --keep", check=False)
     kernel.run("resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))")
-    assert "File too large" in output.stderr and "goes on, unchanged" in output.stderr
+    assert "File too large" in output.stderr and "is still running" in output.stderr
     assert kernel.allocated() == 30 * MIB and list(folder.iterdir()) == []
 
 
@@ -305,7 +306,7 @@ def rewrite_index(path, **changes):
     ("harm", "message"),
     [
         (lambda path: os.truncate(path, 900), "damaged or cut short"),
-        (lambda path: path.write_text("a note"), "no file of kept variables"),
+        (lambda path: path.write_text("a note"), "not a file of kept variables"),
         (lambda path: rewrite_index(path, version=3), "version 3 of the format"),
         (lambda path: rewrite_index(path, variables=3), "damaged"),
         (lambda path: path.chmod(0o620), "run `chmod 600 /"),
@@ -340,7 +341,7 @@ def test_damage_costs_only_the_variables_that_it_touches(kernel, folder):
 def test_code_from_another_python_is_not_run(kernel, folder):
     kernel.run("def f(): pass\nx = mib(2); from importlib.util import MAGIC_NUMBER as magic")
     path = kernel.value(KEEP)
-    kernel.run("from jupyter_gpumem.keep import rebuild; rebuild.BYTECODE = b'new'")
+    kernel.run("from jupyter_gpumem.keep.pickling import rebuild; rebuild.BYTECODE = b'new'")
     kernel.run("del f, x")
     rewrite_index(path, python="3.9.1")
     result = kernel.json("restore")

@@ -61,9 +61,9 @@ REASONS = {
     "crashes": "loading it crashes",
     "reopens": "it would overwrite",
     "needs": "it cannot be checked without a GPU",
-    "descriptor": "it stands for an open file",
-    "pipe": "it is a handle",
-    "scratch": "it is a handle",
+    "descriptor": "it refers to an open file",
+    "pipe": "it is a Connection from multiprocessing, which works only in this process",
+    "scratch": "it is a TemporaryDirectory from tempfile, which works only in this process",
 }
 
 
@@ -194,7 +194,7 @@ def test_no_view_is_expanded(kernel, folder):
 
 
 def test_large_data_is_not_copied_in_the_second_process(kernel, folder):
-    """The first variable that it loads has that process note its own peak from then on."""
+    """Loading `peak` starts a thread in the second process, which logs that process's peak RAM."""
     kernel.run("""
         import numpy as np
         class Peak(Exception):
@@ -227,7 +227,7 @@ def test_an_interrupt_ends_the_second_process_and_leaves_no_file(kernel, folder)
         and second.environ()["CUDA_VISIBLE_DEVICES"] == ""
     )
     os.kill(kernel.pid, signal.SIGINT)
-    assert "goes on, unchanged" in kernel.collect(request).error
+    assert "is still running" in kernel.collect(request).error
     assert not is_alive(second.pid) and list(folder.iterdir()) == []
 
 
@@ -236,7 +236,8 @@ def test_with_too_little_ram_for_the_proof_it_asks(machine):
     kernel = machine.kernel(torch=False, SIMGPU_RAM_MIB=200)
     kernel.run("x = [1]")
     assert (
-        "`x`: there is too little RAM" in kernel.run("%gpumem release --keep", check=False).stderr
+        "`x` cannot be kept, because there is too little RAM"
+        in kernel.run("%gpumem release --keep", check=False).stderr
     )
     release(kernel, "--force")
     assert machine.kernel(torch=False).json("restore")["restored"] == ["x"]

@@ -43,7 +43,7 @@ def test_release(machine):
     request = kernel.send("%gpumem release")
     queued = kernel.send("open('ran', 'w')")
     output = kernel.collect(request)
-    assert f"Ending process {kernel.pid} and 5 descendants" in output.text
+    assert f"Ending process {kernel.pid} and 5 child processes" in output.text
     assert "Variables lost:" in output.text and "loader" in output.text
     assert kernel.reply(queued)["status"] == "aborted"
     eventually(lambda: not any(map(is_alive, [kernel.pid, *family])))

@@ -5,7 +5,7 @@ import json
 from .machine import eventually, is_alive
 
 _PREPARE = "__import__('importlib').import_module('jupyter_gpumem.api').prepare_release(False, True, force=True)"
-KEEP = f"{_PREPARE}.kept"  # It writes the file, and the kernel goes on living.
+KEEP = f"{_PREPARE}.kept"  # This expression writes the file, and does not end the kernel.
 
 
 def reasons(variables):
@@ -13,7 +13,7 @@ def reasons(variables):
 
 
 def keep(kernel):
-    """The JSON of a forced keep that ends nothing."""
+    """Return the JSON of a forced keep that does not end the kernel."""
     return kernel.value(f"__import__('jupyter_gpumem').results.as_json({_PREPARE})")
 
 
@@ -25,7 +25,7 @@ def release(kernel, flags=""):
 
 
 def restart(machine, kernel, **settings):
-    """Returns the kernel to go on in, and all that the extension said. A refusal ends nothing."""
+    """Release and restore. Return the new kernel, or the old one after a refusal, and the output."""
     output = kernel.run("%gpumem release --keep", check=False)
     if output.stderr.startswith("UsageError"):
         return kernel, output.stderr

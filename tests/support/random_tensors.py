@@ -16,9 +16,11 @@ PACKAGE = jupyter_gpumem.__path__[0]
 
 
 def fresh(rng, dtype=torch.float32, shape=None):
-    """The simulator computes nothing, so values come from the host."""
+    """The simulator computes nothing, so values are made on the CPU."""
     values = torch.randn(shape or (rng.randint(4, 9), 2 * rng.randint(3, 8))).mul(99).to(dtype)
-    return values.cuda() if shape or rng.random() < 0.85 else values
+    if shape or rng.random() < 0.85:
+        return values.cuda()
+    return values
 
 
 def view_of(rng, x):
@@ -42,11 +44,11 @@ def model(rng):
 
 
 def build(namespace, seed):
-    """Returns the names of the new variables."""
+    """Add random variables to the namespace, and return their names."""
     rng, found = random.Random(seed), []
     torch.manual_seed(seed)
     for _ in range(rng.randint(6, 14)):
-        loose = [each for each in found if isinstance(each, torch.Tensor)]
+        loose = [value for value in found if isinstance(value, torch.Tensor)]
         kind = rng.choice(["new", "view", "view", "alias", "model", "box", "inference", "sparse"])
         if kind == "new" or not loose:
             found.append(fresh(rng, rng.choice(DTYPES)))
@@ -85,18 +87,22 @@ def facts(namespace, names, with_graphs):
         elif isinstance(value, torch.optim.Optimizer):
             for weight, state in value.state.items():
                 pending += [weight, *state.values()]
-        elif isinstance(value, dict | list):
-            pending += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
         elif isinstance(value, torch.autograd.graph.Node):
             pending += [node for node, _ in value.next_functions if node]
             saved = (getattr(value, name) for name in dir(value) if name.startswith("_saved_"))
-            found += [describe(each, storages) for each in saved if torch.is_tensor(each)]
+            found += [describe(item, storages) for item in saved if torch.is_tensor(item)]
         elif value.is_sparse:
             found += [describe(value._indices(), storages), describe(value._values(), storages)]
         else:
             found += [describe(value, storages), value.is_leaf and value.requires_grad]
-            pending += [value.grad] if value.is_leaf and value.grad is not None else []
-            pending += [value.grad_fn] if with_graphs and value.grad_fn else []
+            if value.is_leaf and value.grad is not None:
+                pending.append(value.grad)
+            if with_graphs and value.grad_fn:
+                pending.append(value.grad_fn)
     return found
 
 
@@ -119,7 +125,7 @@ def counting_calls(interrupt_at=None):
             if len(calls) == interrupt_at:
                 signal.raise_signal(signal.SIGINT)
 
-    gc.collect()  # garbage would widen the search, which is slow under a profiler
+    gc.collect()  # Garbage would widen the search, which is slow under a profiler.
     sys.setprofile(count)
     try:
         yield calls
@@ -146,7 +152,7 @@ def check_parking(namespace, seed):
     for _ in range(4):
         interrupted(api.park, rng, to_park)
         parked = api.account().devices[0].parked
-        # All or nothing. Without the guard, sparse tensors stay.
+        # Parking is all or nothing. Without the guard, sparse tensors stay.
         assert not parked or api.park(dry_run=True).bytes == 0
         if not parked:
             assert facts(namespace, names, with_graphs=True) == before

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from jupyter_gpumem.keep import files, trust
+from jupyter_gpumem.keep import files
 from jupyter_gpumem.keep.files import Identity
 
 NOTEBOOK = Identity("a.ipynb", "kernel-1", "/work")
@@ -25,13 +25,13 @@ def write(identity, age, size=1, restored=False):
         files.mark_restored(path)
     elif restored:  # Version 1 left an empty mark after a partial restore.
         path.with_name(f"{path.name}.restored").touch()
-    for each in path.parent.glob(f"{path.name}*"):
-        os.utime(each, (time.time() - age,) * 2)
+    for file_or_mark in path.parent.glob(f"{path.name}*"):
+        os.utime(file_or_mark, (time.time() - age,) * 2)
     return path
 
 
-def paths(found):
-    return [each.path for each in found]
+def paths(kept_files):
+    return [file.path for file in kept_files]
 
 
 def test_whose_file_it_is():
@@ -58,7 +58,7 @@ def test_only_restored_files_expire(tmp_path):
     files.remove_spent()
     assert paths(files.everyones()) == staying and (tmp_path / "the user's.kept").exists()
     assert [file.is_waiting for file in files.everyones()] == [False, True, True]
-    assert len(list(tmp_path.iterdir())) == 6  # with two marks
+    assert len(list(tmp_path.iterdir())) == 6  # Two of these are marks.
 
 
 def test_a_keep_replaces_only_what_this_notebook_has_restored():
@@ -85,5 +85,5 @@ def test_a_group_is_trusted_if_it_has_the_home_folder(tmp_path, monkeypatch, hom
     path.chmod(0o660)
     tmp_path.chmod(home_mode)
     with path.open("rb") as file:
-        doubt = trust.doubt_about(file, path)
+        doubt = files.doubt_about(file, path)
     assert doubt is None if is_trusted else doubt.command == f"chmod 600 {path}"

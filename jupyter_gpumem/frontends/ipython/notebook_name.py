@@ -1,4 +1,4 @@
-"""The notebook's present name. The kernel is told only the one that it had at the start."""
+"""Find the notebook's present name. A kernel is told only the name that it had at the start."""
 
 import json
 import os
@@ -7,16 +7,17 @@ from typing import Any
 
 import psutil
 
-_PATIENCE = 2  # seconds
+_SECONDS_TO_ANSWER = 2
 
 
 def present_name(connection_file: str, name_at_start: str) -> str:
-    """It asks the server that started this kernel, and falls back on the old name."""
+    """Ask the server that started this kernel, and fall back on the old name."""
     try:
         server = _own_server(Path(connection_file).parent)
-        sessions = _sessions(server) if server else []
+        if not server:
+            return name_at_start
         names = []
-        for session in sessions:
+        for session in _sessions(server):
             if session["type"] == "notebook" and session["kernel"]["id"] in connection_file:
                 names.append(_full_name(server, session))
     except (OSError, ValueError, LookupError, TypeError, psutil.Error):
@@ -27,7 +28,7 @@ def present_name(connection_file: str, name_at_start: str) -> str:
 
 
 def _own_server(runtime_folder: Path) -> Any:
-    """What the server has written about itself beside the connection files, or None."""
+    """Return what the server has written about itself beside the connection files, or None."""
     for parent in psutil.Process().parents():
         file = runtime_folder / f"jpserver-{parent.pid}.json"
         if file.exists():
@@ -36,7 +37,7 @@ def _own_server(runtime_folder: Path) -> Any:
 
 
 def _full_name(server: dict[str, Any], session: dict[str, Any]) -> str:
-    """As the server itself gives it to a kernel that it starts."""
+    """Return the notebook's name in the form that the server gives to a kernel that it starts."""
     folder, file = os.path.split(session["path"])
     return str(Path(server["root_dir"], folder, session["name"] or file))
 
@@ -47,5 +48,5 @@ def _sessions(server: dict[str, Any]) -> Any:
     request = urllib.request.Request(f"{server['url']}api/sessions?no_track_activity=1")
     request.add_unredirected_header("Authorization", f"token {server['token']}")
     without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with without_proxies.open(request, timeout=_PATIENCE) as reply:
+    with without_proxies.open(request, timeout=_SECONDS_TO_ANSWER) as reply:
         return json.load(reply)

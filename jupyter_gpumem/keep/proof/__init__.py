@@ -1,1 +1,1 @@
-"""The second process, which loads a kept file while the kernel that wrote it is still alive."""
+"""A second process loads the file as a check, while the kernel that wrote it is still alive."""

@@ -1,25 +1,28 @@
-"""The raw bytes of storages and large arrays, which are members of the file by themselves."""
+"""Read and write the raw bytes of storages and large arrays, each in its own member of the file.
+
+A source of bytes is a PyTorch storage, an `arrays.Buffer` or a `pickle.PickleBuffer`.
+"""
 
 import pickle
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any
 
-from ..machine.spill_file import Extent
-from ..pytorch import moved, tensors, transfers
-from ..pytorch.transfers import PIECE, Advance
+from ...machine.spill_file import Extent
+from ...pytorch import moved, tensors, transfers
+from ...pytorch.transfers import PIECE, Advance
 from . import archive
-from .arrays import Buffer
+from .arrays import Buffer, in_pieces
 
 
 class DataMembers:
-    """Numbers each as a pickle refers to it, and writes them afterwards, a piece at a time."""
+    """Numbers each source as a pickle refers to it, and writes the sources afterwards."""
 
     def __init__(self) -> None:
         self.records: list[archive.Storage] = []
         self._numbers: dict[int, int] = {}
-        self._sources: list[Any] = []  # They are kept alive, so that no key is used again.
+        self._sources: list[Any] = []  # The sources stay alive, so that no key is used again.
         self._written = 0
 
     def add(self, source: Any) -> int:
@@ -30,23 +33,20 @@ class DataMembers:
             self.records.append(_record(source))
         return self._numbers[key]
 
-    def __contains__(self, source: Any) -> bool:
-        return key_of(source) in self._numbers
-
     def write_new(self, file: zipfile.ZipFile, advance: Advance) -> None:
+        """Write the sources that were added since the last call."""
         for number in range(self._written, len(self._sources)):
-            source = self._sources[number]
             with file.open(archive.storage_name(number), "w", force_zip64=True) as member:
-                for piece in pieces(source):
-                    member.write(still_copy(piece))
+                for piece in _pieces(self._sources[number]):
+                    write_piece(member, piece)
                     advance(len(piece))
         self._written = len(self._sources)
 
 
-def still_copy(piece: memoryview) -> bytes:
-    """The zip format reads a piece twice, for its checksum and to write it. Another thread could
-    change it in between, and the member would then be refused as damaged."""
-    return bytes(piece)
+def write_piece(member: IO[bytes], piece: memoryview) -> None:
+    # `zipfile` reads a piece twice, for its checksum and to write it. Without the copy, another
+    # thread could change it in between, and the member would be refused as damaged.
+    member.write(bytes(piece))
 
 
 def is_buffer(source: Any) -> bool:
@@ -54,46 +54,46 @@ def is_buffer(source: Any) -> bool:
 
 
 def key_of(source: Any) -> int:
-    """An address that stands for it while it lives."""
+    """Return an address that identifies the source for as long as it lives."""
     if type(source) is Buffer:
         return id(source.array)
-    return id(source) if is_buffer(source) else int(source._cdata)
+    if type(source) is pickle.PickleBuffer:
+        return id(source)
+    return int(source._cdata)
 
 
 def size_of(source: Any) -> int:
+    if type(source) is Buffer:
+        return int(source.nbytes)
     if type(source) is pickle.PickleBuffer:
         return len(source.raw())
-    return int(source.nbytes if is_buffer(source) else source.nbytes())
+    return int(source.nbytes())
 
 
-def checksum(source: Any, after_piece: Callable[[memoryview], None]) -> int:
+def checksum(source: Any, after_piece: Callable[[memoryview], None] | None = None) -> int:
     total = 0
-    for piece in pieces(source):
+    for piece in _pieces(source):
         total = zlib.crc32(piece, total)
-        after_piece(piece)
+        if after_piece:
+            after_piece(piece)
     return total
 
 
-def pieces(source: Any) -> Iterator[memoryview]:
-    """Each is valid until the next is asked for."""
+def _pieces(source: Any) -> Iterator[memoryview]:
+    """Return the source's bytes in pieces. A piece is valid only until the next is asked for."""
     if type(source) is Buffer:
         return source.pieces()
     if type(source) is pickle.PickleBuffer:
-        return slices(source.raw())
+        return in_pieces(source.raw())
     entry = moved.entry_of(source)
     if entry is None or not entry.is_parked:
-        return _storage_pieces(source)
+        return _pieces_of_storage(source)
     if isinstance(entry.copy, Extent):
         return _pieces_on_disk(entry.copy, source.nbytes())
-    return _storage_pieces(entry.copy)
+    return _pieces_of_storage(entry.copy)
 
 
-def slices(memory: memoryview) -> Iterator[memoryview]:
-    for start in range(0, len(memory), PIECE):
-        yield memory[start : start + PIECE]
-
-
-def _storage_pieces(storage: Any) -> Iterator[memoryview]:
+def _pieces_of_storage(storage: Any) -> Iterator[memoryview]:
     for start in range(0, storage.nbytes(), PIECE):
         with tensors.undisturbed():
             on_cpu = transfers.as_bytes(storage)[start : start + PIECE].cpu()

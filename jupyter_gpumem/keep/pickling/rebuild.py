@@ -1,5 +1,8 @@
-"""The functions that a file calls as it is read. It knows them by name, so each name and its
-arguments are a part of the format."""
+"""The functions that a file's pickles call as they are loaded.
+
+A file refers to each function by its name and passes its arguments by position. Both are part of
+the format, and must not change.
+"""
 
 import functools
 import importlib
@@ -14,9 +17,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..errors import GpumemError
-from ..pytorch import tensors, transfers
-from . import contents
+from ...errors import GpumemError
+from ...pytorch import tensors, transfers
+from . import values
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -35,19 +38,21 @@ def _torch() -> Any:
 
 @_in_the_format
 def imported(module: str, name: str | None = None) -> Any:
-    found = importlib.import_module(module)
-    return found if name is None else operator.attrgetter(name)(found)
+    module_object = importlib.import_module(module)
+    if name is None:
+        return module_object
+    return operator.attrgetter(name)(module_object)
 
 
 @_in_the_format
 def code(bytecode: bytes, marshalled: bytes, source: list[str] | None) -> types.CodeType:
-    if bytecode != BYTECODE:  # running it could crash the interpreter
-        raise GpumemError("it has code that another version of Python compiled")
-    found: types.CodeType = marshal.loads(marshalled)
-    if source:  # a cell's is in no file, and tracebacks need it
-        entry = (sum(map(len, source)), None, source, found.co_filename)
-        linecache.cache.setdefault(found.co_filename, entry)
-    return found
+    if bytecode != BYTECODE:  # Running such code could crash the interpreter.
+        raise GpumemError("it contains code that another version of Python compiled")
+    body: types.CodeType = marshal.loads(marshalled)
+    if source:  # A cell's source is in no file, and tracebacks need it.
+        entry = (sum(map(len, source)), None, source, body.co_filename)
+        linecache.cache.setdefault(body.co_filename, entry)
+    return body
 
 
 @_in_the_format
@@ -75,37 +80,46 @@ def set_dict(value: object, attributes: dict[str, Any]) -> None:
 
 @_in_the_format
 def set_class_dict(value: object, state: tuple[type, str, dict[str, Any]]) -> None:
-    """Only version 1 calls it. What this process has already put there stays."""
+    """Make a class's dict the object's `__dict__`. Only files of version 1 call this."""
     owner, name, attributes = state
     shared = vars(owner)[name]
-    for key, each in list(attributes.items()):
-        shared.setdefault(key, each)
+    for key, attribute in list(attributes.items()):
+        shared.setdefault(key, attribute)  # What this process has already put there stays.
     set_dict(value, shared)
 
 
 @_in_the_format
 def add_attributes(value: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
-    """It first sets the object's own state, as pickle would."""
+    """Set the object's own state as pickle would, and then the attributes that the user added."""
     setter, own_state, added = state
     if setter:
         setter(value, own_state)
-    elif own_state is not None and hasattr(value, "__setstate__"):
-        value.__setstate__(own_state)
     elif own_state is not None:
-        attributes, slots = own_state if isinstance(own_state, tuple) else (own_state, None)
-        vars(value).update(attributes or {})
-        set_attributes(value, slots or {})
+        _set_state_as_pickle_does(value, own_state)
     for name, attribute in added.items():
         vars(value).setdefault(name, attribute)
 
 
+def _set_state_as_pickle_does(value: Any, state: Any) -> None:
+    if hasattr(value, "__setstate__"):
+        value.__setstate__(state)
+        return
+    slots = None
+    if isinstance(state, tuple):
+        state, slots = state
+    if state:
+        vars(value).update(state)
+    if slots:
+        set_attributes(value, slots)
+
+
 @_in_the_format
 def instance(cls: type, base: Any, arguments: tuple[Any, ...], needs_init: bool) -> Any:
-    """Of the user's subclass of a built-in type."""
-    made = base.__new__(cls, *arguments)
+    """Make an instance of the user's subclass of a built-in type, with only the base's code."""
+    value = base.__new__(cls, *arguments)
     if needs_init and base.__init__ is not object.__init__:
-        base.__init__(made, *arguments)
-    return made
+        base.__init__(value, *arguments)
+    return value
 
 
 @_in_the_format
@@ -113,7 +127,7 @@ def fill_instance(value: Any, kept: tuple[Any, ...]) -> None:
     base, state, items, attributes, slots = kept
     if state is not None:
         base.__setstate__(value, state)
-    contents.refill(value, items)
+    values.refill(value, items)
     if attributes is not None:
         set_dict(value, attributes)
     for name, slot in slots.items():
@@ -130,6 +144,7 @@ def set_enum_state(cls: Any, state: tuple[Any, Any, dict[str, dict[str, Any]]]) 
 
 @_in_the_format
 def set_pandas_state(frame: Any, state: dict[str, Any]) -> None:
+    """Load a frame or a series, and give it its own copy of the columns that it shared."""
     frame.__setstate__(state)
     frame._mgr = frame._mgr.copy(deep=True)
 
@@ -141,7 +156,7 @@ def cached(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 @_in_the_format
 def closed_file(name: object, mode: str) -> Any:
-    """As `with open(...) as f` leaves."""
+    """Make a closed file, like the `f` that `with open(...) as f` leaves behind."""
     file: Any
     with open(os.devnull, mode) as file:
         getattr(file, "buffer", file).raw.name = name
@@ -150,26 +165,31 @@ def closed_file(name: object, mode: str) -> Any:
 
 @_in_the_format
 def weak_reference(referent: object) -> Any:
-    return weakref.ref(set() if referent is None else referent)  # that set dies at once
+    if referent is None:
+        return weakref.ref(set())  # The set dies at once, which leaves a dead reference.
+    return weakref.ref(referent)
 
 
 @_in_the_format
 def weak_proxy(referent: object) -> Any:
-    return weakref.proxy(set() if referent is None else referent)
+    if referent is None:
+        return weakref.proxy(set())
+    return weakref.proxy(referent)
 
 
 @_in_the_format
 def array(
     owner: Any, offset: int, shape: tuple[int, ...], strides: Any, dtype: Any, writeable: bool
 ) -> Any:
-    """A view of a buffer, of another array, or of a storage in CPU RAM."""
+    """Make a view of a buffer, of another array, or of a storage in CPU RAM."""
     numpy = importlib.import_module("numpy")
     if isinstance(owner, bytearray | memoryview):
         owner = numpy.frombuffer(owner, numpy.uint8)
     elif not isinstance(owner, numpy.ndarray):
         owner = transfers.as_bytes(owner).numpy()
     view = numpy.ndarray(shape, dtype, owner.ravel("K"), offset, strides)
-    view.flags.writeable &= writeable
+    if not writeable:
+        view.flags.writeable = False
     return view
 
 
@@ -182,27 +202,29 @@ def typed_storage(storage: Any, dtype: Any) -> Any:
 def tensor(cls: type, storage: Any, dtype: Any, layout: tuple[Any, ...], flags: list[str]) -> Any:
     torch = _torch()
     with tensors.undisturbed(), torch.inference_mode("inference" in flags):
-        made = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
-        torch._C._set_conj(made, "conj" in flags)
-        torch._C._set_neg(made, "neg" in flags)
+        view = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+        torch._C._set_conj(view, "conj" in flags)
+        torch._C._set_neg(view, "neg" in flags)
         if cls is not torch.Tensor:
-            made = torch.Tensor._make_subclass(cls, made)
-        return made.requires_grad_("requires_grad" in flags)
+            view = torch.Tensor._make_subclass(cls, view)
+        return view.requires_grad_("requires_grad" in flags)
 
 
 @_in_the_format
-def set_tensor_state(made: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-    own, native = state
-    vars(made).update(own)
+def set_tensor_state(value: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    attributes, native_fields = state
+    vars(value).update(attributes)
     with tensors.undisturbed():
-        set_attributes(made, native)
-        if own.get("is_paged") and _torch().cuda.is_available():
-            _make_paged(made)
+        set_attributes(value, native_fields)
+        if attributes.get("is_paged") and _torch().cuda.is_available():
+            _make_paged(value)
 
 
 def _make_paged(state: Any) -> None:
-    """bitsandbytes' paged state is managed memory that poses as a CPU tensor. Its kernels end the
-    process if they are given ordinary RAM."""
+    """Move a paged optimizer's state into managed memory, where it poses as a CPU tensor.
+
+    The CUDA kernels of bitsandbytes end the process if they are given ordinary RAM.
+    """
     get_paged = imported("bitsandbytes.functional", "get_paged")
     paged = get_paged(*state.shape, dtype=state.dtype)
     state.data = paged.copy_(state)
@@ -211,8 +233,9 @@ def _make_paged(state: Any) -> None:
 @_in_the_format
 def generator(device: Any, state: bytes) -> Any:
     torch = _torch()
-    made = torch.Generator(device)
-    return made.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
+    return torch.Generator(device).set_state(
+        torch.tensor(list(state), dtype=torch.uint8, device="cpu")
+    )
 
 
 @_in_the_format
@@ -226,11 +249,13 @@ def set_optimizer_state(optimizer: Any, state: tuple[dict[str, Any], bool]) -> N
     attributes, has_scheduler = state
     defaults = dict(attributes.get("defaults", {}))
     optimizer.__setstate__(attributes)
-    if "defaults" in attributes:  # PyTorch adds its own to those of a user's optimizer.
-        contents.refill(optimizer.defaults, list(defaults.items()))
+    if "defaults" in attributes:  # `__setstate__` adds PyTorch's defaults to a user's optimizer.
+        values.refill(optimizer.defaults, list(defaults.items()))
     if has_scheduler:
         # A scheduler wraps `step` as it is made, and warns if the wrapper has gone.
-        groups, optimizer.param_groups = optimizer.param_groups, []
+        # With no groups, a throwaway scheduler wraps it and changes no learning rate.
+        groups = optimizer.param_groups
+        optimizer.param_groups = []
         try:
             sys.modules["torch.optim.lr_scheduler"].LambdaLR(optimizer, [])
         finally:

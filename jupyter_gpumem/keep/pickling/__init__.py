@@ -1,0 +1,1 @@
+"""The file of kept variables: its format, and how values are written, read and compared."""

@@ -1,0 +1,1 @@
+"""The state of a kernel that is in no variable: modules, settings and the environment."""
