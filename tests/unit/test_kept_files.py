@@ -8,7 +8,7 @@ import pytest
 from jupyter_gpumem.keep import files
 from jupyter_gpumem.keep.files import Identity
 
-NOTEBOOK = Identity("a.ipynb", "kernel-1", "/work")
+NOTEBOOK = Identity("a.ipynb", "kernel-1", "/project")
 DAY = 24 * 3600
 
 
@@ -36,12 +36,12 @@ def paths(kept_files):
 
 def test_whose_file_it_is():
     older, newer = write(NOTEBOOK, 9), write(NOTEBOOK._replace(kernel="kernel-2"), 5)
-    console = write(Identity(None, "kernel-3", "/work"), 3)
-    beside_it = write(Identity(None, "kernel-4", "/work"), 1)
-    assert paths(files.of(Identity("/work/a.ipynb", "kernel-5", "/"))) == [newer, older]
+    console = write(Identity(None, "kernel-3", "/project"), 3)
+    beside_it = write(Identity(None, "kernel-4", "/project"), 1)
+    assert paths(files.of(Identity("/project/a.ipynb", "kernel-5", "/"))) == [newer, older]
     assert paths(files.of(NOTEBOOK._replace(notebook="renamed.ipynb"))) == [older]
-    assert paths(files.of(Identity(None, "kernel-3", "/work"))) == [console]
-    assert paths(files.of(Identity(None, None, "/work"))) == [beside_it, console]
+    assert paths(files.of(Identity(None, "kernel-3", "/project"))) == [console]
+    assert paths(files.of(Identity(None, None, "/project"))) == [beside_it, console]
     assert files.of(Identity("a.ipynb", "kernel-6", "/elsewhere")) == []
 
 
@@ -63,7 +63,7 @@ def test_only_restored_files_expire(tmp_path):
 
 def test_a_keep_replaces_only_what_this_notebook_has_restored():
     waiting = [write(NOTEBOOK, age) for age in range(1, 7)]
-    anothers = write(Identity("b.ipynb", "kernel-2", "/work"), 99, restored="all")
+    anothers = write(Identity("b.ipynb", "kernel-2", "/project"), 99, restored="all")
     write(NOTEBOOK, 8, restored="all")
     files.remove_restored(NOTEBOOK)
     assert paths(files.everyones()) == [*waiting, anothers]
