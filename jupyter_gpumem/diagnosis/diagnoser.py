@@ -24,9 +24,9 @@ from ..units import counted, listed, size
 from . import offloaded
 from .code.liveness import names_assigned
 from .code.notebook import Notebook
-from .oom import commands, course
-from .oom.course import Course
-from .oom.scene import Scene
+from .oom import commands, plans as course
+from .oom.plans import Course
+from .oom.evidence import Scene
 from .oom.stack import Stack
 from .oom.verdict import Verdict
 

@@ -12,9 +12,9 @@ from ..units import counted
 from .code import edits
 from .code.notebook import HEADER
 from .diagnoser import Diagnoser
-from .oom import course as courses
+from .oom import plans as courses
 from .oom import room
-from .oom.course import Course
+from .oom.plans import Course
 from .resize import Resizing
 
 

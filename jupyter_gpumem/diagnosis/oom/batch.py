@@ -12,10 +12,10 @@ from ...results.holders import GRAPH, OPTIMIZER_STATE, TENSORS
 from ...units import size
 from ..code import batch_size
 from ..code.flow import Site
-from . import request, switches, weights
+from . import request, library_settings as switches, weights
 from .findings import Batch, Finding, Proposal
 from .room import Room
-from .scene import Scene
+from .evidence import Scene
 from .step import tensors_in
 
 _MOST_LENGTHS = 4

@@ -8,8 +8,8 @@ from ...pytorch import allocator
 from ...results.diagnoses import Explanation
 from ...results.fixes import Command, Fix, Wording
 from ...units import size
-from . import course
-from .course import Course
+from . import plans as course
+from .plans import Course
 
 _FULL_GPU = ("cuda_oom", "hip_oom", "driver_oom", "cublas_init", "cudnn_init", "gpu_oom")
 

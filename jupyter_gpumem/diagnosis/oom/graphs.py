@@ -12,7 +12,7 @@ from ..code import edits
 from ..code.edits import Splice
 from ..code.flow import ASKS_FOR_GRADIENTS, Site, unpacked
 from .findings import Finding, Proposal
-from .scene import Scene
+from .evidence import Scene
 from .step import tensors_in, trained_by
 
 _MAY_TRAIN = ASKS_FOR_GRADIENTS | {"fit", "step", "train_step", "enable_grad", "set_grad_enabled"}

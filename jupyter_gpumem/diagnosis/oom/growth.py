@@ -12,10 +12,10 @@ from ...interpreter.objects import is_a, items_of, own_attributes
 from ...pytorch import tensors
 from ...results.holders import GRAPH, MODEL_ROLES
 from ...units import counted, size
-from . import hooks, lightening, stores
+from . import hooks, growth_remedies as lightening, stores
 from .findings import Finding, Proposal
-from .grown import Grown, name_of
-from .scene import Scene
+from .growth_record import Grown, name_of
+from .evidence import Scene
 
 _MANY_ITEMS, _MOST_FIELDS = 3, 8
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)

@@ -8,8 +8,8 @@ from ...results.fixes import Fix
 from ..code.edits import Splice
 from . import room
 from .findings import Proposal
-from .grown import Grown
-from .scene import Scene
+from .growth_record import Grown
+from .evidence import Scene
 
 
 def fill(grown: Grown) -> bool:

@@ -14,7 +14,7 @@ from ..code import edits, liveness
 from ..code.liveness import Liveness
 from . import room
 from .findings import Finding, Proposal
-from .scene import Scene
+from .evidence import Scene
 from .stack import Call
 
 _OLD_TRACEBACK = "the traceback of the previous error"

@@ -16,9 +16,9 @@ from ..code.edits import Splice
 from ..code.flow import Site, unpacked
 from . import stores
 from .findings import Finding, Proposal
-from .grown import Grown, name_of
-from .lightening import BACKWARD_IN_THE_LOOP
-from .scene import Scene
+from .growth_record import Grown, name_of
+from .growth_remedies import BACKWARD_IN_THE_LOOP
+from .evidence import Scene
 
 _MANY_STEPS, _MOST_CARRIERS = 8, 40
 

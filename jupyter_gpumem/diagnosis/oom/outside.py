@@ -10,7 +10,7 @@ from ...results.fixes import Command, Fix
 from ...results.holders import GRAPH, Holders
 from ...units import GIB, listed, size
 from .findings import Finding, Proposal
-from .scene import Scene
+from .evidence import Scene
 
 _LARGEST_CONTEXT = int(1.25 * GIB)
 

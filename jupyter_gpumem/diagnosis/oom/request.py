@@ -13,7 +13,7 @@ from ...pytorch import memory_map, models, tensors
 from ...units import size
 from ..code.liveness import names_assigned
 from .findings import Finding, Proposal
-from .scene import Scene
+from .evidence import Scene
 from .step import tensors_in
 
 Shape = tuple[int, ...]

@@ -18,7 +18,7 @@ from ..code.edits import Splice
 from ..code.history import History
 from ..code.reruns import Part
 from ..code.resets import Resets
-from .scene import Scene
+from .evidence import Scene
 
 
 class Room:

@@ -10,8 +10,8 @@ from ...pytorch import tensors
 from ..code import edits
 from ..code.edits import Splice
 from ..code.flow import Site, is_for_its_effect
-from .grown import Grown, names_upwards
-from .scene import Scene
+from .growth_record import Grown, names_upwards
+from .evidence import Scene
 
 _MOST_LISTS = 8
 _GIVE_SEVERAL = ("split", "chunk", "unbind")

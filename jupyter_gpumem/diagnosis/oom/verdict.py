@@ -11,7 +11,7 @@ from ...tracking import own_account
 from ...units import size
 from . import (
     batch,
-    course,
+    plans as course,
     graphs,
     growth,
     leftovers,
@@ -19,13 +19,13 @@ from . import (
     outside,
     request,
     room,
-    switches,
+    library_settings as switches,
     weights,
 )
-from .course import Course
+from .plans import Course
 from .findings import Finding, Proposal
 from .room import Room
-from .scene import ACTIVATIONS, INPUTS, UNTRACED, Scene
+from .evidence import ACTIVATIONS, INPUTS, UNTRACED, Scene
 
 _ROWS = {
     PARAMETERS: "weights",

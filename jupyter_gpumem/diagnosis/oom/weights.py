@@ -6,10 +6,10 @@ from ...interpreter.objects import own_attributes
 from ...pytorch import models, tensors
 from ...results.holders import GRAPH, MODEL_ROLES
 from ...units import size
-from . import switches
+from . import library_settings as switches
 from .findings import Finding, Proposal
-from .grown import name_of
-from .scene import INPUTS, Scene
+from .growth_record import name_of
+from .evidence import INPUTS, Scene
 
 _USABLE = 0.95  # The allocator's rounding and the libraries' workspaces take the rest.
 _MOST_OF_THE_WEIGHTS = 0.7

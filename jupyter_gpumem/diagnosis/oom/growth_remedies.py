@@ -10,13 +10,13 @@ from ...interpreter.source import Place, called_name, identifier, words_in
 from ...machine import host_memory
 from ...pytorch import tensors
 from ...results.fixes import Command, Fix
-from ..code import edits, rounds
+from ..code import edits, loop_lengths as rounds
 from ..code.edits import Splice
 from ..code.flow import Site
 from . import room, stores
 from .findings import Proposal
-from .grown import Grown
-from .scene import Scene
+from .growth_record import Grown
+from .evidence import Scene
 
 BACKWARD_IN_THE_LOOP = (
     "Take each step's gradients at once, with `backward()` in the loop. They add up the same."

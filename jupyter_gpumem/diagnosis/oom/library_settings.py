@@ -8,7 +8,7 @@ from ...units import size
 from ..code import edits
 from ..code.edits import Splice
 from .findings import Finding, Proposal
-from .scene import Scene
+from .evidence import Scene
 
 Saves = Literal[
     "weights",

@@ -12,10 +12,10 @@ from ...interpreter.objects import is_a, items_of, own_attributes
 from ...interpreter.source import identifier, words_in
 from ...pytorch import tensors
 from ...results.fixes import Command, Fix
-from ..code import rounds
+from ..code import loop_lengths as rounds
 from ..code.flow import Site, unpacked
 from .findings import NO_STEPS
-from .scene import Scene
+from .evidence import Scene
 
 _MOST_LEVELS = 6
 

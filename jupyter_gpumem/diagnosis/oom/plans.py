@@ -18,7 +18,7 @@ from ..code.resets import logs_of_training
 from . import hooks, room
 from .findings import NO_STEPS, Batch, Proposal
 from .room import Room
-from .scene import Scene
+from .evidence import Scene
 
 _EFFECTS = {
     "free": "deletes {} (which the rerun makes again)",

@@ -13,7 +13,7 @@ from ...results.fixes import Wording
 from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS
 from ...tracking.failure import Failure
 from ...units import MIB
-from ..code import rounds
+from ..code import loop_lengths as rounds
 from .stack import Stack
 from .step import Step
 
