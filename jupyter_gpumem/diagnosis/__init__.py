@@ -1,1 +1,1 @@
-"""Turn evidence into a cause and advice: errors, warnings and set-up checks."""
+"""Diagnose the GPU errors of this process, and carry out their remedies."""

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import io
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,8 @@ _PLAIN = (bool, int, float, str, torch.dtype, torch.device, type(None))
 
 
 @dataclass
-class _Waiting:
-    """An argument, in CPU RAM."""
+class _SavedTensor:
+    """A tensor among the arguments, copied to CPU RAM."""
 
     tensor: torch.Tensor
     device: torch.device
@@ -28,22 +28,24 @@ class _Waiting:
 
 
 class Replay:
-    """It keeps the model's arguments in CPU RAM, so that the traceback can go."""
+    """The failed call. Its arguments are kept in CPU RAM, so that the traceback can go."""
 
     def __init__(self, model: Any, arguments: Any, batch: Batch, device: int) -> None:
-        self._model, self._batch = model, batch
+        self._model = model
+        self._batch = batch
         self._device = torch.device("cuda", device)
         positional, keywords = arguments
-        named = {}
+        self._keywords = {}
         for key, value in keywords.items():
             # An option such as a cache of attention keys is left out. The model makes its own.
             with contextlib.suppress(TypeError):
-                named[key] = _mapped(value, _to_ram)
-        self._arguments = _mapped(positional, _to_ram), named
+                self._keywords[key] = _mapped(value, _to_ram)
+        self._positional = _mapped(positional, _to_ram)
 
     @classmethod
     def of(cls, model: Any, arguments: Any, batch: Batch, device: int) -> "Replay | None":
-        """New shapes would recompile a compiled model, and a distributed one waits for others."""
+        """Return None if the call cannot be repeated."""
+        # New shapes would recompile a compiled model, and a distributed one would wait for others.
         if any(map(_is_compiled_or_distributed, model.modules())):
             return None
         try:
@@ -52,12 +54,11 @@ class Replay:
             return None
 
     def largest(self, namespace: dict[str, Any]) -> int | None:
-        """None if the model's own code refuses a part of its batch, or RAM is short."""
+        """Return None if the model's own code refuses a part of its batch, or RAM is short."""
         try:
             with self._on_the_gpu(), _unchanged(namespace), _silent():
-                return fit_batch(
-                    self._step, self._batch.length, headroom=0, progress=False
-                ).batch_size
+                result = fit_batch(self._step, self._batch.length, headroom=0, progress=False)
+                return result.batch_size
         except NothingFits:
             return 0
         except Exception:
@@ -65,35 +66,43 @@ class Replay:
 
     def _step(self, count: int) -> None:
         batch = self._batch
-        to_come = batch.missing_state + batch.held_elsewhere * count // batch.length
-        stand_in = torch.empty(to_come, dtype=torch.uint8, device=self._device)
-        positional, keywords = (self._part(each, count) for each in self._arguments)
+        # One tensor stands in for the memory that the real step needs outside this call.
+        elsewhere = batch.missing_state + batch.held_elsewhere * count // batch.length
+        stand_in = torch.empty(elsewhere, dtype=torch.uint8, device=self._device)
+        positional = self._first_samples(self._positional, count)
+        values = self._first_samples(self._keywords.values(), count)
+        keywords = dict(zip(self._keywords, values, strict=True))
         dtype = getattr(torch, batch.autocast or "float16")
         with torch.set_grad_enabled(batch.grad_enabled):
             with torch.autocast("cuda", dtype, enabled=batch.autocast is not None):
                 outputs = [self._model(*positional, **keywords) for _ in range(batch.calls_left)]
-            if batch.trains and (losses := _losses(outputs)):
-                torch.autograd.backward(losses)
+            if batch.trains:
+                _backward(outputs)
         del stand_in
 
-    def _part(self, arguments: Any, count: int) -> Any:
-        """A detection model takes a list, with an item for each sample."""
+    def _first_samples(self, arguments: Collection[Any], count: int) -> list[Any]:
+        """Put the arguments on their devices, cut down to the first `count` samples."""
         length = self._batch.length
-        values = arguments.values() if isinstance(arguments, dict) else arguments
-        lists = [each for each in values if type(each) is list and len(each) == length]
 
-        def cut(value: Any) -> Any:
-            if type(value) is not _Waiting:
+        def is_a_list_of_samples(argument: Any) -> bool:  # A detection model takes such lists.
+            return type(argument) is list and len(argument) == length
+
+        has_such_lists = any(map(is_a_list_of_samples, arguments))
+
+        def restore(value: Any) -> Any:
+            if type(value) is not _SavedTensor:
                 return value
             tensor = value.tensor
-            if length in tensor.shape[:2] and not lists:
+            if length in tensor.shape[:2] and not has_such_lists:
                 tensor = tensor.narrow(tensor.shape.index(length), 0, count)
             return tensor.to(value.device, copy=True).requires_grad_(value.requires_grad)
 
-        shortened = {id(each): each[:count] for each in lists}
-        if isinstance(arguments, dict):
-            return {key: _mapped(shortened.get(id(v), v), cut) for key, v in arguments.items()}
-        return [_mapped(shortened.get(id(value), value), cut) for value in arguments]
+        results = []
+        for argument in arguments:
+            if is_a_list_of_samples(argument):
+                argument = argument[:count]
+            results.append(_mapped(argument, restore))
+        return results
 
     @contextlib.contextmanager
     def _on_the_gpu(self) -> Iterator[None]:
@@ -115,6 +124,7 @@ def _is_compiled_or_distributed(layer: Any) -> bool:
 
 
 def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply the function to all that is inside nested dicts, lists and tuples."""
     if isinstance(value, Mapping):
         return {key: _mapped(item, function) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -123,21 +133,32 @@ def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def _to_ram(value: Any) -> Any:
-    """Any other object cannot be cut, and the call would change it."""
+    """Other objects are refused, because they cannot be cut and the call might change them."""
     if isinstance(value, torch.Tensor):
-        return _Waiting(value.detach().cpu(), value.device, value.requires_grad)
+        return _SavedTensor(value.detach().cpu(), value.device, value.requires_grad)
     if isinstance(value, _PLAIN):
         return value
     raise TypeError(f"A {type(value).__name__} cannot be cut into parts.")
 
 
+def _backward(outputs: Any) -> None:
+    losses = _losses(outputs)
+    if losses:
+        torch.autograd.backward(losses)
+
+
 def _losses(outputs: Any) -> list[torch.Tensor]:
-    """Where the model gives no loss, a square stands in for the memory that one takes."""
-    found: list[Any] = []
-    _mapped(outputs, found.append)
-    found = [each for each in found if isinstance(each, torch.Tensor) and each.requires_grad]
-    scalars = [tensor for tensor in found if tensor.numel() == 1]
-    return scalars or [tensor.float().square().mean() for tensor in found]
+    """Where the model gives no loss, a mean square stands in for the memory that one takes."""
+    values: list[Any] = []
+    _mapped(outputs, values.append)
+    with_graphs = []
+    scalars = []
+    for value in values:
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            with_graphs.append(value)
+            if value.numel() == 1:
+                scalars.append(value)
+    return scalars or [tensor.float().square().mean() for tensor in with_graphs]
 
 
 @contextlib.contextmanager
@@ -151,8 +172,10 @@ def _silent() -> Iterator[None]:
 def _unchanged(namespace: dict[str, Any]) -> Iterator[None]:
     """A hook, or the model's own code, may count its calls or collect its outputs in a variable."""
     variables = dict(namespace)
-    dicts = [value for value in variables.values() if is_a(value, dict)]
-    values = [*variables.values(), *(value for each in dicts for value in dict.values(each))]
+    values = list(variables.values())
+    for value in variables.values():
+        if is_a(value, dict):
+            values += dict.values(value)
     saved = [(value, copy.copy(value)) for value in values if _is_a_plain_container(value)]
     try:
         yield
@@ -168,7 +191,7 @@ def _unchanged(namespace: dict[str, Any]) -> Iterator[None]:
 
 
 def _is_a_plain_container(value: Any) -> bool:
-    """A module's globals are none."""
+    """A dict that has `__name__` is a module's globals, which do not count."""
     if type(value).__module__ not in ("builtins", "collections") or not is_a(value, list, dict):
         return False
     return is_a(value, list) or "__name__" not in value

@@ -1,43 +1,36 @@
 """Explain an error in the process where it happened, where much more than its text is known."""
 
-import os
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from typing import Any
 
 from ..error_text.explain import PYTORCH_OOM, explain_text
 from ..holders.finder import HolderFinder
 from ..holders.roots import RootProvider
 from ..interpreter import frames
 from ..interpreter.objects import class_name, is_a
-from ..machine import nvml_thread
-from ..machine.mask import MASK
-from ..pytorch import allocator, memory_map, runtime
+from ..pytorch import memory_map
 from ..results.diagnoses import Explanation
 from ..results.fixes import Wording
 from ..results.watched import AtPeak
-from ..tracking import own_account
 from ..tracking.failure import Failure
 from ..tracking.span import Span
-from ..units import counted, listed, size
-from . import offloaded
+from . import messages, other_errors
 from .code.liveness import names_assigned
 from .code.notebook import Notebook
-from .oom import commands, plans as course
-from .oom.plans import Course
-from .oom.evidence import Scene
+from .oom import plans
+from .oom.evidence import Evidence
+from .oom.plans import Plan
 from .oom.stack import Stack
 from .oom.verdict import Verdict
 
-_HIDES_A_FULL_CARD = ("cublas_init", "cudnn_init", "driver_oom", "device_busy", "nvml_assert")
 _LONGEST_MESSAGE = 20_000
 _MOST_CAUSES = 8
-_TRIED_AGAIN = "This try failed sooner, because the first one's traceback was still holding memory."
 
 
 class Diagnoser:
-    """Remembers the last explanation, since the evidence for it does not last."""
+    """Diagnoses errors, and remembers the last diagnosis, since its evidence does not last."""
 
     def __init__(
         self,
@@ -46,150 +39,177 @@ class Diagnoser:
         finder: HolderFinder,
         wording: Wording,
     ) -> None:
-        self._roots, self._cells, self._finder, self._wording = roots, cells, finder, wording
+        self._roots = roots
+        self._cells = cells
+        self._finder = finder
+        self._wording = wording
+        self._failed_cells: dict[int | None, str] = {}  # These cells ran out of memory.
+        # The rest describes the last error.
         self.last: Explanation | None = None
-        self.courses: list[Course] = []  # There is one for each of its remedies.
+        self.plans: list[Plan] = []  # There is one for each remedy.
         self.device = 0
-        self.was_caught = False  # The code went on after that error.
+        self.was_caught = False  # The code went on after the error.
         self.has_run_since = False  # The cell that failed has since run to its end.
-        self._message = self._source = ""
-        self._failed: dict[int | None, str] = {}  # These cells ran out of memory.
+        self._message = ""
+        self._source = ""
 
     def is_about(self, error: BaseException) -> bool:
-        return any(each.args == (self._message,) for each in causes_of(error))
+        return any(cause.args == (self._message,) for cause in causes_of(error))
 
     def assigned_since(self) -> set[str]:
-        """The variables that cells after the failed one have assigned."""
-        failed = self.last.cell if self.last else None
-        cells = Notebook(self._cells(), None, "", ()).earlier_cells() if failed else ()
-        later = takewhile(lambda cell: (cell.count or 0) > (failed or 0), cells)
-        return {name for cell in later for name in names_assigned(cell.tree)}
+        """Name the variables that the cells after the failed one have assigned."""
+        names: set[str] = set()
+        if self.last is None or not self.last.cell:
+            return names
+        for cell in Notebook(self._cells(), None, "", ()).earlier_cells():
+            if (cell.count or 0) <= self.last.cell:
+                break
+            names |= names_assigned(cell.tree)
+        return names
 
     def note_success(self, span: Span) -> None:
-        self.has_run_since |= bool(span.source) and span.source == self._source
+        if span.source and span.source == self._source:
+            self.has_run_since = True
 
     def diagnose(
         self, error: BaseException, span: Span | None = None, record: AtPeak | None = None
     ) -> Explanation | None:
-        """None for an error that has nothing to do with GPUs or memory.
+        """Return None for an error that has nothing to do with GPUs or memory.
 
         `record` is what a watched span had on the GPU at its last failed allocation.
         """
         if not is_a(error, Exception):
             return None
-        found = self._from_message(f"{class_name(type(error))}: {error}")
-        if span and span.failure and (errors := _leading_to(span.failure, error, found)):
-            return self._measure(span, span.failure, errors, record)
-        if found.family in (None, "gpu_oom") and (cause := error.__cause__) is not None:
-            inner = self._from_message(f"{class_name(type(cause))}: {cause}")
-            found = inner if inner.family else found
-        if found.family is None:
+        stated = self._from_error(error)
+        if span and span.failure:
+            errors = _errors_down_to(span.failure, error, stated)
+            if errors:
+                return self._measure(span, span.failure, errors, record)
+        if stated.family in (None, "gpu_oom") and error.__cause__ is not None:
+            of_the_cause = self._from_error(error.__cause__)
+            if of_the_cause.family:
+                stated = of_the_cause
+        if stated.family is None:
             return None
-        if found.family == "nonscalar_loss" and not self._uses_data_parallel():
+        if stated.family == "nonscalar_loss" and not other_errors.uses_data_parallel(self._roots):
             return None
-        is_a_mismatch = found.family in ("device_mismatch", "dataparallel_device")
-        if is_a_mismatch and (undoing := offloaded.undoing(error, self._roots, self._wording)):
-            summary, steps = undoing
+        if stated.family in ("device_mismatch", "dataparallel_device"):
             cell = self._notebook(span).running
-            resuming = course.of_commands(0, "Bring them back.", steps, cell, self._wording)
-            text = f"Run {self._wording.in_a_sentence(steps)}, and then the cell again."
-            found = replace(found, summary=summary, advice=(text,), remedies=(resuming.remedy,))
-            return self._remember(span, found, [resuming])
-        advice = (*_present_state(found.family), *found.advice)
-        return self._remember(span, replace(found, advice=advice), [])
+            diagnosis = other_errors.after_our_move(error, stated, self._roots, cell, self._wording)
+            if diagnosis:
+                return self._remember(span, *diagnosis)
+        advice = (*other_errors.present_state(stated.family), *stated.advice)
+        return self._remember(span, replace(stated, advice=advice), [])
 
     def diagnose_a_caught_error(self, span: Span, failure: Failure) -> None:
         self._measure(span, failure, [], None)
         self.was_caught = True
 
     def diagnose_a_command(self, span: Span) -> Explanation | None:
-        """From what the cell's shell commands have printed."""
+        """Look for an error in what the cell's shell commands have printed."""
         if not span.printed or span.failure:
             return None
-        found = commands.explain("".join(span.printed), self._notebook(span).running, self._wording)
-        return found and self._remember(span, *found)
+        cell = self._notebook(span).running
+        diagnosis = other_errors.of_a_shell_command("".join(span.printed), cell, self._wording)
+        if diagnosis is None:
+            return None
+        return self._remember(span, *diagnosis)
 
     def _measure(
         self, span: Span, failure: Failure, errors: list[BaseException], record: AtPeak | None
     ) -> Explanation:
-        found = self._from_message(failure.message)
-        if found.cause is None or memory_map.why_no_map():
-            return self._remember(span, found, [])
-        handled = errors[-1].__context__ if errors else None
-        passing = {id(each) for error in errors[:1] for each in causes_of(error)}
+        """Diagnose a failed allocation from the heap. A caught error has no `errors` left."""
+        stated = self._from_message(failure.message)
+        if stated.cause is None or memory_map.why_no_map():
+            return self._remember(span, stated, [])
+        handled = None
+        passing: set[int] = set()
+        if errors:
+            handled = errors[-1].__context__
+            passing.update(map(id, causes_of(errors[0])))
         with self._finder.automatic_search(passing=passing) as search:
             stack = Stack(errors, failure, search.snapshot, self._notebook(span))
-            scene = Scene(failure, found.facts, search, stack, self._wording, span.lengths)
-            verdict = Verdict(scene, found, handled)
-            explained, courses = verdict.explain()
-            if verdict.blames_the_last_error and (first := self._of_the_first_try(span)):
-                explained = replace(first, _findings=(*first._findings[:2], _TRIED_AGAIN))
-                courses = [course.for_another_try(each, scene) for each in self.courses]
-                explained = replace(explained, remedies=tuple(each.remedy for each in courses))
-        self._message, self.device = failure.message, failure.request.device
+            evidence = Evidence(failure, stated.facts, search, stack, self._wording, span.lengths)
+            verdict = Verdict(evidence, stated, handled)
+            explanation, new_plans = verdict.explain()
+            if self.last and self._is_another_try(span) and verdict.blames_the_last_error:
+                explanation, new_plans = self._repeated(self.last, stack.namespace)
+        self._message = failure.message
+        self.device = failure.request.device
         if errors:
-            self._failed[span.count] = span.source
-        return self._remember(span, replace(explained, at_failure=record), courses)
+            self._failed_cells[span.count] = span.source
+        return self._remember(span, replace(explanation, at_failure=record), new_plans)
 
-    def _of_the_first_try(self, span: Span) -> Explanation | None:
-        """The last diagnosis, if it is of this same cell."""
-        is_the_same = self.last and self._failed.get(self.last.cell) == span.source
-        return self.last if is_the_same else None
+    def _is_another_try(self, span: Span) -> bool:
+        return self.last is not None and self._failed_cells.get(self.last.cell) == span.source
+
+    def _repeated(self, first: Explanation, namespace: dict[str, Any]) -> other_errors.Diagnosis:
+        """The first try's diagnosis still holds, but the cell has assigned its variables anew."""
+        renewed = []
+        for plan in self.plans:
+            fingerprints = plans.fingerprints(plan.fingerprints, namespace)
+            renewed.append(replace(plan, fingerprints=fingerprints))
+        return replace(first, _findings=(*first._findings[:2], messages.TRIED_AGAIN)), renewed
 
     def _remember(
-        self, span: Span | None, found: Explanation, courses: list[Course]
+        self, span: Span | None, explanation: Explanation, its_plans: list[Plan]
     ) -> Explanation:
-        self.last, self.courses = replace(found, cell=span.count if span else None), courses
-        self._source, self.has_run_since = span.source if span else "", False
+        count = None
+        self._source = ""
+        if span:
+            count = span.count
+            self._source = span.source
+        self.last = replace(explanation, cell=count)
+        self.plans = its_plans
+        self.has_run_since = False
         self.was_caught = False
         return self.last
 
     def _notebook(self, span: Span | None) -> Notebook:
-        cells, count = self._cells(), span.count if span else None
-        source = span.source if span else ""
-        if not source and count is not None:  # A watched block is a part of its cell.
-            source = "".join(cells[count : count + 1])
-        return Notebook(cells, count, source, self._failed)
+        cells = self._cells()
+        if span is None:
+            return Notebook(cells, None, "", self._failed_cells)
+        source = span.source
+        if not source and span.count is not None and span.count < len(cells):
+            source = cells[span.count]  # A watched block is a part of its cell.
+        return Notebook(cells, span.count, source, self._failed_cells)
+
+    def _from_error(self, error: BaseException) -> Explanation:
+        return self._from_message(f"{class_name(type(error))}: {error}")
 
     def _from_message(self, message: str) -> Explanation:
         return explain_text(message[:_LONGEST_MESSAGE], self._wording)
 
-    def _uses_data_parallel(self) -> bool:
-        if sum(level.turnover > 0 for level in allocator.counters()) > 1:
-            return True
-        torch, namespace = runtime.loaded(), self._roots.namespace
-        values = [namespace.get(name) for name in self._roots.variable_names()]
-        return bool(torch) and any(is_a(value, torch.nn.DataParallel) for value in values)
+
+def causes_of(error: BaseException | None) -> list[BaseException]:
+    """List an error, and then those that it was raised from or during."""
+    chain: list[BaseException] = []
+    while error is not None and len(chain) < _MOST_CAUSES:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
 
 
-def causes_of(error: BaseException | None) -> Iterator[BaseException]:
-    """An error, and then those that it was raised from or during."""
-    for _ in range(_MOST_CAUSES):
-        if error is not None:
-            yield error
-            error = error.__cause__ or error.__context__
-
-
-def _leading_to(failure: Failure, error: BaseException, found: Explanation) -> list[BaseException]:
-    """The errors from this one down to the failure's own. None of them if they are unrelated."""
-    chain = list(causes_of(error))
-    ends = [n for n, each in enumerate(chain) if each.args == (failure.message,)]
-    innermost = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1:]
-    was_running = {position.code for position in failure.positions}
-    is_a_librarys = any(f.f_code in was_running and not frames.is_users(f) for f in innermost)
-    is_about_memory = found.family in (*PYTORCH_OOM, "gpu_oom")
-    if is_about_memory or is_a_librarys or (ends and error.__cause__ is not None):
-        return chain[: ends[0] + 1] if ends else [error]
+def _errors_down_to(
+    failure: Failure, error: BaseException, stated: Explanation
+) -> list[BaseException]:
+    """List the errors from this one down to the failure's own, or none if the two are unrelated."""
+    is_about_memory = stated.family in (*PYTORCH_OOM, "gpu_oom")
+    is_related = is_about_memory or _is_from_the_failed_library(error, failure)
+    chain = causes_of(error)
+    for count, cause in enumerate(chain, start=1):
+        if cause.args == (failure.message,) and (is_related or error.__cause__ is not None):
+            return chain[:count]
+    if is_related:
+        return [error]
     return []
 
 
-def _present_state(family: str | None) -> list[str]:
-    """What this process can add to the message."""
-    if family == "invalid_device" and allocator.devices():
-        mask = f"{MASK} is {os.environ[MASK]!r}" if MASK in os.environ else f"{MASK} is not set"
-        return [f"This process sees {counted(len(allocator.devices()), 'card')}, and {mask}."]
-    if family in _HIDES_A_FULL_CARD:
-        cards = own_account.devices(nvml_thread.read(nvml_thread.BRIEF))
-        free = [f"{size(card.free)} on {card.label}" for card in cards if card.free is not None]
-        return [f"Free now: {listed(free, 4)}."] if free else []
-    return []
+def _is_from_the_failed_library(error: BaseException, failure: Failure) -> bool:
+    """A library may catch the lack of memory, and then raise an error of its own."""
+    entries = list(traceback.walk_tb(error.__traceback__))
+    if not entries:
+        return False
+    innermost, _ = entries[-1]
+    was_running = any(position.code == innermost.f_code for position in failure.positions)
+    return was_running and not frames.is_users(innermost)

@@ -8,18 +8,17 @@ from ..errors import GpumemError
 from ..holders import targets
 from ..results.diagnoses import CellToRun, Fixed
 from ..results.fixes import Command, Fix, Wording
-from ..units import counted
+from . import messages
 from .code import edits
-from .code.notebook import HEADER
+from .code.notebook import split_header
 from .diagnoser import Diagnoser
-from .oom import plans as courses
-from .oom import room
-from .oom.plans import Course
+from .oom import plans, room
+from .oom.plans import Plan
 from .resize import Resizing
 
 
 class Mender:
-    """`run` carries out one of our commands."""
+    """Carries out one remedy of the last diagnosis. `run` runs one of our commands."""
 
     def __init__(
         self,
@@ -28,106 +27,124 @@ class Mender:
         run: Callable[[Command], object],
         wording: Wording,
     ) -> None:
-        self._diagnoser, self._namespace = diagnoser, namespace
-        self._run_command, self._wording = run, wording
+        self._diagnoser = diagnoser
+        self._namespace = namespace
+        self._run_command = run
+        self._wording = wording
         self._done: list[Fix] = []
 
     def preview(self, number: int) -> Fixed:
-        course = self._course(number)
-        rerun = course.if_resized if course.batch and not course.remedy.code else course.rerun
-        notes = [f"It would run {self._wording.in_a_sentence(rerun.steps)}."] * any(rerun.steps)
-        if course.batch:
-            notes.append("It would measure the largest batch that fits.")
-        changes = course.remedy.edits
-        cells = courses.cells_to_run(rerun.parts, changes)
-        return Fixed(course.remedy, None, changes, cells, True, (*notes, *rerun.notes))
+        plan = self._plan(number)
+        rerun = plan.rerun
+        if plan.batch and not plan.remedy.code:
+            rerun = plan.if_resized
+        notes = []
+        if any(rerun.steps):
+            notes.append(messages.would_run(rerun.steps, self._wording))
+        if plan.batch:
+            notes.append(messages.WOULD_MEASURE)
+        changes = plan.remedy.edits
+        cells = rerun.cells_to_run(changes)
+        return Fixed(plan.remedy, None, changes, cells, dry_run=True, _notes=(*notes, *rerun.notes))
 
     def carry_out(self, number: int) -> Fixed:
-        course = self._course(number)
-        rerun, splices = course.rerun, list(course.splices)
+        plan = self._plan(number)
+        rerun = plan.rerun
+        splices = list(plan.splices)
         notes: list[str] = []
-        if course.batch:
-            resizing = Resizing(course.batch, self._diagnoser, bool(course.remedy.code))
-            self._run(rerun.steps, but_not=course.after_trials)
-            resized, notes = resizing.measure(self._namespace)
-            splices += resized
-            if resized:
-                rerun = course.if_resized
-            elif not course.remedy.code:
-                rerun = replace(rerun, parts=())
+        if plan.batch:
+            resizing = Resizing(plan.batch, self._diagnoser, is_only_a_check=bool(plan.remedy.code))
+            self._run(rerun.steps, sparing=plan.model_variables)
+            new_size, notes = resizing.measure(self._namespace)
+            splices += new_size
+            if new_size:
+                rerun = plan.if_resized
+            elif not plan.remedy.code:  # The cell would only fail again.
+                rerun = replace(rerun, cells=())
         self._run(rerun.steps)
-        changes, done = tuple(edits.as_edits(splices) or ()), room.merged(self._done)
+
+        done = room.merged(self._done)
+        notes += rerun.notes
+        if plan.remedy.code and "offload" in dict(done.commands):
+            notes.append(messages.way_back(self._wording))
+        changes = tuple(edits.as_edits(splices) or ())
+        is_cut_short = any(cell.left_out for cell in rerun.cells)
         return Fixed(
-            replace(course.remedy, edits=changes),
+            replace(plan.remedy, edits=changes),
             self._wording.code(done) if any(done) else None,
             changes,
-            courses.cells_to_run(rerun.parts, changes),
-            _notes=(*notes, *rerun.notes, *self._ways_back(course, done)),
-            _is_new=any(e.file is None for e in changes) or any(p.left_out for p in rerun.parts),
+            rerun.cells_to_run(changes),
+            _notes=tuple(notes),
+            _is_new=edits.change_a_cell(changes) or is_cut_short,
         )
 
-    def _course(self, number: int) -> Course:
-        found = self._diagnoser.courses
+    def _plan(self, number: int) -> Plan:
+        count = len(self._diagnoser.plans)
         if self._diagnoser.last is None:
-            raise GpumemError("Nothing has failed with a GPU error, so there is nothing to fix.")
-        if not found:
-            explain = self._wording.mention("explain")
-            raise GpumemError(f"The last error has no remedy that can be run. See {explain}.")
-        if type(number) is not int or not 1 <= number <= len(found):
-            remedies = counted(len(found), "remedy", "remedies")
-            raise GpumemError(f"There is no remedy {number!r}. The diagnosis has {remedies}.")
-        self._refuse_if_outdated(found[number - 1])
-        return found[number - 1]
+            raise GpumemError(messages.NOTHING_HAS_FAILED)
+        if count == 0:
+            raise GpumemError(messages.no_remedy(self._wording))
+        if type(number) is not int or not 1 <= number <= count:
+            raise GpumemError(messages.no_such_remedy(number, count))
+        plan = self._diagnoser.plans[number - 1]
+        self._refuse_if_outdated(plan)
+        return plan
 
-    def _refuse_if_outdated(self, course: Course) -> None:
+    def _refuse_if_outdated(self, plan: Plan) -> None:
         """A variable that has changed since the diagnosis may have work that must not be lost."""
         if self._diagnoser.has_run_since:
-            raise GpumemError("The cell has run since the error, so there is nothing to fix.")
+            raise GpumemError(messages.HAS_RUN_SINCE)
         assigned = self._diagnoser.assigned_since()
-        for name, (identity, length) in course.marks.items():
-            now = courses.mark_of(self._namespace.get(name))
-            has_changed = name in assigned or now not in ((identity, length), (identity, 0))
-            if has_changed and name in self._namespace:
-                raise GpumemError(
-                    f"Nothing was done, because `{name}` has changed since the error. Run the "
-                    "cell again for a new diagnosis."
-                )
+        for name, before in plan.fingerprints.items():
+            if name not in self._namespace:
+                continue
+            emptied = before._replace(length=0)
+            now = plans.fingerprint(self._namespace[name])
+            if name in assigned or now not in (before, emptied):
+                raise GpumemError(messages.has_changed(name))
 
-    def _run(self, steps: Fix, but_not: frozenset[str] = frozenset()) -> None:
-        """It leaves out what has been done already, and variables that have been deleted."""
+    def _run(self, steps: Fix, sparing: frozenset[str] = frozenset()) -> None:
+        """Run the steps, except for what is done already and variables that have been deleted."""
         done = room.merged(self._done)
         for statement in steps.statements:
             if statement not in done.statements:
-                exec(statement, self._namespace, self._scope_for(statement))
+                self._execute(statement)
                 self._done.append(Fix((), (statement,)))
+        done_by_verb = dict(done.commands)
         for verb, wanted in steps.commands:
-            earlier = dict(done.commands).get(verb)
-            names = [name for name in wanted if name not in (earlier or ())]
-            names = [name for name in names if self._is_there(name, but_not)]
-            if names or (not wanted and earlier is None):
-                self._run_command(Command(verb, tuple(names)))
-                self._done.append(Fix((Command(verb, tuple(names)),)))
+            names = []
+            for name in wanted:
+                if name not in done_by_verb.get(verb, ()) and self._may_touch(name, sparing):
+                    names.append(name)
+            takes_no_names = not wanted
+            if names or (takes_no_names and verb not in done_by_verb):
+                command = Command(verb, tuple(names))
+                self._run_command(command)
+                self._done.append(Fix((command,)))
 
-    def _scope_for(self, statement: str) -> dict[str, Any]:
-        """A loop's variable must not replace one of the user's."""
-        return {} if statement.startswith("for ") else self._namespace
+    def _execute(self, statement: str) -> None:
+        if statement.startswith("for "):  # A loop's variable must not replace one of the user's.
+            exec(statement, self._namespace, {})
+        else:
+            exec(statement, self._namespace)
 
-    def _is_there(self, target: object, but_not: frozenset[str]) -> bool:
-        if not isinstance(target, str):
+    def _may_touch(self, target: object, sparing: frozenset[str]) -> bool:
+        if not isinstance(target, str):  # This is a process's id.
             return True
         variable = targets.start_of(target)
-        return variable in self._namespace and variable not in but_not
-
-    def _ways_back(self, course: Course, done: Fix) -> list[str]:
-        if course.remedy.code and "offload" in dict(done.commands):
-            return [f"{self._wording.mention('resume')} brings back what has moved to CPU RAM."]
-        return []
+        return variable in self._namespace and variable not in sparing
 
 
 def as_one_cell(cells: tuple[CellToRun, ...]) -> str:
-    """A front end takes only one new cell. A cell magic can stand only on its first line."""
+    """Join the cells, since a front end takes only one new cell.
+
+    A cell magic can stand only at the top, so only those of the last cell are kept.
+    """
     if len(cells) == 1:
         return cells[0].source
-    parts = [f"# In[{cell.count}]\n{HEADER.sub('', cell.source, count=1)}" for cell in cells]
-    header: str = HEADER.findall(cells[-1].source)[0].lstrip("\n")
-    return header + "\n\n".join(parts)
+    parts = []
+    for cell in cells:
+        _, body = split_header(cell.source)
+        parts.append(f"# In[{cell.count}]\n{body}")
+    header, _ = split_header(cells[-1].source)
+    return header.lstrip("\n") + "\n\n".join(parts)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..interpreter.frame_locals import local_variables
 from ..pytorch import models, tensors
-from .code import edits
+from . import messages
 from .code.edits import Splice
 from .diagnoser import Diagnoser, causes_of
 from .oom.findings import Batch
@@ -16,55 +16,75 @@ from .oom.findings import Batch
 if TYPE_CHECKING:
     from .batch_trials import Replay
 
-_USABLE = 0.9  # A real loop also keeps its last round's outputs, which a trial does not.
+_USABLE = 0.9  # A real loop also keeps its last iteration's outputs, which a trial does not.
 
 
 class Resizing:
     """It takes the failed call from the traceback, so it must be made before that is dropped."""
 
     def __init__(self, batch: Batch, diagnoser: Diagnoser, is_only_a_check: bool) -> None:
-        self._batch, self._is_only_a_check = batch, is_only_a_check
+        self._batch = batch
+        self._is_only_a_check = is_only_a_check
         self._replay = _replay_of(batch, diagnoser)
 
     def measure(self, namespace: dict[str, Any]) -> tuple[list[Splice], list[str]]:
-        """The change, and what to tell the user."""
+        """Return the change of the size, if it can be made, and what to tell the user."""
         batch = self._batch
-        replay, self._replay = self._replay, None
-        largest = replay.largest(namespace) if replay else None
-        if self._is_only_a_check and largest in (None, batch.length):
-            return [], [f"The batch of {batch.length:,} fits now."] if largest else []
+        largest = None
+        if self._replay:
+            largest = self._replay.largest(namespace)
+            self._replay = None  # It holds the model, which the next steps may free.
+        if self._is_only_a_check and largest is None:
+            return [], []
+        if self._is_only_a_check and largest == batch.length:
+            return [], [messages.fits_now(batch.length)]
+        if largest == 0:
+            return [], [messages.NO_BATCH_FITS]
         if largest == batch.length:  # The real step must need more than this one call does.
             largest = None
-        if largest == 0:
-            return [], ["Not even a batch of 1 fits. Use smaller inputs, or a smaller model."]
-        numbers = batch.typed.numbers if batch.typed else []
-        typed = numbers[0].value if numbers else batch.length
-        most = max(1, (largest or batch.estimate) * min(typed, batch.length) // batch.length)
-        chosen = 2 ** int(math.log2(max(1, most * _USABLE if largest else most)))
-        notes = [
-            f"The largest batch that fits is {most:,}. With {chosen:,}, there is room to spare."
-        ]
-        if chosen == most:
-            notes = ["Only a batch of 1 fits."]
-        if largest is None:
-            notes = [f"The step could not be measured, so {chosen:,} is an estimate."]
-        if batch.trains:
-            factor = math.ceil(typed / chosen)
-            how = f"accumulate gradients over {factor} batches"
-            if batch.accumulation:
-                how = f"make `{batch.accumulation}` {factor} times what it is"
-            notes.append(f"To keep the effective batch of {typed:,}, {how}.")
+
+        size, notes = _choose_a_size(batch, largest)
         if batch.obstacle:
             return [], [*notes, batch.obstacle]
-        return [s for n in numbers for s in edits.replace(n.source, n.node, str(chosen))], notes
+        if batch.typed is None:
+            return [], notes
+        return batch.typed.changed_to(size), notes
+
+
+def _choose_a_size(batch: Batch, largest: int | None) -> tuple[int, list[str]]:
+    """Choose a power of two. `largest` is None if it could not be measured."""
+    old_size = batch.length
+    if batch.typed:
+        old_size = batch.typed.numbers[0].value
+    # The model may get several views of each sample, and so a multiple of the typed size.
+    most = max(1, (largest or batch.estimate) * min(old_size, batch.length) // batch.length)
+    if largest is None:
+        size = _power_of_two_up_to(most)
+        notes = [messages.estimated_batch(size)]
+    elif most == 1:
+        size = 1
+        notes = [messages.ONLY_ONE_FITS]
+    else:
+        size = _power_of_two_up_to(most * _USABLE)
+        notes = [messages.largest_batch(most, size)]
+    if batch.trains:
+        factor = math.ceil(old_size / size)
+        notes.append(messages.keep_the_effective_batch(old_size, factor, batch.accumulation))
+    return size, notes
+
+
+def _power_of_two_up_to(limit: float) -> int:
+    return 1 << int(math.log2(limit))
 
 
 def _replay_of(batch: Batch, diagnoser: Diagnoser) -> "Replay | None":
-    """None if the traceback has gone, or has no call of a model."""
-    from .batch_trials import Replay  # It imports PyTorch.
+    """Return None if the traceback has gone, or has no call of a model."""
+    from .batch_trials import Replay  # That module imports PyTorch.
 
     error = getattr(sys, "last_value", None)
-    for variables in _module_calls(error) if error and diagnoser.is_about(error) else ():
+    if not error or not diagnoser.is_about(error):
+        return None
+    for variables in _module_calls(error):
         with tensors.undisturbed():
             has_weights = bool(models.weights([variables["self"]]))
         if has_weights:
@@ -74,8 +94,11 @@ def _replay_of(batch: Batch, diagnoser: Diagnoser) -> "Replay | None":
 
 
 def _module_calls(error: BaseException) -> Iterator[dict[str, Any]]:
+    """Yield the local variables of each call of an `nn.Module`, from the outermost."""
     for cause in causes_of(error):
         for frame, _ in traceback.walk_tb(cause.__traceback__):
-            variables = local_variables(frame) if frame.f_code.co_name == "_call_impl" else {}
+            if frame.f_code.co_name != "_call_impl":
+                continue
+            variables = local_variables(frame)
             if {"self", "args", "kwargs"} <= variables.keys():
                 yield variables

@@ -16,7 +16,7 @@ class Edit:
 
     cell: int | None
     file: str | None
-    line: int  # The editor gives the first of them this number.
+    line: int  # The editor gives the first line this number.
     old: str
     new: str
 
@@ -27,9 +27,9 @@ class Remedy:
 
     saves: int
     text: str
-    code: str | None = None  # a cell to run as it stands; None if the user's code must change
+    code: str | None = None  # This runs as it stands. It is None if the user's code must change.
     edits: tuple[Edit, ...] = ()
-    _outcome: str = field(default="", repr=False)  # It says what `fix` would do.
+    _outcome: str = field(default="", repr=False)  # This says what `fix` would do.
     _is_advice: bool = field(default=False, repr=False)  # Only the user can make the change.
 
 
@@ -62,21 +62,22 @@ class Explanation:
     facts: dict[str, int] = field(default_factory=dict)
     cause: str | None = None
     advice: tuple[str, ...] = ()
-    summary: str = "This is no GPU or memory error that jupyter-gpumem knows."
+    summary: str = "jupyter-gpumem does not recognise this as a GPU or memory error."
     missing: tuple[str, ...] = ()
     while_loading: bool = False
     other_families: tuple[str, ...] = ()
-    also: tuple[str, ...] = ()  # the other causes that contributed
-    # Known only in the process where it happened:
+    also: tuple[str, ...] = ()  # These other causes contributed.
+    # The fields from here on are known only in the process where the error happened.
     split: dict[str, int] | None = None
     remedies: tuple[Remedy, ...] = ()
     traceback_holds: int | None = None
     holders: tuple[Holder, ...] = ()
     cell: int | None = None
-    at_failure: "AtPeak | None" = None  # in a watched span
-    _position: int | None = field(default=None, repr=False)  # of the cell in a saved notebook
-    _findings: tuple[str, ...] = field(default=(), repr=False)  # shown above the remedies
-    _account: tuple[tuple[int, str], ...] = field(default=(), repr=False)  # Its rows have bytes.
+    at_failure: "AtPeak | None" = None  # Only code that was watched has this.
+    _position: int | None = field(default=None, repr=False)  # This counts a saved notebook's cells.
+    _findings: tuple[str, ...] = field(default=(), repr=False)  # These precede the remedies.
+    # Each row has the bytes and the label of something that was on the GPU.
+    _account: tuple[tuple[int, str], ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Alert:
 
     kind: WarningKind
     headline: str
-    cause: tuple[object, ...] = ()  # it is not shown again while this stays the same
+    cause: tuple[object, ...] = ()  # The warning is not shown again while this stays the same.
     holders: tuple[Holder | Unexplained, ...] = ()
     notes: tuple[str, ...] = ()
 

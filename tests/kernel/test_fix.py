@@ -4,6 +4,7 @@ import itertools
 import json
 
 import pytest
+from support import snapshots
 from support.remedies import follow
 
 pytestmark = [pytest.mark.cuda, pytest.mark.simulated, pytest.mark.since_torch(2, 10)]
@@ -266,3 +267,24 @@ def test_the_kernels_own_context_is_not_held_outside(machine):
     assert (
         "outside_pytorch" not in (found["cause"], *found["also"]) and "outside" not in output.text
     )
+
+
+# The sizes depend on the libraries' workspaces, which differ between versions of PyTorch.
+SIZES = {r" *\b[\d.]+ (B|KiB|MiB|GiB)\b": " SIZE", r"\d+ so far": "N so far"}
+
+
+def test_the_reports_on_kept_graphs(kernel):
+    kernel.run(MODEL)
+    cell = "losses = []\nfor n in range(12):\n    loss = model(rows(500)).mean()\n    losses.append(loss)"
+    failed = kernel.run(cell, check=False)
+    # The table's small rows differ between versions too, so only its first row is compared.
+    diagnosis = failed.shown[0].partition("graphs kept by losses")
+    snapshots.check("diagnosis_of_kept_graphs", "".join(diagnosis[:2]), SIZES)
+    snapshots.check("fix_of_kept_graphs", kernel.run("%gpumem fix").text, SIZES)
+
+
+def test_the_reports_on_a_large_batch(kernel):
+    kernel.run(TRAINING)
+    failed = kernel.run(LOOP.strip(), check=False)
+    snapshots.check("diagnosis_of_a_large_batch", failed.shown[0].partition("On the GPU")[0], SIZES)
+    snapshots.check("fix_of_a_large_batch_dry_run", kernel.run("%gpumem fix --dry-run").text, SIZES)

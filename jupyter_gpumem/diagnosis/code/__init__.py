@@ -1,1 +1,1 @@
-"""Read the user's own code: its lines, what it uses, what it piles up, and how to change it."""
+"""Read the user's code, to learn which variables it uses and how it can safely be changed."""

@@ -1,211 +1,292 @@
-"""Find where the user typed the size of the batch."""
+"""Find where the user typed the batch size, and whether that number alone can be changed."""
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeGuard
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...interpreter.source import Function, Loop, Place, Source, called_name, identifier, words_in
-from .flow import Site
+from . import edits
+from .edits import Splice
+from .flow import Site, parameter_names
 from .liveness import names_assigned
 
 _BATCH_SIZE = re.compile(r"(?i:batch.?s(ize|z)|chunk_?size|(^|_)(batch|bsz?)$|^bs_)|^B$")
 _FOR_EVALUATION = re.compile(r"eval|val|test|infer", re.IGNORECASE)
-# These calls take the size at this position. A model's batch may be a few times what they got.
-_POSITIONS = {"DataLoader": 1, "split": 0, "range": 2, "batched": 1}
-_MOST_VIEWS, _LARGEST_EXPONENT = 8, 30
-_MAKE_A_SHAPE = re.compile(r"(rand|randn|randint|zeros|ones|empty|full|view|reshape|expand)$")
+_TAKES_A_SHAPE = re.compile(r"(rand|randn|randint|zeros|ones|empty|full|view|reshape|expand)$")
+_POSITION_OF_THE_SIZE = {"DataLoader": 1, "split": 0, "range": 2, "batched": 1}
+_VALUES = (ast.Constant, ast.BinOp, ast.Name, ast.Attribute, ast.Subscript)
+_MOST_VIEWS = 8  # A model may get several views of each sample, and so a multiple of the size.
+_LARGEST_EXPONENT = 30
 
 
 class Number(NamedTuple):
-    """A whole number in the user's code, with the name that it is given there."""
+    """A whole number in the user's code."""
 
     source: Source
     node: ast.expr
     value: int
-    label: str
+    label: str  # This variable, key or parameter gets the number.
 
 
-class BatchSize(NamedTuple):
+class TypedSize(NamedTuple):
     """The numbers that must change together, and the length of the batch that they gave."""
 
     numbers: list[Number]
     length: int
 
+    def changed_to(self, size: int) -> list[Splice]:
+        return [edits.replace(number.source, number.node, str(size)) for number in self.numbers]
+
 
 def find(
     sites: Sequence[Site], running: Sequence[Site], lengths: Sequence[int], trains: bool
-) -> BatchSize | None:
-    """`running` has the statements that were running, and `lengths` the likeliest first."""
-    functions = {node.name: node for _, node in sites if isinstance(node, Function)}
-    labelled = [(site, _label(*site, functions)) for site in sites if _is_a_value(site.node)]
-    aliases = {identifier(node) for (_, node), label in labelled if _BATCH_SIZE.search(label)}
-    numbers = [
-        Number(source, node, value, label)
-        for (source, node), label in labelled
-        if isinstance(node, ast.expr) and (value := _whole_number(node)) > 1
-    ]
-    named = [n for n in numbers if _BATCH_SIZE.search(n.label) or n.label in aliases - {""}]
+) -> TypedSize | None:
+    """`running` has the statements that were running. The likeliest of `lengths` is first."""
+    numbers, named = _numbers_in(sites)
     for length in lengths:
-        on_the_spot = _on_the_spot(numbers, running, length)
-        if chosen := _for_the_purpose([n for n in named if n.value == length], trains):
-            return BatchSize(list(dict.fromkeys(_latest(chosen) + on_the_spot)), length)
-    length = lengths[0] if lengths else 0
-    if on_the_spot := _on_the_spot(numbers, running, length):
-        return BatchSize(on_the_spot, length)
-    named = _for_the_purpose(named, trains)
-    typed = max((number.value for number in named), default=0)
-    is_a_multiple = typed and length % typed == 0 and length <= _MOST_VIEWS * typed
-    if length and (is_a_multiple or typed > length):
-        return BatchSize(_latest([n for n in named if n.value == typed]), length)
+        matching = _with_value(named, length)
+        if matching:
+            chosen = _still_in_effect(_for_this_mode(matching, trains))
+            chosen += _inline_sizes(numbers, running, length)
+            return TypedSize(list(dict.fromkeys(chosen)), length)
+    if not lengths or lengths[0] == 0:
+        return None
+
+    length = lengths[0]
+    inline = _inline_sizes(numbers, running, length)
+    if inline:
+        return TypedSize(inline, length)
+    named = _for_this_mode(named, trains)
+    if not named:
+        return None
+    largest = max(number.value for number in named)
+    is_a_multiple = length % largest == 0 and length <= _MOST_VIEWS * largest
+    if is_a_multiple or largest > length:  # A small data set gives a batch that is not full.
+        return TypedSize(_still_in_effect(_with_value(named, largest)), length)
     return None
 
 
-def obstacle(sites: Sequence[Site], running: Sequence[Site], size: BatchSize, trains: bool) -> str:
-    """Why a smaller number alone would break the code or change its result. It may be empty."""
-    first, changing = size.numbers[0], {number.node for number in size.numbers}
-    cut = {identifier(node.value) for _, node in sites if _is_a_slice(node)}
+def obstacle(sites: Sequence[Site], running: Sequence[Site], size: TypedSize, trains: bool) -> str:
+    """Say why a smaller number alone would break the code or change its result, if it would."""
+    value = size.numbers[0].value
+    changing = {number.node for number in size.numbers}
+    sliced = set()
+    for _, node in sites:
+        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
+            sliced.add(identifier(node.value))
     for source, node in sites:
-        is_equal = isinstance(node, ast.Constant) and node.value == first.value
-        if is_equal and node not in changing and _may_count_samples(source, node, cut):
-            place = Place(source, getattr(node, "lineno", 0))
-            return f"{place} also has {first.value:,}, which may have to change with it."
-    for source, loop in [site for site in running if isinstance(site.node, ast.For)][-1:]:
-        if isinstance(loop, ast.For) and _has_a_fixed_count(sites, loop, size, trains):
-            return f"The loop on {Place(source, loop.lineno)} would then cover fewer samples."
+        if not isinstance(node, ast.Constant) or node.value != value or node in changing:
+            continue
+        if _may_count_samples(source, node, sliced):
+            place = Place(source, node.lineno)
+            return f"{place} also has {value:,}, which may have to change with it."
+
+    for source, node in reversed(running):
+        if isinstance(node, ast.For):
+            if _would_cover_fewer_samples(sites, node, size, trains):
+                return f"The loop on {Place(source, node.lineno)} would then cover fewer samples."
+            break
     return ""
 
 
-def _is_a_slice(node: ast.AST) -> TypeGuard[ast.Subscript]:
-    return isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice)
-
-
-def _may_count_samples(source: Source, node: ast.AST, cut: set[str]) -> bool:
-    """As in `x.view(64, -1)` or `i * 64`. A layer's width does not, nor does the length of a data
-    set, which the code cuts into batches."""
-    if not cut.isdisjoint(names_assigned(source.statement_of(node))):
+def _may_count_samples(source: Source, node: ast.AST, sliced: set[str]) -> bool:
+    """The 64 in `x.view(64, -1)` or `i * 64` may. A layer's width or a data set's length cannot."""
+    if sliced & names_assigned(source.statement_of(node)):
         return False
     around = list(source.around(node))
-    calls = [ast.unparse(outer.func) for outer in around if isinstance(outer, ast.Call)]
-    if any("nn." in call or "Data" in call for call in calls):
-        return False
+    for outer in around:
+        if isinstance(outer, ast.Call):
+            callee = ast.unparse(outer.func)
+            if "nn." in callee or "Data" in callee:
+                return False
     is_a_factor = isinstance(around[0], ast.BinOp) and bool(words_in(around[0]))
     is_in_a_loop = any(isinstance(outer, Loop) for outer in around)
-    return (is_a_factor and is_in_a_loop) or any(_cuts_or_makes(node, around))
+    return (is_a_factor and is_in_a_loop) or _sizes_a_slice_or_tensor(node, around)
 
 
-def _has_a_fixed_count(sites: Sequence[Site], loop: ast.For, size: BatchSize, trains: bool) -> bool:
-    """Whether its rounds do not follow the batch size, although what it gets through does."""
+def _would_cover_fewer_samples(
+    sites: Sequence[Site], loop: ast.For, size: TypedSize, trains: bool
+) -> bool:
+    """Whether the loop has a fixed count, although its samples depend on the batch size."""
     if not isinstance(loop.iter, ast.Call) or called_name(loop.iter) not in ("range", "trange"):
+        return False
+    in_the_header = set(ast.walk(loop.iter))
+    if any(number.node in in_the_header for number in size.numbers):
         return False
     labels = {number.label for number in size.numbers} - {""}
     derived = set(labels)
     for _, node in sites:
         if isinstance(node, ast.Assign) and words_in(node.value) & derived:
             derived |= words_in(node.targets[0])
-    in_the_header = {number.node for number in size.numbers} & set(ast.walk(loop.iter))
-    if in_the_header or derived & words_in(loop.iter):
+    if derived & words_in(loop.iter):
         return False
-    products = [words_in(node) for node in ast.walk(loop) if isinstance(node, ast.BinOp)]
-    is_an_offset = any(words & labels and words & words_in(loop.target) for words in products)
-    collects = not trains and not words_in(loop).isdisjoint(("append", "extend", "cat"))
-    return is_an_offset or collects
+
+    for node in ast.walk(loop):
+        if isinstance(node, ast.BinOp):
+            words = words_in(node)
+            if words & labels and words & words_in(loop.target):  # This is an offset into the data.
+                return True
+    collects_results = not words_in(loop).isdisjoint(("append", "extend", "cat"))
+    return collects_results and not trains
 
 
-def _is_a_value(node: ast.AST) -> bool:
-    return isinstance(node, ast.Constant | ast.BinOp | ast.Name | ast.Attribute | ast.Subscript)
+def _numbers_in(sites: Sequence[Site]) -> tuple[list[Number], list[Number]]:
+    """Return all whole numbers above 1, and those of them that are named as a batch size."""
+    functions = {}
+    for _, node in sites:
+        if isinstance(node, Function):
+            functions[node.name] = node
+    numbers = []
+    aliases = set()  # `DataLoader(data, batch_size=n)` makes `n` an alias.
+    for source, node in sites:
+        if not isinstance(node, _VALUES):
+            continue
+        label = _label(source, node, functions)
+        if _BATCH_SIZE.search(label) and identifier(node):
+            aliases.add(identifier(node))
+        value = _whole_number(node)
+        if value > 1:
+            numbers.append(Number(source, node, value, label))
+    named = []
+    for number in numbers:
+        if _BATCH_SIZE.search(number.label) or number.label in aliases:
+            named.append(number)
+    return numbers, named
+
+
+def _with_value(numbers: list[Number], value: int) -> list[Number]:
+    return [number for number in numbers if number.value == value]
 
 
 def _whole_number(node: ast.expr) -> int:
-    """The value of `64`, `4 * 16` or `2**6` on one line. Anything else gives 0."""
-    if isinstance(node, ast.Constant):
-        return node.value if type(node.value) is int else 0
+    """Evaluate `64`, `4 * 16` or `2**6` on one line. Anything else gives 0."""
+    if isinstance(node, ast.Constant) and type(node.value) is int:
+        return node.value
     if not isinstance(node, ast.BinOp) or node.lineno != node.end_lineno:
         return 0
-    left, right = _whole_number(node.left), _whole_number(node.right)
+    left = _whole_number(node.left)
+    right = _whole_number(node.right)
     if isinstance(node.op, ast.Pow) and 0 < right <= _LARGEST_EXPONENT:
         return int(left**right)
-    return left * right if isinstance(node.op, ast.Mult) else 0
+    if isinstance(node.op, ast.Mult):
+        return left * right
+    return 0
 
 
-def _label(source: Source, node: ast.AST, functions: dict[str, Function]) -> str:
-    """The variable, key or parameter that gets this value."""
+def _label(source: Source, node: ast.expr, functions: dict[str, Function]) -> str:
+    """Name the variable, key or parameter that gets this value."""
     parent = source.parents[node]
+    outer = source.parents.get(parent)
     if isinstance(parent, ast.keyword):
-        call = source.parents[parent]
-        is_an_option = isinstance(call, ast.Call) and called_name(call) == "add_argument"
-        return ast.unparse(call).partition(",")[0] if is_an_option else parent.arg or ""
-    if isinstance(parent, ast.Assign | ast.AnnAssign) and node is parent.value:
-        return identifier(next(ast.iter_child_nodes(parent)))
+        if isinstance(outer, ast.Call) and called_name(outer) == "add_argument":
+            return ast.unparse(outer).partition(",")[0]  # This has the option's name.
+        return parent.arg or ""
+    if isinstance(parent, ast.Assign) and node is parent.value:
+        return identifier(parent.targets[0])
+    if isinstance(parent, ast.AnnAssign) and node is parent.value:
+        return identifier(parent.target)
     if isinstance(parent, ast.Dict) and node in parent.values:
-        return str(getattr(parent.keys[parent.values.index(node)], "value", ""))
+        key = parent.keys[parent.values.index(node)]
+        return str(getattr(key, "value", ""))
     if isinstance(parent, ast.arguments) and node in parent.defaults:
-        names = [*parent.posonlyargs, *parent.args][-len(parent.defaults) :]
-        return names[parent.defaults.index(node)].arg
-    if isinstance(parent, ast.Tuple) and node in parent.elts:
-        outer = source.parents[parent]
-        if isinstance(outer, ast.Assign) and parent is outer.value:
-            targets = dict(zip(parent.elts, getattr(outer.targets[0], "elts", ()), strict=False))
-            return identifier(targets.get(node, parent))
+        with_defaults = [*parent.posonlyargs, *parent.args][-len(parent.defaults) :]
+        return with_defaults[parent.defaults.index(node)].arg
+    if isinstance(parent, ast.Tuple) and isinstance(outer, ast.Assign) and parent is outer.value:
+        targets = getattr(outer.targets[0], "elts", ())
+        for element, target in zip(parent.elts, targets, strict=False):
+            if element is node:
+                return identifier(target)
     if isinstance(parent, ast.Call) and node in parent.args:
-        return _parameter(parent, parent.args.index(node), functions)
+        return _parameter_at(parent, parent.args.index(node), functions)
     return ""
 
 
-def _parameter(call: ast.Call, position: int, functions: dict[str, Function]) -> str:
+def _parameter_at(call: ast.Call, position: int, functions: dict[str, Function]) -> str:
     name = called_name(call)
     if name in functions:
-        names = [each.arg for each in functions[name].args.args if each.arg != "self"]
-        return "".join(names[position : position + 1])
-    if name == "split" and ast.unparse(call.func) == "torch.split":
-        position -= 1
-    return "batch size" if _POSITIONS.get(name) == position else ""
+        parameters = parameter_names(functions[name])
+        return parameters[position] if position < len(parameters) else ""
+    if ast.unparse(call.func) == "torch.split":
+        position -= 1  # The tensor comes first here, unlike in `x.split(n)`.
+    if _POSITION_OF_THE_SIZE.get(name) == position:
+        return "batch size"
+    return ""
 
 
-def _for_the_purpose(numbers: list[Number], trains: bool) -> list[Number]:
-    """Training and evaluation may each have a size of their own."""
+def _for_this_mode(numbers: list[Number], trains: bool) -> list[Number]:
+    """Training and evaluation may each have a size of their own. If none suits, all are kept."""
     suited = []
     for number in numbers:
+        names = [number.label]
         statement = number.source.statement_of(number.node)
-        names = words_in(statement.targets[0]) if isinstance(statement, ast.Assign) else ()
-        is_for_evaluation = bool(_FOR_EVALUATION.search(" ".join([number.label, *names])))
-        if is_for_evaluation != trains:
+        if isinstance(statement, ast.Assign):
+            names += words_in(statement.targets[0])
+        is_for_training = not _FOR_EVALUATION.search(" ".join(names))
+        if is_for_training == trains:
             suited.append(number)
     return suited or numbers
 
 
-def _latest(numbers: list[Number]) -> list[Number]:
-    """Of the cells that set the size, the last one has replaced what the others did."""
-    outside = [number for number in numbers if not number.source.function_of(number.node)]
-    last = max((number.source.count or 0 for number in outside), default=0)
-    return [n for n in numbers if n not in outside or (n.source.count or 0) == last]
+def _still_in_effect(numbers: list[Number]) -> list[Number]:
+    """Of the cells that set the size outside a function, the last has overwritten the others."""
+    top_level = []
+    for number in numbers:
+        if not number.source.function_of(number.node):
+            top_level.append(number)
+    last_count = max((number.source.count or 0 for number in top_level), default=0)
+    in_effect = []
+    for number in numbers:
+        if number not in top_level or (number.source.count or 0) == last_count:
+            in_effect.append(number)
+    return in_effect
 
 
-def _on_the_spot(numbers: list[Number], running: Sequence[Site], length: int) -> list[Number]:
-    """Those with which the running loops and calls cut or make each batch.
+def _inline_sizes(numbers: list[Number], running: Sequence[Site], length: int) -> list[Number]:
+    """Find the numbers with which the running loops and calls cut or make each batch.
 
-    A number that sets the size of the data itself is not among them: a smaller one loses data.
+    A number that sets the size of the data itself is left out, since a smaller one loses data.
     """
-    functions = {getattr(source.function_of(node), "name", None) for source, node in running}
-    innermost = {node for _, node in running if not hasattr(node, "body")}
-    repeated = {node for _, node in running if isinstance(node, Loop)}
-    found = []
-    for number in (each for each in numbers if each.value == length):
+    running_functions = set()
+    simple_statements = set()
+    loops = set()
+    for source, node in running:
+        function = source.function_of(node)
+        if function:
+            running_functions.add(function.name)
+        if isinstance(node, Loop):
+            loops.add(node)
+        elif not hasattr(node, "body"):
+            simple_statements.add(node)
+
+    inline = []
+    for number in _with_value(numbers, length):
         around = list(number.source.around(number.node))
-        call = around[0]
-        is_the_argument = isinstance(call, ast.Call) and call.args == [number.node]
-        is_running = isinstance(call, ast.Call) and called_name(call) in functions
-        if is_the_argument and is_running and not innermost.isdisjoint(around):
-            found.append(number)
-            continue
-        if not repeated.isdisjoint(around) and any(_cuts_or_makes(number.node, around)):
-            found.append(number)
-    return found
+        parent = around[0]
+        is_passed_to_the_step = (
+            isinstance(parent, ast.Call)
+            and parent.args == [number.node]
+            and called_name(parent) in running_functions
+            and not simple_statements.isdisjoint(around)
+        )
+        is_in_a_loop = not loops.isdisjoint(around)
+        makes_each_batch = is_in_a_loop and _sizes_a_slice_or_tensor(number.node, around)
+        if is_passed_to_the_step or makes_each_batch:
+            inline.append(number)
+    return inline
 
 
-def _cuts_or_makes(node: ast.AST, around: list[ast.AST]) -> Iterator[bool]:
+def _sizes_a_slice_or_tensor(node: ast.AST, around: list[ast.AST]) -> bool:
+    """Whether the node is the 64 in `x[i : i + 64]`, `randn(64, 3)` or `zeros((64, 3))`."""
     parent, outer = around[:2]
-    yield isinstance(parent, ast.BinOp) and isinstance(outer, ast.Slice)
-    sizes, call = (parent.elts, outer) if isinstance(parent, ast.Tuple) else ([], parent)
-    if isinstance(call, ast.Call) and _MAKE_A_SHAPE.match(called_name(call)):
-        yield (sizes or call.args)[0] is node and (bool(sizes) or called_name(call) != "randint")
+    if isinstance(parent, ast.BinOp):
+        return isinstance(outer, ast.Slice)
+    if isinstance(parent, ast.Tuple):
+        return _takes_a_shape(outer) and parent.elts[0] is node
+    if isinstance(parent, ast.Call) and called_name(parent) != "randint":  # It starts with a bound.
+        return _takes_a_shape(parent) and parent.args[:1] == [node]
+    return False
+
+
+def _takes_a_shape(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and bool(_TAKES_A_SHAPE.match(called_name(node)))

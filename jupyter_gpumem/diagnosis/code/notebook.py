@@ -11,81 +11,103 @@ from types import CodeType
 from ...interpreter.source import Function, Place, Source
 
 _MOST_CELLS = 400
-# These magics run the rest of the cell as Python.
-HEADER = re.compile(r"(?:[ \t]*(?:%%(?:time|capture|prun|gpuwatch)\b.*)?\n)*")
+_HEADER = re.compile(r"(?:[ \t]*(?:%%(?:time|capture|prun|gpuwatch)\b.*)?\n)*")
 
 
 class Notebook:
-    """Each cell is parsed once, and only if it is needed."""
+    """Finds the cell or file behind compiled code. Each cell is parsed once, when it is needed."""
 
     def __init__(
-        self, typed: Sequence[str], count: int | None, running: str, failed: Container[int | None]
+        self,
+        typed_cells: Sequence[str],
+        running_count: int | None,
+        running_text: str,
+        failed_counts: Container[int | None],
     ) -> None:
-        """The running cell has no count if it is kept out of the history."""
-        self._failed = failed
-        self._earlier = list(enumerate(typed[:count]))[-_MOST_CELLS:]
+        """The running cell has no count if IPython keeps it out of the history."""
+        self._failed_counts = failed_counts
+        self._typed_earlier = list(enumerate(typed_cells[:running_count]))[-_MOST_CELLS:]
         self._cells: dict[int, Source] = {}
         self._files: dict[str, Source | None] = {}
-        self.running = _cell("the cell" if count is None else f"In[{count}]", running)
-
-    def cells(self) -> Iterator[Source]:
-        """From the running one backwards."""
-        yield self.running
-        for count, typed in reversed(self._earlier):
-            if count not in self._cells:
-                self._cells[count] = _cell(f"In[{count}]", typed)
-            yield self._cells[count]
+        name = "the cell" if running_count is None else f"In[{running_count}]"
+        self.running = _as_python(name, running_text)
 
     def earlier_cells(self) -> Iterator[Source]:
-        """Backwards, and without those that ran out of memory too."""
-        return (c for c in self.cells() if c is not self.running and c.count not in self._failed)
+        """Yield the earlier cells from the newest, except those that ran out of memory."""
+        for cell in self._newest_first():
+            if cell is not self.running and cell.count not in self._failed_counts:
+                yield cell
 
     def place(self, code: CodeType, line: int) -> Place | None:
-        """Python numbers a cell's lines from the first that is neither blank nor a cell magic."""
-        name = code.co_filename
-        if name.startswith("<timed"):
-            source = self._timed_cell(code)
-        elif name in self._files:
-            source = self._files[name]
-        else:
-            source = self._files[name] = self._read(name)
-        return Place(source, line + _header_lines(source)) if source else None
+        """Translate a line of compiled code into the line that the editor shows."""
+        source = self._source_of(code)
+        if source is None:
+            return None
+        return Place(source, line + _header_length(source))
 
     def end_of(self, code: CodeType) -> Place | None:
-        return self.place(code, max(line or 0 for _, _, line in code.co_lines()))
+        last_line = max(line or 0 for _, _, line in code.co_lines())
+        return self.place(code, last_line)
 
-    def _read(self, name: str) -> Source | None:
+    def _newest_first(self) -> Iterator[Source]:
+        yield self.running
+        for count, typed in reversed(self._typed_earlier):
+            if count not in self._cells:
+                self._cells[count] = _as_python(f"In[{count}]", typed)
+            yield self._cells[count]
+
+    def _source_of(self, code: CodeType) -> Source | None:
+        filename = code.co_filename
+        if filename.startswith("<timed"):
+            return self._timed_cell(code)
+        if filename not in self._files:
+            self._files[filename] = self._read(filename)
+        return self._files[filename]
+
+    def _read(self, filename: str) -> Source | None:
         """IPython gives each cell a made-up file name, and puts its text in `linecache`."""
-        text = "".join(linecache.getlines(name))
+        text = "".join(linecache.getlines(filename))
         if not text.strip():
             return None
-        if os.path.isfile(name) and "ipykernel_" not in name:
-            return Source(os.path.basename(name), text, text, os.path.abspath(name))
-        return next((cell for cell in self.cells() if cell.text.strip() == text.strip()), None)
+        if os.path.isfile(filename) and "ipykernel_" not in filename:
+            return Source(os.path.basename(filename), text, text, os.path.abspath(filename))
+        for cell in self._newest_first():
+            if cell.text.strip() == text.strip():
+                return cell
+        return None
 
     def _timed_cell(self, code: CodeType) -> Source | None:
-        """`%%time` compiles its cell under a name that has no text."""
-        for cell in self.cells():
+        """`%%time` compiles its cell under a name that has no text, so the cell is searched for."""
+        for cell in self._newest_first():
             if not cell.typed.lstrip().startswith("%%time"):
                 continue
             if code.co_name.startswith("<"):
                 return cell if cell is self.running else None
-            around = Place(cell, code.co_firstlineno + _header_lines(cell) + 1).statements
-            if any(isinstance(node, Function) and node.name == code.co_name for node in around):
-                return cell
+            first_line_of_body = code.co_firstlineno + _header_length(cell) + 1
+            for statement in Place(cell, first_line_of_body).statements:
+                if isinstance(statement, Function) and statement.name == code.co_name:
+                    return cell
         return None
 
 
-def _cell(name: str, typed: str) -> Source:
-    """Only IPython has cells, so it has been imported wherever there is one."""
+def split_header(typed: str) -> tuple[str, str]:
+    """Split off a cell's leading blank lines, and the magics that run its body as Python."""
+    header: str = _HEADER.findall(typed)[0]
+    return header, typed.removeprefix(header)
+
+
+def _as_python(name: str, typed: str) -> Source:
+    header, body = split_header(typed)
+    # Only IPython has cells, so this module is loaded wherever there are magics to translate.
     transformers = sys.modules.get("IPython.core.inputtransformer2")
-    header = HEADER.findall(typed)[0]
-    python = typed.removeprefix(header)
     if transformers:
         with contextlib.suppress(SyntaxError, RuntimeError):
-            python = transformers.TransformerManager().transform_cell(python)
-    return Source(name, "\n" * header.count("\n") + python, typed)
+            body = transformers.TransformerManager().transform_cell(body)
+    return Source(name, "\n" * header.count("\n") + body, typed)
 
 
-def _header_lines(source: Source) -> int:
-    return 0 if source.file else len(source.text) - len(source.text.lstrip("\n"))
+def _header_length(source: Source) -> int:
+    """Python numbers a cell's lines from the first that is neither blank nor a cell magic."""
+    if source.file:
+        return 0
+    return len(source.text) - len(source.text.lstrip("\n"))

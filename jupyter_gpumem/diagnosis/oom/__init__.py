@@ -1,5 +1,5 @@
-"""An out-of-memory error in this very process: what filled the GPU, and what to do about it.
+"""Diagnose an out-of-memory error in this process: what filled the GPU, and what to do about it.
 
-`stack`, `step` and `scene` gather the measurements. `verdict` then asks `leftovers`, `growth`,
-`graphs`, `outside`, `request` and `batch` in turn, and `room` plans what each remedy must free.
+`stack`, `step` and `evidence` gather the measurements. `verdict` runs the checks in the other
+modules and chooses the cause. `plans` and `room` turn each proposal into steps for `fix`.
 """

@@ -1,4 +1,4 @@
-"""The blocks that were there at the failure. Each goes to the first question that claims it."""
+"""The blocks that were on the GPU at the failure, and what is known about each."""
 
 import math
 from collections import Counter
@@ -9,19 +9,25 @@ from typing import Any
 from ...holders.roots import Source
 from ...holders.search import Search
 from ...pytorch import models, tensors
+from ...pytorch.stacks import Phase
 from ...results.fixes import Wording
 from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS
 from ...tracking.failure import Failure
 from ...units import MIB
-from ..code import loop_lengths as rounds
-from .stack import Stack
+from ..code import loop_lengths
+from .stack import Stack, local_values
 from .step import Step
 
-ACTIVATIONS, INPUTS, UNTRACED = "activations", "inputs", "untraced"
+ACTIVATIONS = "activations"
+INPUTS = "inputs"
+UNTRACED = "untraced"
 
 
-class Scene:
-    """What no question claims, the step needed."""
+class Evidence:
+    """Each block goes to the first check that claims it. The step needed all the others.
+
+    A block is known by its address, and a node of the heap by its object's `id`.
+    """
 
     def __init__(
         self,
@@ -30,138 +36,164 @@ class Scene:
         search: Search,
         stack: Stack,
         wording: Wording,
-        lengths: dict[str, int],
+        start_lengths: dict[str, int],
     ) -> None:
-        self.failure, self.search, self.stack, self.wording = failure, search, stack, wording
-        self.snapshot, self.graph = search.snapshot, search.snapshot.graph
+        self.failure = failure
+        self.facts = facts  # The error's message states these numbers.
+        self.search = search
+        self.stack = stack
+        self.wording = wording
+        self.start_lengths = start_lengths  # The lists had these lengths as the cell began.
+        self.snapshot = search.snapshot
+        self.graph = search.snapshot.graph
         self.step = Step(stack, self.snapshot, failure.request.device)
-        self.lengths = lengths  # These are the lengths that lists had as the cell began.
-        self.requested, self.facts = failure.request.size, facts
+        self.requested = failure.request.size
+
         self.unclaimed = dict(failure.sizes)
-        self.new = failure.sizes.keys() - failure.earlier
+        self.new = failure.sizes.keys() - failure.earlier  # The failed cell allocated these.
         now = self.snapshot.blocks.sizes
-        self.gone = {at for at, size in failure.sizes.items() if now.get(at) != size}
-        held = facts.get("reserved", sum(failure.sizes.values())) + facts.get("free", 0)
-        self.room = min(held, facts.get("allowed", held))  # PyTorch could have had this much.
-        self.least = max(MIB, self.room // 100)  # Less than this is not worth a word.
+        # These have been freed since the failure.
+        self.gone = {address for address, size in failure.sizes.items() if now.get(address) != size}
+
+        available = facts.get("reserved", sum(failure.sizes.values())) + facts.get("free", 0)
+        self.capacity = min(available, facts.get("allowed", available))  # PyTorch had this much.
+        self.least_to_report = max(MIB, self.capacity // 100)
 
     def size(self, blocks: Iterable[int]) -> int:
+        """Add up those of the blocks that are still unclaimed."""
         return sum(self.unclaimed.get(address, 0) for address in blocks)
 
     def claim(self, blocks: Iterable[int]) -> int:
-        """Their size, or 0 if that is too little to speak of."""
+        """Take the blocks and return their size. If that is too little to report, return 0."""
         blocks = self.unclaimed.keys() & set(blocks)
-        if self.size(blocks) < self.least:
+        if self.size(blocks) < self.least_to_report:
             return 0
-        return sum(self.unclaimed.pop(address) for address in blocks)
+        return sum(map(self.unclaimed.pop, blocks))
 
-    def under(self, values: Iterable[Any]) -> set[int]:
+    def blocks_under(self, values: Iterable[Any]) -> set[int]:
         return self.graph.blocks_under(map(id, values))
 
-    def under_variables(self, names: Iterable[str]) -> set[int]:
-        return self.under(self.stack.namespace.get(name) for name in names)
+    def blocks_under_variables(self, names: Iterable[str]) -> set[int]:
+        return self.blocks_under(map(self.stack.namespace.get, names))
+
+    def leads_to_the_gpu(self, value: object) -> bool:
+        return id(value) in self.graph.parents
 
     def parent_of(self, node: int) -> Any:
-        """The object through which a node was given to its holder."""
+        """Return the object before this node on the path from its holder."""
         return self.snapshot.object(self.search.attribution.parent.get(node, 0))
 
-    def attributed_to(self, source: Source) -> set[int]:
-        shares = self.search.attribution.shares
-        return {at for share in shares if share.root.source is source for at in share.blocks}
+    def garbage(self) -> set[int]:
+        blocks: set[int] = set()
+        for share in self.search.attribution.shares:
+            if share.root.source is Source.GARBAGE:
+                blocks.update(share.blocks)
+        return blocks
 
     def code_for(self, value: object) -> str | None:
-        """An expression that gives it, if it leads to GPU memory and a variable leads to it."""
-        node, attribution = id(value), self.search.attribution
-        return attribution.paths_to(node)[-1].code if node in attribution.parent else None
+        """Return an expression for the value, if it leads to GPU memory and a variable has it."""
+        attribution = self.search.attribution
+        if id(value) not in attribution.parent:
+            return None
+        return attribution.paths_to(id(value))[-1].code
 
     @cached_property
     def longest_loader(self) -> float:
-        """Where a library runs the loop, that has at most as many rounds as a data loader."""
-        objects = list(self.snapshot.index.objects.values())
-        return max(map(rounds.length, filter(rounds.is_a_loader, objects)), default=math.inf)
+        """A loop that a library runs has at most as many iterations as a data loader."""
+        loaders = filter(loop_lengths.is_a_loader, list(self.snapshot.index.objects.values()))
+        return max(map(loop_lengths.length, loaders), default=math.inf)
 
     @cached_property
     def trains(self) -> bool:
-        if self.step.phase in ("backward", "optimizer"):
+        if self.step.phase in (Phase.BACKWARD, Phase.OPTIMIZER):
             return True
-        has_a_graph = self.failure.request.grad_enabled or self.step.phase != "forward"
-        return has_a_graph and self.step.cell_asks_for_gradients
+        if self.step.phase is Phase.FORWARD and not self.failure.request.grad_enabled:
+            return False
+        return self.step.cell_asks_for_gradients
 
     @cached_property
     def model_blocks(self) -> dict[int, str]:
-        """The weights in use, with their gradients and optimizer state."""
-        reader, step = tensors.reader(), self.step
-        state = [tensor for each in step.optimizers for tensor in models.state_tensors(each)]
-        by_role = {
-            PARAMETERS: step.weights,
-            GRADIENTS: list(map(reader.grad, step.weights)),
-            OPTIMIZER_STATE: state,
+        """The roles of the blocks of the weights in use, their gradients and optimizer state."""
+        tensors_by_role = {
+            PARAMETERS: self.step.weights,
+            GRADIENTS: list(map(tensors.reader().grad, self.step.weights)),
+            OPTIMIZER_STATE: self.step.optimizer_state,
         }
-        found = dict(self.failure.roles)
-        for role, members in by_role.items():
-            found |= dict.fromkeys(self.graph.blocks_of(map(id, members)), role)
-        return found
+        roles = dict(self.failure.roles)
+        for role, members in tensors_by_role.items():
+            roles |= dict.fromkeys(self.graph.blocks_of(map(id, members)), role)
+        return roles
 
     @cached_property
     def in_the_model(self) -> set[int]:
         """The nodes that the running model has in its local variables."""
-        starts = {id(value) for call in self.step.inner_calls for value in call.locals.values()}
-        modules = {node for node in self.graph.children if self.snapshot.is_module(node)}
-        callables = {n for n in starts if callable(self.snapshot.object(n))}
-        return self.graph.below(starts - modules - callables, avoid=modules)
+        modules = set(filter(self.snapshot.is_module, self.graph.children))
+        starts = set()
+        for node in set(map(id, local_values(self.step.inner_calls))) - modules:
+            if not callable(self.snapshot.object(node)):
+                starts.add(node)
+        return self.graph.below(starts, avoid=modules)
 
     @cached_property
-    def _role_by_attribution(self) -> dict[int, str]:
+    def _roles_on_the_heap(self) -> dict[int, str]:
         attribution = self.search.attribution
-        blocks = (item for share in attribution.shares for item in share.blocks.items())
-        return {at: attribution.role[node] for at, node in blocks if at not in self.gone}
+        roles = {}
+        for share in attribution.shares:
+            for address, node in share.blocks.items():
+                if address not in self.gone:
+                    roles[address] = attribution.role[node]
+        return roles
 
     def role_of(self, address: int) -> str:
-        role = self.model_blocks.get(address) or self._role_by_attribution.get(address)
-        if role in MODEL_ROLES and (address in self.model_blocks or address in self.new):
+        role = self.model_blocks.get(address) or self._roles_on_the_heap.get(address)
+        is_new = address in self.new
+        if role in MODEL_ROLES and (address in self.model_blocks or is_new):
             return role
-        if address not in self.new and (role or not self.snapshot.complete):
-            return INPUTS if role else UNTRACED
+        if not is_new and role:
+            return INPUTS
+        if not is_new and not self.snapshot.complete:
+            return UNTRACED
         if role == GRAPH:
             return GRAPH
-        # A model that was being built has gone with the error.
-        return (
-            PARAMETERS
-            if role is None and self.step.phase == "loading" and address in self.new
-            else ACTIVATIONS
-        )
+        if role is None and is_new and self.step.loads_weights:
+            return PARAMETERS  # The model that was being built has gone with the error.
+        return ACTIVATIONS
+
+    def bytes_by_role(self, blocks: Iterable[int]) -> Counter[str]:
+        amounts: Counter[str] = Counter()
+        for address in blocks:
+            amounts[self.role_of(address)] += self.unclaimed.get(address, 0)
+        return amounts
 
     @property
     def needed(self) -> Counter[str]:
         """The unclaimed bytes, by role."""
-        found: Counter[str] = Counter()
-        for address, size in self.unclaimed.items():
-            found[self.role_of(address)] += size
-        return found
+        return self.bytes_by_role(self.unclaimed)
 
     @property
-    def working(self) -> int:
-        """The activations so far."""
+    def activations(self) -> int:
+        """The bytes of the step's activations so far."""
         needed = self.needed
         return needed[ACTIVATIONS] + needed[GRAPH]
 
     @property
     def weights(self) -> int:
-        """With those that were still to be put on the GPU."""
-        # transformers first asks for all weights at once, before it ties those that are one.
+        """The bytes of the weights, including those that were still to be put on the GPU."""
+        # transformers first asks for the memory of all the weights at once.
         if self.stack.has("caching_allocator_warmup"):
             return self.requested
         return max(models.total_bytes(self.step.weights), self.needed[PARAMETERS])
 
     @property
     def fixed_need(self) -> int:
-        """What the step needs whatever its batch."""
-        use = self.step.optimizer_use
-        if not self.trains or self.step.phase in ("loading", "checkpoint"):
-            return self.weights + self.needed[INPUTS]
-        return self.weights + self.needed[INPUTS] + use.trained + use.state + use.temporary
+        """The bytes that the step needs whatever its batch."""
+        need = self.weights + self.needed[INPUTS]
+        if self.trains and self.step.phase is not Phase.LOADING:
+            use = self.step.optimizer_use
+            need += use.trained + use.state + use.temporary
+        return need
 
     @property
     def least_need(self) -> int:
-        """A failure shows only how far the step had got."""
+        """The step may need more than this, since a failure shows only how far it had got."""
         return max(sum(self.unclaimed.values()) + self.requested, self.fixed_need)

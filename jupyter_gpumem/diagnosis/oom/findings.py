@@ -1,10 +1,10 @@
-"""What the questions answer with."""
+"""The records with which the checks answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...results.fixes import Fix
-from ..code.batch_size import BatchSize
+from ..code.batch_size import TypedSize
 from ..code.edits import Splice
 
 NO_STEPS = Fix(())
@@ -15,32 +15,32 @@ class Batch:
     """What `fix` needs to find a batch that fits."""
 
     length: int
-    typed: BatchSize | None
-    estimate: int  # This length should fit, where the model cannot be called again.
+    typed: TypedSize | None
+    estimate: int  # This length should fit. It is used if the model cannot be called again.
     trains: bool
     grad_enabled: bool
-    autocast: str | None  # It names the data type.
+    autocast: str | None  # This names the data type.
     missing_state: int  # The optimizer will allocate this many bytes more.
     held_elsewhere: int  # The step had this many bytes of activations outside the failed call.
-    obstacle: str  # It says why the typed number cannot change by itself, if so.
+    obstacle: str  # This says why the typed number cannot change by itself, or is empty.
     calls_left: int  # The step calls the model this often from here on, before its backward pass.
     accumulation: str | None  # The library accumulates gradients with this setting.
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A remedy, before its cells and its room are planned. With only a text, it is advice."""
+    """A remedy whose rerun has not been planned yet. With only a text, it is advice."""
 
     saves: int
     text: str
     splices: Sequence[Splice] = ()
     steps: Fix = NO_STEPS  # `fix` runs these first.
     batch: Batch | None = None
-    mends: bool = False  # A rerun is expected to work even if there are no splices and no batch.
+    steps_suffice: bool = False  # The cell is expected to run after the steps, with no edit.
 
     @property
     def is_advice(self) -> bool:
-        return not (self.splices or self.batch or self.mends)
+        return not (self.splices or self.batch or self.steps_suffice)
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,12 @@ class Finding:
     headline: str
     proposals: Sequence[Proposal] = ()
     bytes: int = 0  # The step did not need these.
-    label: str = ""  # It names them in the account.
+    label: str = ""  # This names those bytes in the table.
     recurs: bool = False  # Another run would fill the GPU again, however much room it got.
     notes: Sequence[str] = ()
     is_a_graph: bool = False
     is_the_last_error: bool = False  # Most of it is the traceback of the previous error.
+
+
+def advice_last(proposals: Sequence[Proposal]) -> list[Proposal]:
+    return sorted(proposals, key=lambda proposal: proposal.is_advice)

@@ -1,161 +1,217 @@
-"""The third question: is a graph being kept that nothing needs?"""
+"""Find an autograd graph that no backward pass needs."""
 
 import ast
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...interpreter.objects import class_name, is_a, own_attributes
-from ...interpreter.source import Function, Place, Source, called_name, identifier
+from ...interpreter.source import Place, Source, called_name, identifier
 from ...pytorch import tensors
-from ...units import size
+from ...pytorch.stacks import Phase
 from ..code import edits
 from ..code.edits import Splice
-from ..code.flow import ASKS_FOR_GRADIENTS, Site, unpacked
+from ..code.flow import ASKS_FOR_GRADIENTS, Site, calls_in, unpacked
+from . import messages
+from .evidence import Evidence
 from .findings import Finding, Proposal
-from .evidence import Scene
-from .step import tensors_in, trained_by
+from .stack import running_statements
+from .step import ids_of_trained_weights, tensors_in
 
-_MAY_TRAIN = ASKS_FOR_GRADIENTS | {"fit", "step", "train_step", "enable_grad", "set_grad_enabled"}
+_MAY_TRAIN = ASKS_FOR_GRADIENTS | {"fit", "train_step", "enable_grad", "set_grad_enabled"}
 
 
-def unneeded(scene: Scene) -> Iterator[Finding]:
-    for name, statement, nodes in _graphs(scene):
-        blocks = scene.graph.blocks_of(nodes) & scene.new - scene.model_blocks.keys()
-        if scene.size(blocks) < max(scene.least, (scene.working + scene.requested) / 4):
+class _Graph(NamedTuple):
+    name: str
+    statement: Site  # This builds the graph.
+    nodes: set[int]
+
+
+def unneeded(evidence: Evidence) -> list[Finding]:
+    """Report the first large graph that can be avoided."""
+    for graph in _graphs(evidence):
+        blocks = evidence.graph.blocks_of(graph.nodes) & evidence.new
+        blocks -= evidence.model_blocks.keys()
+        amount = evidence.size(blocks)
+        if amount < max(evidence.least_to_report, (evidence.activations + evidence.requested) / 4):
             continue
-        leaves = _leaves(scene, nodes)
-        if not leaves or not all(map(scene.snapshot.is_weight, map(id, leaves))):
+        leaves = _leaves(evidence, graph.nodes)
+        if not leaves or not all(map(evidence.snapshot.is_weight, leaves)):
             continue  # The code wants the gradient of an input.
-        model = _model_in(scene, statement)
-        if splices := no_grad(scene, statement):
-            proposal = Proposal(scene.size(blocks), "Run it under `torch.no_grad()`.", splices)
-        elif _are_never_trained(scene, leaves):
-            proposal = _freezing(scene, statement, model, scene.size(blocks))
+        model = _model_in(evidence, graph.statement)
+        splices = no_grad(evidence, graph.statement)
+        notes = []
+        if splices:
+            proposal = Proposal(amount, messages.USE_NO_GRAD, splices)
+            if _is_in_eval_mode(evidence):
+                notes.append(messages.EVAL_IS_NOT_ENOUGH)
+        elif _are_never_trained(evidence, leaves):
+            proposal = _freezing(evidence, graph.statement, model, amount)
         else:
             continue
-        what = f"`{model}`" if model else name
-        headline = f"{what} builds an autograd graph that nothing needs ({size(proposal.saves)})."
+        name = f"`{model}`" if model else graph.name
+        headline = messages.needless_graph(name, amount)
         if proposal.is_advice:
-            headline = f"layers that no optimizer trains build a graph ({size(proposal.saves)})."
-        is_misleading = splices and _is_in_eval_mode(scene)
-        note = "It is in eval mode, but only `torch.no_grad()` stops the graph."
-        notes = [note] if is_misleading else []
-        amount = scene.claim(blocks)
-        yield Finding(headline, [proposal], amount, f"the graph of {what}", True, notes)
-        return
+            headline = messages.untrained_layers(amount)
+        label = messages.graph_label(name)
+        claimed = evidence.claim(blocks)
+        return [Finding(headline, [proposal], claimed, label, recurs=True, notes=notes)]
+    return []
 
 
-def no_grad(scene: Scene, statement: Site | None = None) -> list[Splice]:
-    """For the outermost running statement that needs no gradients, or for a finished one."""
-    step, flow = scene.step, scene.stack.flow
-    has_gone_round = any(place.loops for _, place in scene.stack.users) and statement is None
-    is_for_inference = _is_in_eval_mode(scene) or not step.optimizers or has_gone_round
-    if step.phase in ("backward", "optimizer") or not scene.failure.request.grad_enabled:
+def no_grad(evidence: Evidence, statement: Site | None = None) -> list[Splice]:
+    """Put a finished statement under `no_grad`, or else the outermost running one that can be."""
+    step = evidence.step
+    if step.phase in (Phase.BACKWARD, Phase.OPTIMIZER) or step.library_trains:
         return []
-    if step.library_trains:
+    if not evidence.failure.request.grad_enabled:
         return []
-    running = [Site(p.source, node) for p in step.outer_places for node in p.statements_in_scope]
-    for source, node in [statement] if statement and statement not in running else running:
+    is_in_a_loop = statement is None and any(place.loops for place in evidence.stack.places)
+    is_inference = _is_in_eval_mode(evidence) or not step.optimizers or is_in_a_loop
+    candidates = running_statements(step.outer_places)
+    if statement and statement not in candidates:
+        candidates = [statement]
+    for source, node in candidates:
         line = source.with_the_rest_of_its_line(source.statement_of(node))
-        vetoes = _MAY_TRAIN if hasattr(node, "body") else _MAY_TRAIN - {"step"}
-        if any(vetoes & flow.words_behind(each) for each in line):
+        if not (is_inference or _computes_a_score(evidence, node)):
             continue
-        is_a_score = not flow.words_behind(node).isdisjoint(("item", "argmax"))
-        if not is_for_inference and (not is_a_score or step.forward_hooks):
+        if _may_need_gradients(evidence, source, line, is_a_block=hasattr(node, "body")):
             continue
-        parts = Site.all_in(Site(source, each) for each in line)
-        results = [site for site in parts if isinstance(site.node, ast.Call)]
-        if not flow.differentiations(results, False) and (splices := _wrapped(scene, source, line)):
+        splices = _under_no_grad(evidence, source, line)
+        if splices:
             return splices
     return []
 
 
-def _wrapped(scene: Scene, source: Source, line: list[ast.stmt]) -> list[Splice]:
-    torch = scene.snapshot.code_for_torch
-    if source.file:
-        torch = "torch" if "import torch\n" in source.text else "__import__('torch')"
-    splices, last = edits.put_under(source, line[0], f"with {torch}.no_grad():") or [], line[-1]
-    if splices and _is_shown(scene, source, last):
+def _computes_a_score(evidence: Evidence, node: ast.AST) -> bool:
+    """Code that ends in a number needs no graph, unless a hook keeps a part of that graph."""
+    words = evidence.stack.flow.words_behind(node)
+    return not words.isdisjoint(("item", "argmax")) and not evidence.step.forward_hooks
+
+
+def _may_need_gradients(
+    evidence: Evidence, source: Source, line: list[ast.stmt], is_a_block: bool
+) -> bool:
+    flow = evidence.stack.flow
+    results = []
+    for statement in line:
+        words = flow.words_behind(statement)
+        # In a simple statement, `step` is more likely the user's function than an optimizer's.
+        if words & _MAY_TRAIN or (is_a_block and "step" in words):
+            return True
+        for call in calls_in(statement):
+            results.append(Site(source, call))
+    return bool(flow.backward_passes(results, library_trains=False))
+
+
+def _under_no_grad(evidence: Evidence, source: Source, line: list[ast.stmt]) -> list[Splice]:
+    if not source.file:
+        torch = evidence.snapshot.code_for_torch
+    elif "import torch\n" in source.text:
+        torch = "torch"
+    else:
+        torch = "__import__('torch')"
+    splices = edits.put_under(source, line[0], f"with {torch}.no_grad():")
+    last = line[-1]
+    # A notebook shows the value of a cell's last expression, but not from inside a `with`.
+    if splices and _is_shown(evidence, source, last):
         name = "result"
-        while name in scene.stack.namespace:
+        while name in evidence.stack.namespace:
             name += "_"
-        splices.append(Splice(source, last.lineno, last.col_offset, last.col_offset, f"{name} = "))
+        splices.append(edits.insert(source, last.lineno, last.col_offset, f"{name} = "))
         splices += edits.add_after_block(source, [line[0], last], name)
     return splices
 
 
-def _is_shown(scene: Scene, source: Source, statement: ast.stmt) -> bool:
-    """A notebook shows the value of a cell's last expression, but not from inside a `with`."""
+def _is_shown(evidence: Evidence, source: Source, statement: ast.stmt) -> bool:
     if source.file or statement is not source.tree.body[-1] or not isinstance(statement, ast.Expr):
         return False
     if source.text.rstrip().endswith(";") or "get_ipython()" in source.lines[statement.lineno - 1]:
         return False
-    name = called_name(statement.value) if isinstance(statement.value, ast.Call) else ""
-    functions = [n for _, n in scene.stack.flow.sites if isinstance(n, Function) and n.name == name]
-    returns = [n for each in functions for n in ast.walk(each) if isinstance(n, ast.Return)]
-    return name != "print" and (bool(returns) or not functions)
+    if not isinstance(statement.value, ast.Call):
+        return True
+    name = called_name(statement.value)
+    if name == "print":
+        return False
+    functions = evidence.stack.flow.functions_named(name)
+    for function in functions:
+        if ast.Return in map(type, ast.walk(function)):
+            return True
+    return not functions
 
 
-def _graphs(scene: Scene) -> Iterator[tuple[str, Site | None, set[int]]]:
-    """That of the running call, and those of the variables that the running code has assigned."""
-    step, stack = scene.step, scene.stack
-    outside = [(call, call.place) for call in step.outer_calls if call.place]
-    if step.model_call and outside:
+def _graphs(evidence: Evidence) -> Iterator[_Graph]:
+    """Yield the running call's graph, and those of the variables that the running code assigns."""
+    step = evidence.step
+    if step.model_call and step.outer_places:
+        place = step.outer_places[-1]
         name = f"the `{class_name(type(step.model_call.owner))}`"
-        yield name, Site(outside[-1][1].source, outside[-1][1].statement), scene.in_the_model
-    for call, place in reversed(outside):
-        variables = stack.variables(call)
-        for node in _assignments(place):
-            values = [variables.get(identifier(each)) for each in unpacked(node.targets[0])]
-            nodes = set(map(id, tensors_in(values))) & scene.snapshot.index.tensors_with_graphs
+        yield _Graph(name, Site(place.source, place.statement), evidence.in_the_model)
+    for call in reversed(step.outer_calls):
+        if call.place is None:
+            continue
+        variables = call.variables
+        for assignment in _assignments(call.place):
+            target = assignment.targets[0]
+            values = map(variables.get, map(identifier, unpacked(target)))
+            nodes = set(map(id, tensors_in(values))) & evidence.snapshot.index.tensors_with_graphs
             if nodes:
-                name = f"`{ast.unparse(node.targets[0])}`"
-                yield name, Site(place.source, node), scene.graph.below(nodes)
+                statement = Site(call.place.source, assignment)
+                yield _Graph(f"`{ast.unparse(target)}`", statement, evidence.graph.below(nodes))
 
 
-def _assignments(place: Place) -> list[ast.Assign]:
-    scope = place.function or place.source.tree
-    found = [node for node in ast.walk(scope) if isinstance(node, ast.Assign)]
-    return [node for node in found if place.source.function_of(node) is place.function]
+def _assignments(place: Place) -> Iterator[ast.Assign]:
+    for node in ast.walk(place.function or place.source.tree):
+        if isinstance(node, ast.Assign) and place.source.function_of(node) is place.function:
+            yield node
 
 
-def _leaves(scene: Scene, nodes: set[int]) -> list[Any]:
-    """The tensors that would get gradients."""
-    values = map(scene.snapshot.object, nodes & scene.graph.autograd_nodes)
-    return [value.variable for value in values if type(value).__name__ == "AccumulateGrad"]
+def _leaves(evidence: Evidence, nodes: set[int]) -> set[int]:
+    """Return the nodes of the tensors that would get gradients."""
+    leaves = set()
+    for value in map(evidence.snapshot.object, nodes & evidence.graph.autograd_nodes):
+        if type(value).__name__ == "AccumulateGrad":
+            leaves.add(id(value.variable))
+    return leaves
 
 
-def _are_never_trained(scene: Scene, leaves: list[Any]) -> bool:
+def _are_never_trained(evidence: Evidence, leaves: set[int]) -> bool:
     """Only an optimizer for other weights shows that. Without one, the code may do its own step."""
-    every = map(scene.snapshot.object, filter(scene.snapshot.is_optimizer, scene.graph.children))
-    trained = {
-        id(weight) for each in (*every, *scene.step.optimizers) for weight in trained_by(each)
-    }
-    asks_itself = not (ASKS_FOR_GRADIENTS - {"backward"}).isdisjoint(scene.stack.flow.words)
-    return bool(scene.step.optimizers) and trained.isdisjoint(map(id, leaves)) and not asks_itself
+    if not evidence.step.optimizers:
+        return False
+    if (ASKS_FOR_GRADIENTS - {"backward"}) & evidence.stack.flow.words:
+        return False
+    snapshot = evidence.snapshot
+    on_the_heap = map(snapshot.object, filter(snapshot.is_optimizer, evidence.graph.children))
+    return leaves.isdisjoint(ids_of_trained_weights([*on_the_heap, *evidence.step.optimizers]))
 
 
-def _freezing(scene: Scene, statement: Site | None, model: str, saves: int) -> Proposal:
-    trained = {id(weight) for each in scene.step.optimizers for weight in trained_by(each)}
-    value = dict(scene.stack.values_in(*statement)).get(model) if statement else None
-    is_partly_trained = value is None or not trained.isdisjoint(scene.graph.below([id(value)]))
-    if statement and isinstance(statement.node, ast.stmt) and not is_partly_trained:
-        code = f"{model}.requires_grad_(False)"
-        splices = edits.add_before(statement.source, statement.node, code) or ()
-        return Proposal(saves, f"Freeze `{model}`, which is in no optimizer.", splices)
-    text = "Their `requires_grad` is still `True`. Freeze them, with `requires_grad_(False)`."
-    return Proposal(saves, text)
+def _freezing(evidence: Evidence, statement: Site, model: str, saves: int) -> Proposal:
+    by_hand = Proposal(saves, messages.FREEZE_BY_HAND)
+    value = dict(evidence.stack.values_in(*statement)).get(model)
+    if value is None or not isinstance(statement.node, ast.stmt):
+        return by_hand
+    trained = ids_of_trained_weights(evidence.step.optimizers)
+    if not evidence.graph.below([id(value)]).isdisjoint(trained):
+        return by_hand
+    splices = edits.add_before(statement.source, statement.node, f"{model}.requires_grad_(False)")
+    return Proposal(saves, messages.freeze(model), splices)
 
 
-def _model_in(scene: Scene, statement: Site | None) -> str:
-    """The code for the model that a statement calls."""
-    values = list(scene.stack.values_in(*statement)) if statement else []
-    found = [pair for pair in values if is_a(pair[1], tensors.reader().module_type)]
-    running = scene.step.model_call.owner if scene.step.model_call else None
-    found.sort(key=lambda pair: pair[1] is not running)
-    return found[0][0] if found else ""
+def _model_in(evidence: Evidence, statement: Site) -> str:
+    """Return the code for the running model in a statement, or else for its first model."""
+    running = evidence.step.model_call
+    first = ""
+    for code, value in evidence.stack.values_in(*statement):
+        if not is_a(value, tensors.reader().module_type):
+            continue
+        if running and value is running.owner:
+            return code
+        first = first or code
+    return first
 
 
-def _is_in_eval_mode(scene: Scene) -> bool:
-    models = [scene.step.model_call.owner] if scene.step.model_call else scene.step.models
+def _is_in_eval_mode(evidence: Evidence) -> bool:
+    models: list[Any] = evidence.step.models
+    if evidence.step.model_call:
+        models = [evidence.step.model_call.owner]
     return any(own_attributes(model).get("training") is False for model in models)

@@ -1,4 +1,4 @@
-"""The second question: what grew while the cell ran? The heap tells, however it was stored."""
+"""Find the containers that grew while the cell ran. The heap shows them, whatever the code is."""
 
 import ast
 from collections import Counter, deque
@@ -6,162 +6,185 @@ from collections.abc import Iterator
 
 from ...holders.attribution import Share
 from ...holders.members import MODULE_REGISTRIES
-from ...holders.removals import is_metric
 from ...holders.roots import Source
 from ...interpreter.objects import is_a, items_of, own_attributes
+from ...interpreter.source import Place
 from ...pytorch import tensors
+from ...pytorch.stacks import Phase
 from ...results.holders import GRAPH, MODEL_ROLES
-from ...units import counted, size
-from . import hooks, growth_remedies as lightening, stores
-from .findings import Finding, Proposal
-from .growth_record import Grown, name_of
-from .evidence import Scene
+from . import growth_remedies, messages, stores
+from .evidence import Evidence
+from .findings import Finding
+from .growth_record import Growth, name_of
 
-_MANY_ITEMS, _MOST_FIELDS = 3, 8
+_MANY_ITEMS = 3
+_MANY_MODELS = 2
+_MOST_FIELDS = 8
 _COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 
 
-def in_containers(scene: Scene) -> Iterator[Finding]:
+def in_containers(evidence: Evidence) -> Iterator[Finding]:
     """A container has grown if many of its items have blocks that this cell allocated."""
-    if scene.step.phase == "checkpoint" or scene.stack.has("from_pretrained"):
+    if evidence.step.reads_a_checkpoint or evidence.stack.has("from_pretrained"):
         return
-    in_use = scene.graph.blocks_of(scene.in_the_model) | scene.model_blocks.keys()
-    spare = scene.unclaimed.keys() - in_use - scene.gone
-    found: list[Grown] = []
-    for share in scene.search.attribution.shares:
-        if share.root.source is not Source.GARBAGE and not scene.new.isdisjoint(share.blocks):
-            found += _Tree(scene, share, spare).containers()
-    smaller = [grown for grown in found if grown.bytes < scene.least]
-    for grown in sorted(found, key=lambda each: -each.bytes):
+    in_use = evidence.graph.blocks_of(evidence.in_the_model) | evidence.model_blocks.keys()
+    spare = evidence.unclaimed.keys() - in_use - evidence.gone
+    growths: list[Growth] = []
+    for share in evidence.search.attribution.shares:
+        if share.root.source is not Source.GARBAGE and not evidence.new.isdisjoint(share.blocks):
+            growths += _Tree(evidence, share, spare).growths()
+    small = []
+    for growth in growths:
+        if growth.bytes < evidence.least_to_report:
+            small.append(growth)
+    for growth in sorted(growths, key=lambda growth: -growth.bytes):
         # Training needs an RNN's outputs for all time steps, but not the losses of all batches.
-        is_trained_on = grown.differentiations and scene.step.optimizers
-        if grown.bytes >= scene.least and (not is_trained_on or _has_only_losses(grown)):
-            yield _finding(grown, smaller)
+        is_trained_on = growth.backward_passes and evidence.step.optimizers
+        if is_trained_on and not _has_only_losses(growth):
+            continue
+        if growth.bytes >= evidence.least_to_report:
+            yield _finding(growth, small)
 
 
-def in_an_unfinished_list(scene: Scene) -> Iterator[Finding]:
-    """The list that an expression was filling went with the error, and so did its blocks."""
-    if scene.step.phase not in ("forward", "other") or not scene.stack.has_frames:
+def in_an_unfinished_list(evidence: Evidence) -> Iterator[Finding]:
+    """The list that a comprehension was filling went with the error, and so did its blocks."""
+    if evidence.step.phase not in (Phase.FORWARD, Phase.OTHER) or not evidence.stack.has_frames:
         return
-    gone = (scene.gone & scene.new & scene.unclaimed.keys()) - scene.model_blocks.keys()
-    amount = scene.size(gone)
-    if len(gone) < _MANY_ITEMS or amount < scene.room / 5:
+    gone = evidence.gone & evidence.new & evidence.unclaimed.keys()
+    gone -= evidence.model_blocks.keys()
+    amount = evidence.size(gone)
+    if len(gone) < _MANY_ITEMS or amount < evidence.capacity / 5:
         return
-    count = max(Counter(scene.unclaimed[address] for address in gone).values())
-    for place in reversed(scene.step.outer_places):
-        is_building = any(isinstance(node, _COMPREHENSIONS) for node in place.nodes)
-        if is_building or any(ast.unparse(call.func) == "map" for call in place.calls()):
-            if proposal := lightening.for_a_comprehension(scene, place, amount, count):
-                has_graphs = bool(scene.needed[GRAPH])
-                what = "every result with its autograd graph" if has_graphs else "every result"
-                headline = f"the comprehension on {place} keeps {what} ({size(amount)})."
-                claimed = scene.claim(gone)
-                yield Finding(headline, [proposal], claimed, "results so far", True, (), has_graphs)
-            return
+    place = next(filter(_builds_a_list, reversed(evidence.step.outer_places)), None)
+    if place is None:
+        return
+    count = max(Counter(map(evidence.unclaimed.get, gone)).values())  # The items are of one size.
+    proposal = growth_remedies.for_a_comprehension(evidence, place, amount, count)
+    if proposal is None:
+        return
+    has_graphs = bool(evidence.needed[GRAPH])
+    yield Finding(
+        messages.comprehension(place, has_graphs, amount),
+        [proposal],
+        evidence.claim(gone),
+        messages.RESULTS_LABEL,
+        recurs=True,
+        is_a_graph=has_graphs,
+    )
+
+
+def _builds_a_list(place: Place) -> bool:
+    for node in place.nodes:
+        is_a_map = isinstance(node, ast.Call) and ast.unparse(node.func) == "map"
+        if is_a_map or isinstance(node, _COMPREHENSIONS):
+            return True
+    return False
 
 
 class _Tree:
-    """One root's share of the heap, with the spare blocks below each node."""
+    """The nodes of one root's share of the heap that lead to spare blocks."""
 
-    def __init__(self, scene: Scene, share: Share, spare: set[int]) -> None:
-        self._scene, self._top = scene, share.nodes[0]
-        self._own = {node: at for at, node in share.blocks.items() if at in spare}
+    def __init__(self, evidence: Evidence, share: Share, spare: set[int]) -> None:
+        self._evidence = evidence
+        self._top = share.nodes[0]
+        self._block_of = {node: block for block, node in share.blocks.items() if block in spare}
         self._children: dict[int, list[int]] = {}
+        parent_of = evidence.search.attribution.parent
         for node in reversed(share.nodes[1:]):
-            if node in self._own or node in self._children:
-                self._children.setdefault(scene.search.attribution.parent[node], []).append(node)
+            if node in self._block_of or node in self._children:
+                self._children.setdefault(parent_of[node], []).append(node)
 
-    def containers(self) -> Iterator[Grown]:
-        snapshot, pending = self._scene.snapshot, [self._top]
+    def growths(self) -> Iterator[Growth]:
+        """Yield the outermost containers that have grown."""
+        snapshot = self._evidence.snapshot
+        pending = [self._top]
         while pending:
             node = pending.pop()
             if node in snapshot.index.tensors or snapshot.is_optimizer(node):
                 continue
-            if self._is_a_collection(node) and (grown := self._if_it_has_grown(node)):
-                yield grown
+            growth = self._growth_of(node)
+            if growth:
+                yield growth
             else:
                 pending += self._children.get(node, [])
 
     def _is_a_collection(self, node: int) -> bool:
-        """An object's attributes, a model's layers and a batch's fields make none."""
-        scene = self._scene
-        value, parent = scene.snapshot.object(node), scene.parent_of(node)
+        """An object's attributes, a model's layers and a batch's fields are not collections."""
+        value = self._evidence.snapshot.object(node)
         if not (is_a(value, list, deque, dict, set) or type(value) is tuple):
             return False
-        if node not in self._children or node in scene.in_the_model:
+        if node not in self._children or node in self._evidence.in_the_model:
             return False
-        attributes = parent if type(parent) is dict else own_attributes(parent)
-        if attributes is value or any(attributes.get(n) is value for n in MODULE_REGISTRIES):
+        attributes = self._evidence.parent_of(node)
+        if type(attributes) is not dict:
+            attributes = own_attributes(attributes)
+        if attributes is value or any(attributes.get(name) is value for name in MODULE_REGISTRIES):
             return False
-        fields = items_of(value) if is_a(value, dict, tuple) else []
+        if not is_a(value, dict, tuple):
+            return True
+        fields = items_of(value)
         if 0 < len(fields) < _MOST_FIELDS and all(map(stores.is_a_gpu_tensor, fields)):
-            return len({tensors.reader().shape(field) for field in fields}) == 1
+            return len(set(map(tensors.reader().shape, fields))) == 1
         return True
 
-    def _if_it_has_grown(self, node: int) -> Grown | None:
-        scene, items, blocks = self._scene, self._children[node], self._blocks_below(node)
-        has_only_lists = all(is_a(scene.snapshot.object(item), list, deque) for item in items)
-        is_a_table = has_only_lists and is_a(scene.snapshot.object(node), dict)
-        if is_a_table and len(items) == 1 and "'" in name_of(scene, items[0]):
-            return None  # The one list has a name of its own.
-        lists = items if is_a_table else [node]
-        count = max(len(self._children[each]) for each in lists)
-        has_models = any(scene.role_of(address) in MODEL_ROLES for address in blocks)
-        if count < (2 if has_models else _MANY_ITEMS) or scene.new.isdisjoint(blocks):
+    def _growth_of(self, node: int) -> Growth | None:
+        if not self._is_a_collection(node):
             return None
-        return Grown(scene, node, lists, blocks, count)
+        evidence = self._evidence
+        lists = [node]
+        if self._is_a_dict_of_lists(node):
+            lists = self._children[node]
+            if len(lists) == 1 and "'" in name_of(evidence, lists[0]):
+                return None  # The one list is reported under its own key.
+        count = max(len(self._children[container]) for container in lists)
+        blocks = self._blocks_below(node)
+        has_models = not set(MODEL_ROLES).isdisjoint(map(evidence.role_of, blocks))
+        has_many = count >= _MANY_ITEMS or (has_models and count >= _MANY_MODELS)
+        if not has_many or evidence.new.isdisjoint(blocks):
+            return None
+        return Growth(evidence, node, lists, blocks, count)
+
+    def _is_a_dict_of_lists(self, node: int) -> bool:
+        object_of = self._evidence.snapshot.object
+        if not is_a(object_of(node), dict):
+            return False
+        return all(is_a(object_of(child), list, deque) for child in self._children[node])
 
     def _blocks_below(self, node: int) -> set[int]:
-        blocks, pending = set(), [node]
+        blocks = set()
+        pending = [node]
         while pending:
             node = pending.pop()
             pending += self._children.get(node, ())
-            if node in self._own:
-                blocks.add(self._own[node])
+            if node in self._block_of:
+                blocks.add(self._block_of[node])
         return blocks
 
 
-def _has_only_losses(grown: Grown) -> bool:
-    shape = tensors.reader().shape
-    return all(stores.is_a_gpu_tensor(item) and not shape(item) for item in grown.items)
+def _has_only_losses(growth: Growth) -> bool:
+    for item in growth.items:
+        if not stores.is_a_gpu_tensor(item) or tensors.reader().shape(item):
+            return False
+    return True
 
 
-def _finding(grown: Grown, smaller: list[Grown]) -> Finding:
-    scene, total, name = grown.scene, grown.bytes, name_of(grown.scene, grown.node)
-    by_role: Counter[str] = Counter()
-    for address in grown.blocks:
-        by_role[scene.role_of(address)] += scene.size([address])
-    is_a_graph = 2 * by_role[GRAPH] > total
-    so_far = f"{grown.count:,} so far, {size(total)}"
-    if is_a_graph:
-        headline = f"{name} keeps the autograd graph of every step ({so_far})."
-    elif 2 * sum(by_role[role] for role in MODEL_ROLES) > total:
-        headline = f"{name} keeps every model that the loop has made ({so_far})."
-    elif 4 * grown.visible_bytes < total:
-        headline = f"{name} keeps small slices, and each holds its whole tensor ({so_far})."
+def _finding(growth: Growth, small: list[Growth]) -> Finding:
+    evidence = growth.evidence
+    total = growth.bytes
+    name = name_of(evidence, growth.node)
+    by_role = evidence.bytes_by_role(growth.blocks)
+    is_a_graph = by_role[GRAPH] > total / 2
+    if growth_remedies.is_filled_by_hooks(growth):
+        headline = messages.so_far(messages.FILLED_BY_A_HOOK, name, growth.count, total)
+    elif is_a_graph:
+        headline = messages.so_far(messages.KEEPS_GRAPHS, name, growth.count, total)
+    elif sum(by_role[role] for role in MODEL_ROLES) > total / 2:
+        headline = messages.so_far(messages.KEEPS_MODELS, name, growth.count, total)
+    elif growth.visible_bytes < total / 4:
+        headline = messages.so_far(messages.KEEPS_SLICES, name, growth.count, total)
     else:
-        headline = f"{name} has grown to {size(total)} on the GPU ({counted(grown.count, 'item')})."
-    proposals = [lightening.for_a_container(grown, smaller), *_lower_limit(grown)]
-    proposals = list(_for_a_metric(grown)) or proposals
-    if hooks.fill(grown):
-        headline = f"a forward hook adds to {name} at every call of the model ({so_far})."
-        proposals.insert(0 if hooks.are_forgotten(grown) else 1, hooks.removal(grown))
-    label = f"graphs kept by {name}" if is_a_graph else f"kept by {name}"
-    return Finding(
-        headline, proposals, scene.claim(grown.blocks), label, True, is_a_graph=is_a_graph
-    )
-
-
-def _lower_limit(grown: Grown) -> Iterator[Proposal]:
-    value = grown.scene.snapshot.object(grown.node)
-    if type(value) is deque and value.maxlen and not grown.has_graphs:
-        fitting = len(value) * 4 // 5
-        text = f"Lower the deque's `maxlen` from {value.maxlen:,}. About {fitting:,} items fit."
-        yield Proposal(grown.bytes // 5, text)
-
-
-def _for_a_metric(grown: Grown) -> Iterator[Proposal]:
-    scene = grown.scene
-    _, chain = scene.search.attribution.chain_to(grown.node)
-    for metric in [node for node in chain if is_metric(scene.snapshot.object(node))][-1:]:
-        yield Proposal(grown.bytes, f"Make {name_of(scene, metric)} with `compute_on_cpu=True`.")
+        headline = messages.has_grown(name, growth.count, total)
+    proposals = growth_remedies.for_a_container(growth, small)
+    amount = evidence.claim(growth.blocks)
+    label = messages.kept_by(name, is_a_graph)
+    return Finding(headline, proposals, amount, label, recurs=True, is_a_graph=is_a_graph)

@@ -2,6 +2,7 @@
 
 import ast
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,19 +13,19 @@ from ...interpreter.objects import is_a, items_of, own_attributes
 from ...interpreter.source import identifier, words_in
 from ...pytorch import tensors
 from ...results.fixes import Command, Fix
-from ..code import loop_lengths as rounds
 from ..code.flow import Site, unpacked
+from ..code.loop_lengths import LoopLengths
+from .evidence import Evidence
 from .findings import NO_STEPS
-from .evidence import Scene
 
 _MOST_LEVELS = 6
 
 
 @dataclass(eq=False)
-class Grown:
-    """A container, or a tensor whose graph spans many steps."""
+class Growth:
+    """A container that has grown, or a tensor whose graph spans many steps."""
 
-    scene: Scene
+    evidence: Evidence
     node: int
     lists: list[int]  # The items are in these: the container itself, or a dict's lists.
     blocks: set[int]
@@ -32,129 +33,166 @@ class Grown:
 
     @property
     def bytes(self) -> int:
-        return self.scene.size(self.blocks)
+        return self.evidence.size(self.blocks)
+
+    @property
+    def value(self) -> Any:
+        return self.evidence.snapshot.object(self.node)
 
     @property
     def root(self) -> Root:
-        return self.scene.search.attribution.chain_to(self.node)[0]
+        return self.evidence.search.attribution.chain_to(self.node)[0]
 
     @property
     def path(self) -> RetentionPath:
-        return self.scene.search.attribution.paths_to(self.node)[-1]
+        return self.evidence.search.attribution.paths_to(self.node)[-1]
 
     @property
     def items(self) -> list[Any]:
-        return [item for node in self.lists for item in items_of(self.scene.snapshot.object(node))]
+        items: list[Any] = []
+        for node in self.lists:
+            items += items_of(self.evidence.snapshot.object(node))
+        return items
 
     @cached_property
     def inside(self) -> set[int]:
-        """The nodes that the user can get at from it, which leaves out graphs."""
-        return self.scene.snapshot.below_in_python([self.node])
+        """The nodes that the user's code can reach from it, which leaves out autograd's."""
+        return self.evidence.snapshot.below_in_python([self.node])
 
     @cached_property
     def has_graphs(self) -> bool:
-        return not self.scene.snapshot.index.tensors_with_graphs.isdisjoint(self.inside)
+        return not self.evidence.snapshot.index.tensors_with_graphs.isdisjoint(self.inside)
 
     @cached_property
     def visible_bytes(self) -> int:
-        """A slice shows less than the block that it keeps."""
-        snapshot = self.scene.snapshot
+        """The bytes of its tensors' elements. A slice has fewer than the block that it keeps."""
+        snapshot = self.evidence.snapshot
         on_the_gpu = self.inside & snapshot.index.tensors & snapshot.graph.block_of.keys()
-        return sum(tensors.reader().visible_bytes(snapshot.object(node)) for node in on_the_gpu)
+        return sum(map(tensors.reader().visible_bytes, map(snapshot.object, on_the_gpu)))
 
     @cached_property
     def names(self) -> set[str]:
-        """The nearest words by which the code gets at it."""
-        return next(iter(names_upwards(self.scene, self.node)), set())
+        """The code's names for it, or else for the nearest object that has it."""
+        return next(iter(names_upwards(self.evidence, self.node)), set())
 
     @cached_property
     def mentions(self) -> list[Site]:
-        return self.scene.stack.flow.mentions_of(self.names)
+        return self.evidence.stack.flow.mentions_of(self.names)
 
     @cached_property
-    def differentiations(self) -> list[Site]:
-        """The statements that take a gradient through it, and so need its graphs."""
-        if not self.scene.trains or not self.has_graphs:
+    def backward_passes(self) -> list[Site]:
+        """The code that takes a gradient through it, and so needs its graphs."""
+        if not self.evidence.trains or not self.has_graphs:
             return []
-        flow = self.scene.stack.flow
-        return flow.differentiations(self.mentions, self.scene.step.library_trains)
+        flow = self.evidence.stack.flow
+        return flow.backward_passes(self.mentions, self.evidence.step.library_trains)
 
     @cached_property
-    def rounds_in_all(self) -> float:
-        """Those of the running loops that fill it, from the innermost to one that makes it anew."""
-        stack, places = self.scene.stack, self.scene.step.outer_places
-        loops = [loop for place in places for loop in place.loops]
-        # A hook fills it in every loop, although none of them mentions it.
-        filling = [loop for loop in loops if self.names & stack.flow.words_behind(loop)] or loops
+    def total_iterations(self) -> float:
+        """Multiply the lengths of the loops that fill it, out to the code that makes it anew."""
+        stack = self.evidence.stack
+        step = self.evidence.step
+        filling = []
+        for loop in step.outer_loops:
+            if self.names & stack.flow.words_behind(loop):
+                filling.append(loop)
+        if not filling:  # A hook fills it in every loop, although none of them mentions it.
+            filling = step.outer_loops
         total = 1.0
-        for place in reversed(places):
-            for loop in (loop for loop in reversed(place.loops) if loop in filling):
+        for place in reversed(step.outer_places):
+            for loop in reversed(place.loops):
+                if loop not in filling:
+                    continue
                 if self._is_made_in(loop):
                     return total
-                total *= rounds.of_a_loop(stack.value_of, place.source, loop)
+                total *= LoopLengths(place.source, stack.value_of).of_loop(loop)
             if place.function and self._is_made_in(place.function):
                 break
-        return total if total > 1 else self.scene.longest_loader
+        if total > 1:
+            return total
+        return self.evidence.longest_loader
 
     @cached_property
     def emptying(self) -> Fix:
         """The steps that free what the failed run has put in, unless the cell starts afresh."""
         root = self.root
-        if not root.is_nameable or root.label in self.scene.stack.on_a_rerun.replaced:
+        if not root.is_nameable or root.label in self.evidence.stack.on_a_rerun.replaced:
             return NO_STEPS
-        codes = [self.scene.search.attribution.paths_to(node)[-1].code for node in self.lists]
+        attribution = self.evidence.search.attribution
+        codes = [attribution.paths_to(node)[-1].code for node in self.lists]
         if codes and all(codes) and self._would_be_filled_again():
             return Fix((), tuple(f"{code}.clear()" for code in codes))
-        return Fix((Command("detach" if self.has_graphs else "offload", (self.path.text,)),))
+        verb = "detach" if self.has_graphs else "offload"
+        return Fix((Command(verb, (self.path.text,)),))
 
     def _would_be_filled_again(self) -> bool:
-        """Training goes on from where it was, and an iterator does not start again."""
-        scene = self.scene
-        lists = [scene.snapshot.object(node) for node in self.lists]
-        if scene.trains or math.isinf(self.rounds_in_all):
+        """Whether a rerun would make all the items again, so that clearing them loses nothing."""
+        evidence = self.evidence
+        # Training goes on from where it was, and an iterator does not start again.
+        if evidence.trains or math.isinf(self.total_iterations):
             return False
-        if not all(type(each) in (list, dict) for each in lists):
-            return False
-        is_all_new = scene.under(lists) - scene.model_blocks.keys() <= scene.new
-        return is_all_new and all(id(item) in scene.graph.parents for item in self.items)
+        for node in self.lists:
+            if type(evidence.snapshot.object(node)) not in (list, dict):
+                return False
+        blocks = evidence.blocks_under(map(evidence.snapshot.object, self.lists))
+        is_all_new = blocks - evidence.model_blocks.keys() <= evidence.new
+        return is_all_new and all(map(evidence.leads_to_the_gpu, self.items))
 
     def _is_made_in(self, scope: ast.AST) -> bool:
         for node in ast.walk(scope):
             if isinstance(node, ast.Assign) and self.names.isdisjoint(words_in(node.value)):
-                targets = {identifier(target) for target in unpacked(node.targets[0])}
-                if targets & self.names:
+                targets = map(identifier, unpacked(node.targets[0]))
+                if not self.names.isdisjoint(targets):
                     return True
         return False
 
 
-def names_upwards(scene: Scene, node: int) -> list[set[str]]:
-    """The code's words for a node, and then for each object above it that has any."""
-    graph, levels = scene.graph, []
+def names_upwards(evidence: Evidence, node: int) -> list[set[str]]:
+    """List the code's names for a node, and then for each object above it that has any."""
+    levels = []
     for _ in range(_MOST_LEVELS):
-        parents = set(graph.parents[node])
-        names = {graph.roots[parent].label for parent in parents & graph.roots.keys()}
-        scopes = [call.locals for call in scene.stack.calls]
-        for owner in map(scene.snapshot.object, parents - graph.roots.keys()):
-            scopes.append(owner if is_a(owner, dict) else own_attributes(owner))
-        for scope in scopes:
-            entries = dict.items(scope) if is_a(scope, dict) else scope.items()
-            names.update(key for key, value in entries if id(value) == node and type(key) is str)
-        if mentioned := names & scene.stack.flow.words:
+        mentioned = _names_for(evidence, node) & evidence.stack.flow.words
+        if mentioned:
             levels.append(mentioned)
-        node = scene.search.attribution.parent.get(node, 0)
-        if node not in graph.parents or node in graph.roots:
+        node = evidence.search.attribution.parent.get(node, 0)
+        if node not in evidence.graph.parents or node in evidence.graph.roots:
             break
     return levels
 
 
-def name_of(scene: Scene, node: int) -> str:
-    """In the user's own words, which leave out a library's private attributes."""
-    paths = scene.search.attribution.paths_to(node)
-    is_in_a_queue = paths[-1].attribute == "queue" and len(paths) > 1
-    text = paths[-2 if is_in_a_queue else -1].text
+def _names_for(evidence: Evidence, node: int) -> set[str]:
+    """Find the variables, attributes and keys whose value is this node."""
+    names = set()
+    for call in evidence.stack.calls:
+        names |= _keys_of(node, call.locals.items())
+    for parent in set(evidence.graph.parents[node]):
+        if parent in evidence.graph.roots:
+            names.add(evidence.graph.roots[parent].label)
+            continue
+        owner = evidence.snapshot.object(parent)
+        if is_a(owner, dict):
+            names |= _keys_of(node, dict.items(owner))
+        else:
+            names |= _keys_of(node, own_attributes(owner).items())
+    return names
+
+
+def _keys_of(node: int, entries: Iterable[tuple[Any, Any]]) -> set[str]:
+    return {key for key, value in entries if id(value) == node and type(key) is str}
+
+
+def name_of(evidence: Evidence, node: int) -> str:
+    """Name a node in the user's own words, which leave out a library's private attributes."""
+    paths = evidence.search.attribution.paths_to(node)
+    text = paths[-1].text
+    if paths[-1].attribute == "queue" and len(paths) > 1:  # The user knows only the `Queue`.
+        text = paths[-2].text
     if text.startswith("last traceback") or "hook" in text:
         text = text.rpartition(" → ")[2]
+    # A local variable's path reads like `outputs in evaluate()[3]`.
     name, _, function = text.partition(" in ")
     function, _, rest = function.partition("()")
     name = f"{name}{rest}".partition("._")[0].partition(" … ")[0]
-    return f"`{name}` in `{function}()`" if function else f"`{name}`"
+    if function:
+        return f"`{name}` in `{function}()`"
+    return f"`{name}`"

@@ -1,4 +1,4 @@
-"""A graph that uses the same weights many times has been kept over many steps."""
+"""Find a graph that has been kept over many steps. It uses the same weights many times."""
 
 import ast
 import statistics
@@ -10,157 +10,188 @@ from ...interpreter.objects import is_a
 from ...interpreter.source import Loop, Source, identifier, words_in
 from ...pytorch import tensors
 from ...results.holders import GRAPH
-from ...units import size
 from ..code import edits
 from ..code.edits import Splice
-from ..code.flow import Site, unpacked
-from . import stores
+from ..code.flow import Site, is_a_target, unpacked
+from . import messages, stores
+from .evidence import Evidence
 from .findings import Finding, Proposal
-from .growth_record import Grown, name_of
-from .growth_remedies import BACKWARD_IN_THE_LOOP
-from .evidence import Scene
+from .growth_record import Growth, name_of
 
-_MANY_STEPS, _MOST_CARRIERS = 8, 40
+_MANY_STEPS = 8
+_MOST_CANDIDATES = 40
 
 
-class _Carry(NamedTuple):
-    """A statement that makes a value from its own last one."""
+class _Update(NamedTuple):
+    """A statement that makes a value from its own last one, such as `total += loss`."""
 
     source: Source
     statement: ast.stmt
     target: ast.expr
 
 
-def find(scene: Scene) -> Iterator[Finding]:
-    """Several tensors may lead to the graph. The one that is carried from step to step keeps it."""
-    candidates = list(_candidates(scene))
-    carried = [grown for grown in candidates if _carries(grown)]
-    long = [each for each in candidates if each.count >= _MANY_STEPS]
-    long = [each for each in long if each.node not in scene.in_the_model]
-    grown = min(carried or long, key=_rank, default=None)
-    if grown is None:
+def find(evidence: Evidence) -> Iterator[Finding]:
+    """Several tensors may lead to the graph. The one that is updated in each step keeps it."""
+    updated = []
+    long = []
+    for candidate in _candidates(evidence):
+        if _updates(candidate):
+            updated.append(candidate)
+        if candidate.count >= _MANY_STEPS and candidate.node not in evidence.in_the_model:
+            long.append(candidate)
+    growth = min(updated or long, key=_rank, default=None)
+    if growth is None:
         return
-    is_of_a_pair = type(scene.parent_of(grown.node)) is tuple  # An LSTM's state is one.
-    name = name_of(
-        scene, scene.search.attribution.parent[grown.node] if is_of_a_pair else grown.node
-    )
-    if proposal := _proposal(grown, name):
-        headline = f"{name} keeps the autograd graph of every step ({size(grown.bytes)} so far)."
-        label = f"graphs kept by {name}"
-        yield Finding(headline, [proposal], scene.claim(grown.blocks), label, True, is_a_graph=True)
+    node = growth.node
+    if type(evidence.parent_of(node)) is tuple:  # An LSTM's state is a pair with one name.
+        node = evidence.search.attribution.parent[node]
+    name = name_of(evidence, node)
+    proposal = _proposal(growth, name)
+    if proposal:
+        headline = messages.long_graph(name, growth.bytes)
+        amount = evidence.claim(growth.blocks)
+        label = messages.kept_by(name, is_a_graph=True)
+        yield Finding(headline, [proposal], amount, label, recurs=True, is_a_graph=True)
 
 
-def _candidates(scene: Scene) -> Iterator[Grown]:
-    graph, uses = scene.graph, _uses_of_weights(scene)
+def _candidates(evidence: Evidence) -> Iterator[Growth]:
+    graph = evidence.graph
+    uses = _uses_of_weights(evidence)
     above = graph.above(node for node, count in uses.items() if count > 1)
-    nodes = sorted(scene.snapshot.index.tensors_with_graphs & above)
-    nodes = [node for node in nodes if scene.search.attribution.role.get(node) != GRAPH]
-    if len(nodes) > _MOST_CARRIERS:
-        nodes = [node for node in nodes if not is_a(scene.parent_of(node), list, deque)]
-    for node in nodes[:_MOST_CARRIERS]:
+    nodes = sorted(evidence.snapshot.index.tensors_with_graphs & above)
+    nodes = [node for node in nodes if evidence.search.attribution.role.get(node) != GRAPH]
+    if len(nodes) > _MOST_CANDIDATES:
+        nodes = [node for node in nodes if not is_a(evidence.parent_of(node), list, deque)]
+    for node in nodes[:_MOST_CANDIDATES]:
         below = graph.below([node])
-        blocks = graph.blocks_of(below) - scene.model_blocks.keys()
+        blocks = graph.blocks_of(below) - evidence.model_blocks.keys()
         steps = statistics.median_high(uses[weight] for weight in below & uses.keys())
-        if steps > 1 and scene.size(blocks & scene.new) >= scene.least:
-            yield Grown(scene, node, [], blocks, steps)
+        if steps > 1 and evidence.size(blocks & evidence.new) >= evidence.least_to_report:
+            yield Growth(evidence, node, [], blocks, steps)
 
 
-def _uses_of_weights(scene: Scene) -> dict[int, int]:
-    """By each weight's node in the graphs. Under autocast, all uses go through one cast."""
-    graph, found = scene.graph, {}
+def _uses_of_weights(evidence: Evidence) -> dict[int, int]:
+    """Count the operations that use each weight, by the weight's own node in the graphs."""
+    graph = evidence.graph
+    uses = {}
     for node in graph.autograd_nodes:
-        if type(scene.snapshot.object(node)).__name__ == "AccumulateGrad":
-            users = [each for each in graph.parents[node] if each in graph.autograd_nodes]
-            if len(users) == 1 and "ToCopy" in type(scene.snapshot.object(users[0])).__name__:
-                users = graph.parents[users[0]]
-            found[node] = len(set(users))
-    return found
-
-
-def _rank(grown: Grown) -> tuple[bool, int]:
-    """The running model's own variables have all that the carried one has, and a little more."""
-    return grown.node in grown.scene.in_the_model and grown.root.is_traceback, -grown.bytes
-
-
-def _carries(grown: Grown) -> list[_Carry]:
-    """A local variable of the running model lasts for only one step, so it is in none."""
-    in_the_model = {call.place.function for call in grown.scene.step.inner_calls if call.place}
-    found = []
-    for source, target in grown.mentions:
-        statement = source.statement_of(target)
-        if isinstance(target, ast.Name) and source.function_of(target) in in_the_model:
+        if _class_of(evidence, node) != "AccumulateGrad":
             continue
-        if isinstance(statement, ast.AugAssign) and statement.target is target:
-            found.append(_Carry(source, statement, statement.target))
-        elif isinstance(statement, ast.Assign) and identifier(target) in words_in(statement.value):
-            targets = [each for each in unpacked(statement.targets[0]) if each is target]
-            found += [_Carry(source, statement, each) for each in targets]
-    return found
+        operations = []
+        for parent in graph.parents[node]:
+            if parent in graph.autograd_nodes:
+                operations.append(parent)
+        if len(operations) == 1 and "ToCopy" in _class_of(evidence, operations[0]):
+            operations = graph.parents[operations[0]]  # Autocast sends all uses through one cast.
+        uses[node] = len(set(operations))
+    return uses
 
 
-def _proposal(grown: Grown, name: str) -> Proposal | None:
-    """There is none if one backward pass needs all of the graph."""
-    carries, backward = _carries(grown), grown.differentiations
-    if backward and not carries:
+def _class_of(evidence: Evidence, node: int) -> str:
+    return type(evidence.snapshot.object(node)).__name__
+
+
+def _rank(growth: Growth) -> tuple[bool, int]:
+    """The running model's own variables come last, although their graph is a little larger."""
+    is_the_models = growth.node in growth.evidence.in_the_model and growth.root.is_traceback
+    return is_the_models, -growth.bytes
+
+
+def _updates(growth: Growth) -> list[_Update]:
+    inner_calls = growth.evidence.step.inner_calls
+    in_the_model = set()
+    for call in inner_calls:
+        if call.place:
+            in_the_model.add(call.place.function)
+    updates = []
+    for source, mention in growth.mentions:
+        if isinstance(mention, ast.Name) and source.function_of(mention) in in_the_model:
+            continue  # A local variable of the running model lasts for only one step.
+        statement = source.statement_of(mention)
+        targets: list[ast.expr] = []
+        if isinstance(statement, ast.AugAssign):
+            targets = [statement.target]
+        elif isinstance(statement, ast.Assign) and identifier(mention) in words_in(statement.value):
+            targets = unpacked(statement.targets[0])
+        if isinstance(mention, ast.expr) and mention in targets:
+            updates.append(_Update(source, statement, mention))
+    return updates
+
+
+def _proposal(growth: Growth, name: str) -> Proposal | None:
+    """Return None if one backward pass needs all of the graph."""
+    updates = _updates(growth)
+    if growth.backward_passes and not updates:
         return None
+    with_graphs = []
+    for update in updates:
+        if _takes_a_graph(growth, update):
+            with_graphs.append(update)
     splices: list[Splice] = []
-    for carry in [each for each in carries if _takes_a_graph(grown, each)] or carries[:1]:
-        block = _block_with_a_backward_pass(grown, carry) if backward else None
-        if backward and block is None:
-            return _in_words(grown, name, carry.statement)
-        if not stores.also_takes_numbers(grown.scene, grown.node, Site(carry.source, carry.target)):
-            splices += _detaching(grown, carry, block)
-    splices = splices or stores.with_calls(stores.stored_in(grown), ".detach()")
-    text = f"Detach {name}, so that it does not keep the graphs of earlier steps."
-    return Proposal(grown.bytes, text, splices, grown.emptying)
+    for update in with_graphs or updates[:1]:
+        block = None
+        if growth.backward_passes:
+            block = _block_with_a_backward_pass(growth, update)
+            if block is None:
+                return _advice(growth, name, update.statement)
+        target = Site(update.source, update.target)
+        if not stores.also_takes_numbers(growth.evidence, growth.node, target):
+            splices += _detaching(growth, update, block)
+    if not splices:
+        splices = stores.with_calls(stores.stored_in(growth), ".detach()")
+    return Proposal(growth.bytes, messages.detach(name), splices, growth.emptying)
 
 
-def _takes_a_graph(grown: Grown, carry: _Carry) -> bool:
-    """`total += loss` does, and `total /= count` does not."""
-    scene = grown.scene
-    own_code = ast.unparse(carry.target)
-    used = scene.stack.values_in(carry.source, carry.statement)
-    return any(id(each) in scene.graph.parents for code, each in used if code != own_code)
+def _takes_a_graph(growth: Growth, update: _Update) -> bool:
+    """`total += loss` takes one, and `total /= count` does not."""
+    own_code = ast.unparse(update.target)
+    for code, value in growth.evidence.stack.values_in(update.source, update.statement):
+        if code != own_code and growth.evidence.leads_to_the_gpu(value):
+            return True
+    return False
 
 
-def _block_with_a_backward_pass(grown: Grown, carry: _Carry) -> list[ast.stmt] | None:
-    """The carrying loop's body, if each round ends with a backward pass that has kept the graph.
+def _block_with_a_backward_pass(growth: Growth, update: _Update) -> list[ast.stmt] | None:
+    """Return the updating loop's body, if it has backward passes that have retained the graph.
 
     Without `retain_graph`, the graph is still there because its backward pass is yet to come.
     """
-    loop = carry.source.parents[carry.statement]
-    if not isinstance(loop, Loop) or not _retains_graphs(grown.scene):
+    loop = update.source.parents[update.statement]
+    if not isinstance(loop, Loop) or not _retains_graphs(growth.evidence):
         return None
-    passes = [source.statement_of(node) for source, node in grown.differentiations]
-    assignments = [
-        node for _, node in grown.mentions if type(getattr(node, "ctx", None)) is ast.Store
-    ]
-    in_the_loop = [node for node in assignments if loop in carry.source.around(node)]
-    is_plain = all(each in loop.body for each in passes) and len(in_the_loop) == 1
-    return loop.body if is_plain else None
+    for source, node in growth.backward_passes:
+        if source.statement_of(node) not in loop.body:
+            return None
+    assignments = 0
+    for _, node in growth.mentions:
+        if is_a_target(node) and loop in update.source.around(node):
+            assignments += 1
+    if assignments != 1:
+        return None
+    return loop.body
 
 
-def _retains_graphs(scene: Scene) -> bool:
-    return any(getattr(node, "arg", "") == "retain_graph" for _, node in scene.stack.flow.sites)
+def _retains_graphs(evidence: Evidence) -> bool:
+    return any(getattr(node, "arg", "") == "retain_graph" for _, node in evidence.stack.flow.sites)
 
 
-def _in_words(grown: Grown, name: str, statement: ast.stmt) -> Proposal | None:
-    is_a_number = not tensors.reader().shape(grown.scene.snapshot.object(grown.node))
-    if is_a_number and any(isinstance(node, ast.Add) for node in ast.walk(statement)):
-        return Proposal(grown.bytes, BACKWARD_IN_THE_LOOP)
-    if _retains_graphs(grown.scene):
-        text = f"Detach {name} at the start of each step, and drop `retain_graph`."
-        return Proposal(grown.bytes, text)
+def _advice(growth: Growth, name: str, statement: ast.stmt) -> Proposal | None:
+    is_a_scalar = not tensors.reader().shape(growth.value)
+    if is_a_scalar and ast.Add in map(type, ast.walk(statement)):
+        return Proposal(growth.bytes, messages.BACKWARD_IN_THE_LOOP)
+    if _retains_graphs(growth.evidence):
+        return Proposal(growth.bytes, messages.drop_retain_graph(name))
     return None
 
 
-def _detaching(grown: Grown, carry: _Carry, block: list[ast.stmt] | None) -> list[Splice]:
+def _detaching(growth: Growth, update: _Update, block: list[ast.stmt] | None) -> list[Splice]:
     """If a `block` is given, its backward pass needs the graph until the block ends."""
-    source, statement, target = carry
-    if isinstance(statement, ast.AugAssign) and block is None and _takes_a_graph(grown, carry):
+    source, statement, target = update
+    if isinstance(statement, ast.AugAssign) and block is None and _takes_a_graph(growth, update):
         return edits.add_calls(source, statement.value, ".detach()")
-    code, parent = ast.unparse(target), grown.scene.parent_of(grown.node)
-    is_one_tensor = id(grown.scene.stack.value_of(Site(source, target))) == grown.node
+    code = ast.unparse(target)
+    parent = growth.evidence.parent_of(growth.node)
+    is_one_tensor = id(growth.evidence.stack.value_of(Site(source, target))) == growth.node
     if is_one_tensor or not is_a(parent, tuple, list):
         detaching = f"{code} = {code}.detach()"
     elif type(parent) in (tuple, list) and all(map(stores.is_a_gpu_tensor, parent)):

@@ -1,115 +1,127 @@
-"""Room that was there, and that PyTorch could not have: other processes, a limit, and gaps."""
+"""Find memory that PyTorch could not have, because of other processes, a limit, or gaps."""
 
 import os
 from collections.abc import Iterator, Sequence
 
 from ...machine import frameworks
 from ...pytorch import allocator_settings
+from ...pytorch.stacks import Phase
 from ...results.accounts import DeviceAccount, Resident
 from ...results.fixes import Command, Fix
 from ...results.holders import GRAPH, Holders
-from ...units import GIB, listed, size
+from ...units import GIB
+from . import messages
+from .evidence import Evidence
 from .findings import Finding, Proposal
-from .evidence import Scene
 
 _LARGEST_CONTEXT = int(1.25 * GIB)
 
 
 def held_by_others(
-    scene: Scene, card: DeviceAccount | None, neighbours: Sequence[Resident]
-) -> Iterator[Finding]:
-    """This kernel's own context is no part of it."""
-    facts, mention = scene.facts, scene.wording.mention
-    outside = facts.get("total", 0) - facts.get("free", 0) - facts.get("reserved", scene.room)
-    named = sum(process.bytes or 0 for process in neighbours)
-    in_this_process = (card.overhead or 0) if card else 0
-    if named >= scene.room / 10:
-        names = listed([_name_of(process) for process in neighbours])
-        verb = "holds" if len(neighbours) == 1 else "hold"
-        proposals = list(_for_processes(scene, neighbours))
-        yield Finding(f"{names} {verb} {size(named)}.", proposals, named, "other processes")
-    elif in_this_process > _LARGEST_CONTEXT:
-        suspect = listed(frameworks.imported()) or "another library"
+    evidence: Evidence, gpus: Sequence[DeviceAccount], neighbours: Sequence[Resident]
+) -> list[Finding]:
+    """Find the memory outside PyTorch, apart from this kernel's own CUDA context."""
+    in_neighbours = sum(process.bytes or 0 for process in neighbours)
+    if in_neighbours >= evidence.capacity / 10:
+        headline = messages.processes_hold(list(map(_name_of, neighbours)), in_neighbours)
+        waiting = Proposal(in_neighbours, messages.wait(evidence.wording))
+        proposals = [*_for_own_processes(neighbours), waiting]
+        return [Finding(headline, proposals, in_neighbours, messages.PROCESSES_LABEL)]
+
+    in_this_process = _overhead(gpus, evidence.failure.request.device)
+    if in_this_process > _LARGEST_CONTEXT:
+        headline = messages.libraries_hold(frameworks.imported(), in_this_process)
         proposals = [Proposal(in_this_process, text) for text in frameworks.greedy()[:1]]
-        headline = f"{suspect} in this process holds {size(in_this_process)} beside PyTorch."
-        yield Finding(headline, proposals, in_this_process, "other libraries in this process")
-    elif (unknown := outside - _LARGEST_CONTEXT) >= scene.room / 10:
-        proposal = Proposal(unknown, f"See who has it with {mention('processes')}.")
-        headline = f"something other than PyTorch's tensors holds over {size(unknown)}."
-        yield Finding(headline, [proposal], unknown, "other processes or libraries")
+        return [Finding(headline, proposals, in_this_process, messages.LIBRARIES_LABEL)]
+
+    facts = evidence.facts
+    used = facts.get("total", 0) - facts.get("free", 0)
+    unknown = used - facts.get("reserved", evidence.capacity) - _LARGEST_CONTEXT
+    if unknown >= evidence.capacity / 10:
+        headline = messages.something_holds(unknown)
+        proposals = [Proposal(unknown, messages.see_processes(evidence.wording))]
+        return [Finding(headline, proposals, unknown, messages.UNKNOWN_LABEL)]
+    return []
 
 
-def limit(scene: Scene) -> Iterator[Finding]:
-    allowed, device = scene.facts["allowed"], scene.failure.request.device
-    call = f"{scene.snapshot.code_for_torch}.cuda.set_per_process_memory_fraction(1.0, {device})"
-    text = "Lift the limit. Ask first, if you did not set it."
-    proposal = Proposal(scene.facts["total"] - allowed, text, steps=Fix((), (call,)), mends=True)
-    yield Finding(f"this process is limited to {size(allowed)}.", [proposal])
+def limit(evidence: Evidence) -> Finding:
+    allowed = evidence.facts["allowed"]
+    torch = evidence.snapshot.code_for_torch
+    call = f"{torch}.cuda.set_per_process_memory_fraction(1.0, {evidence.failure.request.device})"
+    saves = evidence.facts["total"] - allowed
+    proposal = Proposal(saves, messages.LIFT_THE_LIMIT, steps=Fix((), (call,)), steps_suffice=True)
+    return Finding(messages.limited(allowed), [proposal])
 
 
-def fragmentation(scene: Scene, holders: Holders) -> Iterator[Finding]:
-    """Only if the step would fit without it. Part way through, it may need as much again."""
-    unused = scene.facts["reserved"] - scene.facts["allocated"]
-    to_come = scene.working if scene.step.model_call or scene.needed[GRAPH] else 0
-    if scene.step.phase == "backward":
-        to_come = scene.requested
-    if scene.least_need + to_come > scene.room:
+def fragmentation(evidence: Evidence, holders: Holders) -> Iterator[Finding]:
+    """Fragmentation is the cause only if the whole step would fit without it."""
+    still_to_come = 0
+    if evidence.step.phase is Phase.BACKWARD:
+        still_to_come = evidence.requested
+    elif evidence.step.model_call or evidence.needed[GRAPH]:
+        still_to_come = evidence.activations  # The rest of the model may need as much again.
+    if evidence.least_need + still_to_come > evidence.capacity:
         return
-    headline = (
-        f"{size(unused)} is unused, but in pieces, none of which fits {size(scene.requested)}."
-    )
-    note = "Fragmentation is the cause: the step would fit if that memory were in one piece."
-    yield Finding(headline, list(_against_gaps(scene, holders, unused)), notes=[note])
+    unused = evidence.facts["reserved"] - evidence.facts["allocated"]
+    proposals = [*_compacting(evidence, holders), _avoiding_gaps(evidence, unused)]
+    headline = messages.in_pieces(unused, evidence.requested)
+    yield Finding(headline, proposals, notes=[messages.WOULD_FIT_IN_ONE_PIECE])
 
 
-def freer_gpu(scene: Scene, cards: Sequence[DeviceAccount]) -> Iterator[Proposal]:
-    others = [card for card in cards if card.index != scene.failure.request.device and card.free]
-    best = max(others, key=lambda card: card.free or 0, default=None)
-    if best and (best.free or 0) >= max(scene.least_need, 1.1 * scene.room):
-        how = f"Use `cuda:{best.index}`."
-        if best.index is None:
-            how = f"Restart, and run {scene.wording.mention('pick')} first."
-        yield Proposal(
-            (best.free or 0) - scene.room, f"{best.label} has {size(best.free)} free. {how}"
-        )
+def freer_gpu(evidence: Evidence, gpus: Sequence[DeviceAccount]) -> list[Proposal]:
+    others = []
+    for gpu in gpus:
+        if gpu.index != evidence.failure.request.device:
+            others.append(gpu)
+    best = max(others, key=lambda gpu: gpu.free or 0, default=None)
+    if not best or not best.free or best.free < max(evidence.least_need, 1.1 * evidence.capacity):
+        return []
+    text = messages.use_another_gpu(best.label, best.index, best.free, evidence.wording)
+    return [Proposal(best.free - evidence.capacity, text)]
+
+
+def _overhead(gpus: Sequence[DeviceAccount], device: int) -> int:
+    for gpu in gpus:
+        if gpu.index == device:
+            return gpu.overhead or 0
+    return 0
 
 
 def _name_of(process: Resident) -> str:
-    if process.kind == "orphan":
-        return f"a dead process's workers (pid {process.pid})"
-    return f"`{process.notebook or process.name or 'a process'}` (pid {process.pid})"
+    return messages.process(process.pid, process.notebook or process.name, process.kind == "orphan")
 
 
-def _for_processes(scene: Scene, neighbours: Sequence[Resident]) -> Iterator[Proposal]:
-    for process in (each for each in neighbours if each.mine):
-        if process.kind == "kernel":
-            text = (
-                f"Park {_name_of(process)}: run `%gpumem park` there, or press Park beside it in "
-                "the sidebar. It keeps its variables."
-            )
-            yield Proposal(process.bytes or 0, text)
-        elif process.kind == "orphan":
+def _for_own_processes(neighbours: Sequence[Resident]) -> Iterator[Proposal]:
+    for process in neighbours:
+        saves = process.bytes or 0
+        if process.mine and process.kind == "kernel":
+            yield Proposal(saves, messages.park(_name_of(process)))
+        elif process.mine and process.kind == "orphan":
             steps = Fix((Command("kill", (process.pid,)),))
-            yield Proposal(process.bytes or 0, f"End {_name_of(process)}.", steps=steps, mends=True)
-    saves = sum(process.bytes or 0 for process in neighbours)
-    yield Proposal(saves, f"Wait until they end. {scene.wording.mention('processes')} lists them.")
+            yield Proposal(saves, messages.end(_name_of(process)), steps=steps, steps_suffice=True)
 
 
-def _against_gaps(scene: Scene, holders: Holders, unused: int) -> Iterator[Proposal]:
-    replaced = scene.stack.on_a_rerun.replaced
-    pinning = [h for h in holders.holders if h._compactable and h._root not in replaced]
-    pinning = [holder for holder in pinning if holder.pins >= scene.requested / 20]
-    saves = sum(holder.pins for holder in pinning)
-    if saves + scene.facts.get("free", 0) >= scene.requested and pinning:
-        steps = Fix((Command("compact", tuple(holder._root for holder in pinning)),))
-        yield Proposal(saves, "Close the gaps.", steps=steps, mends=True)
-    is_expandable = any(segment.page for segment in scene.snapshot.blocks.segments)
+def _compacting(evidence: Evidence, holders: Holders) -> list[Proposal]:
+    names = []
+    saves = 0
+    for holder in holders.holders:
+        is_replaced = holder._root in evidence.stack.on_a_rerun.replaced
+        if holder._compactable and not is_replaced and holder.pins >= evidence.requested / 20:
+            names.append(holder._root)
+            saves += holder.pins
+    if not names or saves + evidence.facts.get("free", 0) < evidence.requested:
+        return []
+    steps = Fix((Command("compact", tuple(names)),))
+    return [Proposal(saves, messages.COMPACT, steps=steps, steps_suffice=True)]
+
+
+def _avoiding_gaps(evidence: Evidence, unused: int) -> Proposal:
+    is_expandable = any(segment.page for segment in evidence.snapshot.blocks.segments)
+    if is_expandable or os.name == "nt":  # Windows has no expandable segments.
+        return Proposal(unused, messages.PAD_BATCHES)
     setting = allocator_settings.setting_to_expand_segments()
-    if is_expandable or os.name == "nt":
-        yield Proposal(unused, "Pad batches to a few fixed sizes, or run the largest first.")
-    elif call := allocator_settings.code_to_expand_segments():
-        steps = Fix((), (f"{scene.snapshot.code_for_torch}.{call}",))
-        text = f"Turn on expandable segments, as {setting} does from the start."
-        yield Proposal(unused, text, steps=steps, mends=True)
-    else:
-        yield Proposal(unused, f"Restart with {setting}.")
+    call = allocator_settings.code_to_expand_segments()
+    if not call:
+        return Proposal(unused, messages.restart_with(setting))
+    steps = Fix((), (f"{evidence.snapshot.code_for_torch}.{call}",))
+    return Proposal(unused, messages.expand_segments(setting), steps=steps, steps_suffice=True)

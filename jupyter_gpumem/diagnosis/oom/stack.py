@@ -15,23 +15,24 @@ from ...interpreter.objects import MISSING
 from ...interpreter.source import Place, Source, identifier
 from ...tracking.failure import Failure, Position, position_of
 from ..code import liveness
-from ..code.flow import Flow, Site
-from ..code.liveness import Access, Liveness, Mention
+from ..code.flow import Flow, Site, is_a_target
+from ..code.liveness import Liveness, Mention, UserCode
 from ..code.notebook import Notebook
-from ..code.user_code import UserCode
 
 
 class Call(NamedTuple):
-    """One call. That of an error which was caught has no frame any more."""
+    """One running call."""
 
     position: Position
-    frame: FrameType | None
-    place: Place | None  # Only the user's own calls have one.
+    frame: FrameType | None  # The frames of an error that was caught have gone.
+    place: Place | None  # Only the user's own calls have a place.
 
     @property
     def name(self) -> str:
         name = self.position.code.co_name
-        return "<module>" if name.startswith("<cell line:") else name  # IPython 7 names it so.
+        if name.startswith("<cell line:"):  # IPython 7 gives a cell's code this name.
+            return "<module>"
+        return name
 
     @property
     def package(self) -> str:
@@ -40,16 +41,27 @@ class Call(NamedTuple):
     @property
     def locals(self) -> dict[str, Any]:
         """They are read anew each time, since a kept reference would upset the heap's counts."""
-        return local_variables(self.frame) if self.frame else {}
+        if self.frame is None:
+            return {}
+        return local_variables(self.frame)
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        """These are the globals for a cell or a script, and the locals for a function."""
+        if self.frame and self.name == "<module>":
+            return self.frame.f_globals
+        return self.locals
 
     @property
     def owner(self) -> Any:
         """The `self` of a method."""
-        return first_argument(self.frame) if self.frame else None
+        if self.frame is None:
+            return None
+        return first_argument(self.frame)
 
 
 class Stack:
-    """From the outermost call."""
+    """The running calls, with the outermost first."""
 
     def __init__(
         self,
@@ -58,71 +70,110 @@ class Stack:
         snapshot: HeapSnapshot,
         notebook: Notebook,
     ) -> None:
-        self.namespace, self.notebook = snapshot.namespace, notebook
-        self.code = UserCode(self.namespace, notebook)
+        self.namespace = snapshot.namespace
+        self.notebook = notebook
+        self.user_code = UserCode(self.namespace, notebook)
         self._callbacks = snapshot.callbacks()
-        self.calls = [self._call(*pair) for pair in _frames_or_positions(errors, failure)]
-        self.users = [(call, call.place) for call in self.calls if call.place]
+        self.calls: list[Call] = []
+        self.user_calls: list[tuple[Call, Place]] = []
+        self.places: list[Place] = []
+        for position, frame in _positions_and_frames(errors, failure):
+            call = Call(position, frame, self._users_place(position))
+            self.calls.append(call)
+            if call.place:
+                self.user_calls.append((call, call.place))
+                self.places.append(call.place)
 
-    def _call(self, position: Position, frame: FrameType | None) -> Call:
-        is_users = not libraries.is_library_file(position.code.co_filename)
-        place = self.notebook.place(position.code, position.line) if is_users else None
-        return Call(position, frame, place if place and place.statements else None)
+    def _users_place(self, position: Position) -> Place | None:
+        if libraries.is_library_file(position.code.co_filename):
+            return None
+        place = self.notebook.place(position.code, position.line)
+        if place and place.statements:
+            return place
+        return None
 
     @property
     def has_frames(self) -> bool:
         return bool(self.calls and self.calls[-1].frame)
 
+    @property
+    def innermost_place(self) -> Place | None:
+        return self.places[-1] if self.places else None
+
+    def calls_of(self, *functions: str) -> list[Call]:
+        calls = []
+        for call in self.calls:
+            if call.name in functions:
+                calls.append(call)
+        return calls
+
     def has(self, *functions: str) -> bool:
-        return any(call.name in functions for call in self.calls)
+        return bool(self.calls_of(*functions))
+
+    def owners(self) -> list[Any]:
+        return [call.owner for call in self.calls]
 
     @cached_property
     def cell(self) -> Place | None:
         """The line of the running cell, or of the script."""
-        places = [place for call, place in self.users if call.name == "<module>"]
-        return places[0] if places else None
+        for call, place in self.user_calls:
+            if call.name == "<module>":
+                return place
+        return None
 
     @cached_property
     def running(self) -> list[Site]:
-        """The user's statements that were running, each before those inside it."""
-        return [Site(p.source, node) for _, p in self.users for node in p.statements_in_scope]
-
-    def variables(self, call: Call) -> dict[str, Any]:
-        return call.frame.f_globals if call.frame and call.name == "<module>" else call.locals
+        return running_statements(self.places)
 
     def value_of(self, site: Site) -> Any:
-        """What a variable, or an attribute or an item of one, is now. It runs no code."""
+        """Look up a variable, or an attribute or an item of one, without running any code."""
         source, node = site
         if isinstance(node, ast.Name):
-            function, _ = self.flow.variable(source, node)
-            calls = [call for call, place in self.users if place.function is function]
-            scope = self.variables(calls[-1]) if calls else {}
-            return scope.get(node.id, MISSING if function else self.namespace.get(node.id, MISSING))
-        if isinstance(node, ast.Attribute | ast.Subscript) and identifier(node):
-            owner = self.value_of(Site(source, node.value))
-            for member in () if owner is MISSING else members(owner):
-                if member.word == f".{identifier(node)}" or member.has_key(identifier(node)):
-                    return member.value
+            return self._value_of_variable(source, node)
+        name = identifier(node)
+        if not name or not isinstance(node, ast.Attribute | ast.Subscript):
+            return MISSING
+        owner = self.value_of(Site(source, node.value))
+        if owner is MISSING:
+            return MISSING
+        for member in members(owner):
+            if member.word == f".{name}" or member.has_key(name):
+                return member.value
         return MISSING
 
+    def _value_of_variable(self, source: Source, node: ast.Name) -> Any:
+        function = self.flow.variable(source, node).scope
+        fallback = MISSING
+        if function is None:
+            fallback = self.namespace.get(node.id, MISSING)
+        for call, place in reversed(self.user_calls):
+            if place.function is function:
+                return call.variables.get(node.id, fallback)
+        return fallback
+
     def values_in(self, source: Source, node: ast.AST) -> Iterator[tuple[str, Any]]:
-        """With their code, for the variables and attributes in a statement or its header."""
+        """Yield the code and value of each variable and attribute in a statement or its header."""
         for part in ast.iter_child_nodes(node):
-            if isinstance(part, ast.stmt) or type(getattr(part, "ctx", None)) is ast.Store:
+            if isinstance(part, ast.stmt) or is_a_target(part):
                 continue
-            if (value := self.value_of(Site(source, part))) is not MISSING:
+            value = self.value_of(Site(source, part))
+            if value is not MISSING:
                 yield ast.unparse(part), value
             yield from self.values_in(source, part)
 
-    def lines_of(self, code: CodeType) -> set[tuple[Source, int]]:
-        places = (self.notebook.place(code, line) for _, _, line in code.co_lines() if line)
-        return {place for place in places if place}
+    def places_of(self, code: CodeType) -> set[Place]:
+        places = set()
+        for _, _, line in code.co_lines():
+            place = line and self.notebook.place(code, line)
+            if place:
+                places.add(place)
+        return places
 
     @cached_property
     def flow(self) -> Flow:
-        """Over the cell, and all the user's functions that it may call."""
-        bodies = [Site(p.source, p.function or p.source.tree) for _, p in self.users]
-        for code in (*self.code.behind(self.on_a_rerun.read), *self._callbacks):
+        """The flow of values through the cell, and all the user's functions that it may call."""
+        bodies = [Site(place.source, place.function or place.source.tree) for place in self.places]
+        for code in (*self.user_code.functions_of(self.on_a_rerun.read), *self._callbacks):
             place = self.notebook.end_of(code)
             if place and place.statements:
                 bodies.append(Site(place.source, place.function or place.statements[-1]))
@@ -136,41 +187,61 @@ class Stack:
         return self.liveness(self.cell.source.tree.body, self.cell.line)
 
     def liveness(self, statements: list[ast.stmt], failed_line: int) -> Liveness:
-        """Of the notebook's variables, for which hooks and the running functions count too."""
-        found = liveness.of_statements(statements, failed_line, self.code.expand)
-        for name, access in self._of_unnamed_code:
+        """Find what the statements, the hooks and the running functions do with the variables."""
+        uses = liveness.of_statements(statements, failed_line, self.user_code.expand)
+        for mention in self._indirect_mentions:
             # A hook cannot need the old value of a variable that the cell has already reassigned.
-            if found.replaced.get(name, failed_line + 1) > failed_line:
-                found.replaced.pop(name, None)
-                found.mentioned.add(name)
-                found.read.update([name] if access is Access.READ else [])
-        return found
+            if uses.replaced.get(mention.name, failed_line + 1) > failed_line:
+                liveness.note_use(uses, mention)
+        return uses
 
     @cached_property
-    def _of_unnamed_code(self) -> set[Mention]:
-        """Under `%run -i`, a script's own statements use the notebook's variables too."""
-        codes: list[CodeType] = [call.position.code for call, _ in self.users]
-        found = self.code.mentioned_by([*self._callbacks, *codes])
-        for call, place in self.users[1:]:
-            if call.name == "<module>" and self.variables(call) is self.namespace:
-                found.update(liveness.mentions(place.source.tree))
-        return found
+    def _indirect_mentions(self) -> set[Mention]:
+        """The variables used by code that the cell may run without naming it."""
+        codes = [call.position.code for call, _ in self.user_calls]
+        mentions = self.user_code.mentioned_by([*self._callbacks, *codes])
+        # Under `%run -i`, a script's own statements use the notebook's variables too.
+        for call, place in self.user_calls[1:]:
+            if call.name == "<module>" and call.variables is self.namespace:
+                mentions.update(liveness.mentions(place.source.tree))
+        return mentions
 
 
-def _frames_or_positions(
+def running_statements(places: Sequence[Place]) -> list[Site]:
+    """List the statements that these lines are in, each before those inside it."""
+    sites = []
+    for place in places:
+        for statement in place.statements_in_scope:
+            sites.append(Site(place.source, statement))
+    return sites
+
+
+def local_values(calls: Sequence[Call]) -> list[Any]:
+    values: list[Any] = []
+    for call in calls:
+        values += call.locals.values()
+    return values
+
+
+def _positions_and_frames(
     errors: Sequence[BaseException], failure: Failure
 ) -> list[tuple[Position, FrameType | None]]:
     """An error that was raised from another has the outer frames, and that one has the inner."""
-    walked = [pair for error in errors for pair in traceback.walk_tb(error.__traceback__)]
-    frame_of = {frame.f_code: frame for frame, _ in walked}
-    codes = [position.code for position in failure.positions]
-    if len(set(codes) & frame_of.keys()) < 2 and walked:
-        return [(position_of(frame, line), frame) for frame, line in walked]
-    # The failure's own lines are those from before any `finally` or `except` ran.
-    waiting = list(dict.fromkeys(frame for frame, _ in walked))
-    found: list[tuple[Position, FrameType | None]] = []
-    for position in failure.positions:
-        frame = next((each for each in waiting if each.f_code is position.code), None)
-        waiting = [each for each in waiting if each is not frame]
-        found.append((position, frame))
-    return found
+    entries: list[tuple[FrameType, int]] = []
+    for error in errors:
+        entries += traceback.walk_tb(error.__traceback__)
+    frames = list(dict(entries))
+    recorded = {position.code for position in failure.positions}
+    shared = recorded.intersection(frame.f_code for frame in frames)
+    if entries and len(shared) < 2:
+        return [(position_of(frame, line), frame) for frame, line in entries]
+    # The failure's own lines are better, since they are from before any `finally` or `except` ran.
+    return [(position, _take_frame(frames, position.code)) for position in failure.positions]
+
+
+def _take_frame(frames: list[FrameType], code: CodeType) -> FrameType | None:
+    for frame in frames:
+        if frame.f_code is code:
+            frames.remove(frame)
+            return frame
+    return None

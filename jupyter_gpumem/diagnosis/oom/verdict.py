@@ -1,198 +1,254 @@
-"""Ask the questions in order, and choose the answer that explains the failure."""
+"""Run the checks in order, and choose the finding that explains the failure."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 
-from ...machine import host_memory, nvml_thread
+from ...machine import nvml_thread
+from ...pytorch.stacks import Phase
 from ...results.diagnoses import Explanation
-from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS, Holders
+from ...results.holders import GRADIENTS, GRAPH, MODEL_ROLES, OPTIMIZER_STATE, PARAMETERS
 from ...tracking import own_account
-from ...units import size
 from . import (
     batch,
-    plans as course,
     graphs,
     growth,
     leftovers,
+    library_settings,
     long_graphs,
+    messages,
     outside,
+    plans,
     request,
     room,
-    library_settings as switches,
     weights,
 )
-from .plans import Course
+from .evidence import ACTIVATIONS, INPUTS, UNTRACED, Evidence
 from .findings import Finding, Proposal
+from .plans import Plan
 from .room import Room
-from .evidence import ACTIVATIONS, INPUTS, UNTRACED, Scene
 
-_ROWS = {
-    PARAMETERS: "weights",
-    GRADIENTS: "gradients",
-    OPTIMIZER_STATE: "optimizer state",
-    INPUTS: "tensors from earlier cells",
-    ACTIVATIONS: "this step's activations and temporaries",
-    UNTRACED: "not traced in the time allowed",
-}
-_UNDECIDED = "the measurements do not point to one cause."
 _MOST_REMEDIES = 5
 
 
 class Verdict:
-    """For one scene. `from_message` is what the error's own numbers say."""
+    """The diagnosis of one failure. `from_message` is what the error's own numbers say."""
 
     def __init__(
-        self, scene: Scene, from_message: Explanation, handled: BaseException | None
+        self, evidence: Evidence, from_message: Explanation, handled: BaseException | None
     ) -> None:
-        self._scene, self._from_message, self._room = scene, from_message, Room(scene)
-        self._holders = scene.search.holders(lambda address, _: address in scene.failure.sizes)
-        reading, device = nvml_thread.read(nvml_thread.BRIEF), scene.failure.request.device
-        self._cards = own_account.devices(reading)
-        card = next((card for card in self._cards if card.index == device), None)
-        neighbours = own_account.neighbours(device, reading)
-        self._others = list(outside.held_by_others(scene, card, neighbours))
+        self._evidence = evidence
+        self._from_message = from_message
+        self._room = Room(evidence)
+        sizes = evidence.failure.sizes
+        self._holders = evidence.search.holders(lambda address, _: address in sizes)
+        reading = nvml_thread.read(nvml_thread.BRIEF)
+        self._gpus = own_account.devices(reading)
+        neighbours = own_account.neighbours(evidence.failure.request.device, reading)
+        self._outside = outside.held_by_others(evidence, self._gpus, neighbours)
+        # The order matters, because each check claims blocks that the later ones then do not see.
         self._unneeded = [
-            *leftovers.of_the_handled_error(scene, handled),
-            *leftovers.from_before(scene),
-            *leftovers.of_this_run(scene),
-            *switches.predictions_of_a_trainer(scene, host_memory.available().bytes / 2),
-            *growth.in_containers(scene),
-            *long_graphs.find(scene),
-            *growth.in_an_unfinished_list(scene),
+            *leftovers.of_the_handled_error(evidence, handled),
+            *leftovers.from_earlier_cells(evidence),
+            *leftovers.of_this_run(evidence),
+            *library_settings.predictions_of_a_trainer(evidence),
+            *growth.in_containers(evidence),
+            *long_graphs.find(evidence),
+            *growth.in_an_unfinished_list(evidence),
         ]
         self._unneeded.sort(key=lambda finding: -finding.bytes)
-        self._graphs = list(graphs.unneeded(scene))
+        self._graphs = graphs.unneeded(evidence)
 
     @property
     def blames_the_last_error(self) -> bool:
-        largest = self._unneeded[:1]
-        return any(each.is_the_last_error for each in largest) and self._is_enough(largest)
+        if not self._unneeded:
+            return False
+        largest = self._unneeded[0]
+        return largest.is_the_last_error and self._would_suffice([largest])
 
-    def explain(self) -> tuple[Explanation, list[Course]]:
-        scene = self._scene
+    def explain(self) -> tuple[Explanation, list[Plan]]:
+        evidence = self._evidence
         cause = next(self._causes())
-        proposals = islice(self._proposals(cause), _MOST_REMEDIES)
-        courses = [course.plan(scene, self._room, proposal) for proposal in proposals]
-        needed = scene.needed
-        needed[ACTIVATIONS] += needed[GRAPH]
-        split = {role: needed[role] for role in MODEL_ROLES}
-        split["leftovers"] = needed[INPUTS] + sum(finding.bytes for finding in self._unneeded)
-        split[ACTIVATIONS] = needed[ACTIVATIONS] + sum(finding.bytes for finding in self._graphs)
-        rows = [
-            (each.bytes, each.label) for each in (*self._unneeded, *self._graphs, *self._others)
-        ]
-        rows += [(needed[role], label) for role, label in _ROWS.items()]
-        rows = sorted((row for row in rows if row[0] >= scene.room / 200), reverse=True)
-        free = size(scene.facts.get("free"))
-        rows.append((scene.requested, f"requested{_where(scene)}, with {free} free"))
-        remedies = tuple(each.remedy for each in courses)
+        remedies = []
+        advice = list(cause.notes)
+        remedy_plans = []
+        for proposal in islice(self._proposals(cause), _MOST_REMEDIES):
+            plan = plans.of_proposal(evidence, self._room, proposal)
+            remedy_plans.append(plan)
+            remedies.append(plan.remedy)
+            advice.append(plan.remedy.text)
+        holders = self._holders.holders
         explanation = replace(
             self._without_own_context(self._from_message),
-            summary=f"Out of GPU memory: {cause.headline}",
-            advice=(*cause.notes, *(remedy.text for remedy in remedies)),
-            while_loading=scene.step.phase in ("loading", "checkpoint"),
-            split=split,
-            remedies=remedies,
-            traceback_holds=_in_the_traceback(self._holders),
-            holders=self._holders.holders,
+            summary=messages.summary(cause.headline),
+            advice=tuple(advice),
+            while_loading=evidence.step.phase is Phase.LOADING,
+            split=self._split(),
+            remedies=tuple(remedies),
+            traceback_holds=sum(holder.bytes for holder in holders if holder._in_traceback),
+            holders=holders,
             _findings=tuple(cause.notes),
-            _account=tuple(rows),
+            _account=self._account(),
         )
-        return explanation, courses
+        return explanation, remedy_plans
 
     def _causes(self) -> Iterator[Finding]:
-        """The first is the answer."""
-        scene, cause = self._scene, self._from_message.cause
-        if cause == "card_had_room":
-            yield Finding(f"{size(scene.facts['free'])} was free.", notes=self._from_message.advice)
-        if cause == "limit":
-            yield from outside.limit(scene)
-        recurring = [each for each in self._unneeded if each.recurs]
-        largest = [each for each in recurring if each.bytes >= scene.room / 4] + self._unneeded
-        if self._is_enough(self._unneeded) and not self._has_a_larger_graph():
-            yield largest[0]
+        """Yield the possible causes in order of precedence. Only the first is ever computed."""
+        evidence = self._evidence
+        stated_cause = self._from_message.cause
+        if stated_cause == "card_had_room":
+            headline = messages.was_free(evidence.facts["free"])
+            yield Finding(headline, notes=self._from_message.advice)
+        if stated_cause == "limit":
+            yield outside.limit(evidence)
+        if self._would_suffice(self._unneeded) and not self._has_a_larger_graph():
+            yield self._worst_unneeded()
         yield from self._graphs
-        if self._others and scene.least_need <= scene.room + self._others[0].bytes:
-            yield from self._others
-        yield from request.out_of_proportion(scene)
-        if cause == "fragmentation":
-            yield from outside.fragmentation(scene, self._holders)
-        too_large = list(batch.too_large(scene, self._room))
-        for data in weights.data_on_the_gpu(scene):
-            smaller = [each.proposals[0] for each in too_large]
-            yield replace(data, proposals=[*data.proposals, *smaller])
-        yield from weights.do_not_fit(scene)
+        for finding in self._outside:
+            if evidence.least_need <= evidence.capacity + finding.bytes:
+                yield finding
+        yield from request.out_of_proportion(evidence)
+        if stated_cause == "fragmentation":
+            yield from outside.fragmentation(evidence, self._holders)
+        too_large = batch.too_large(evidence, self._room.history)
+        for data in weights.data_on_the_gpu(evidence):
+            yield replace(data, proposals=[*data.proposals, *_first_proposals(too_large)])
+        yield from weights.do_not_fit(evidence)
         yield from too_large
-        if scene.requested > scene.room:
-            text = "Check the shapes on that line for a broadcast, or do the work in parts."
-            headline = f"one request, of {size(scene.requested)}, is more than the GPU has."
-            yield Finding(headline, [Proposal(scene.requested // 2, text)])
-        text = f"See what holds the memory, with {scene.wording.mention('why')}."
-        yield Finding(_UNDECIDED, [Proposal(0, text)])
+        if evidence.requested > evidence.capacity:
+            proposal = Proposal(evidence.requested // 2, messages.CHECK_THE_SHAPES)
+            yield Finding(messages.more_than_the_gpu(evidence.requested), [proposal])
+        yield Finding(messages.UNDECIDED, [Proposal(0, messages.see_why(evidence.wording))])
 
-    def _is_enough(self, findings: Sequence[Finding]) -> bool:
-        """Part way through a model, the rest of it will want more."""
-        scene, saves = self._scene, sum(finding.bytes for finding in findings)
-        if not saves or scene.least_need > scene.room:
-            return any(each.recurs and each.bytes > scene.room / 2 for each in findings)
-        if all(each.recurs for each in findings) and saves < scene.room / 10:
+    def _worst_unneeded(self) -> Finding:
+        """A large finding that would recur matters more than a larger one that is freed once."""
+        for finding in self._unneeded:
+            if finding.recurs and finding.bytes >= self._evidence.capacity / 4:
+                return finding
+        return self._unneeded[0]
+
+    def _would_suffice(self, findings: Sequence[Finding]) -> bool:
+        """Whether the step can be expected to fit without these findings' memory."""
+        evidence = self._evidence
+        saves = _total(findings)
+        recurring = []
+        for finding in findings:
+            if finding.recurs:
+                recurring.append(finding.bytes)
+        if not saves or evidence.least_need > evidence.capacity:
+            return max(recurring, default=0) > evidence.capacity / 2
+        if len(recurring) == len(findings) and saves < evidence.capacity / 10:
             return False
-        if scene.step.phase == "backward":
-            return saves >= min(scene.working / 4, 3 * scene.requested)
-        return scene.step.phase != "forward" or saves >= scene.working / 4
+        # Part way through a model, the rest of it will want more than the failed request.
+        if evidence.step.phase is Phase.BACKWARD:
+            return saves >= min(evidence.activations / 4, 3 * evidence.requested)
+        if evidence.step.phase is Phase.FORWARD:
+            return saves >= evidence.activations / 4
+        return True
 
     def _has_a_larger_graph(self) -> bool:
         return bool(self._graphs) and self._graphs[0].bytes > self._unneeded[0].bytes
 
     def _proposals(self, cause: Finding) -> Iterator[Proposal]:
-        scene, own = self._scene, list(cause.proposals)
-        others = [each for each in self._unneeded if each is not cause]
-        if cause.is_a_graph and (splices := graphs.no_grad(scene)):
-            no_grad = Proposal(
-                cause.bytes, "Run it under `torch.no_grad()`.", splices, own[0].steps
-            )
-            is_local = all(each.source is scene.stack.notebook.running for each in own[0].splices)
-            is_only_detached = not any(".cpu()" in each.text for each in own[0].splices)
-            comes_second = own[0].splices and (is_local or not is_only_detached)
-            own.insert(1 if comes_second else 0, no_grad)
-        if own and not own[0].is_advice:
-            own[0] = self._joined(own[0], cause, others)
-        helping = [each.proposals[0] for each in (*others, *self._others) if each.proposals]
-        helping = [each for each in helping if each.saves >= scene.room / 10 and each not in own]
-        yield from chain(own[:1], outside.freer_gpu(scene, self._cards), own[1:])
-        if not cause.bytes:
-            yield from (
-                replace(each, text=f"For {size(each.saves)} more: {each.text}") for each in helping
-            )
+        evidence = self._evidence
+        others = []
+        for finding in self._unneeded:
+            if finding is not cause:
+                others.append(finding)
+        proposals = list(cause.proposals)
+        if cause.is_a_graph:
+            self._add_no_grad(proposals, cause.bytes)
+        if proposals and not proposals[0].is_advice:
+            proposals[0] = self._joined(proposals[0], cause, others)
+        yield from proposals[:1]
+        yield from outside.freer_gpu(evidence, self._gpus)
+        yield from proposals[1:]
+        if cause.bytes:
+            return
+        # The cause is a real need, so whatever else frees a good deal is worth a mention.
+        for proposal in _first_proposals(others + self._outside):
+            if proposal.saves >= evidence.capacity / 10 and proposal not in proposals:
+                yield replace(proposal, text=messages.for_more(proposal.saves, proposal.text))
+
+    def _add_no_grad(self, proposals: list[Proposal], saves: int) -> None:
+        """`no_grad` comes first, unless the other edit is in this cell or also moves the values."""
+        splices = graphs.no_grad(self._evidence)
+        if not splices:
+            return
+        first = proposals[0]
+        no_grad = Proposal(saves, messages.USE_NO_GRAD, splices, first.steps)
+        running = self._evidence.stack.notebook.running
+        is_in_this_cell = {splice.source for splice in first.splices} == {running}
+        moves_the_values = any(".cpu()" in splice.text for splice in first.splices)
+        if is_in_this_cell or moves_the_values:
+            proposals.insert(1, no_grad)
+        else:
+            proposals.insert(0, no_grad)
 
     def _joined(self, first: Proposal, cause: Finding, others: Sequence[Finding]) -> Proposal:
-        """With the other large findings' own remedies, and a check that the batch then fits."""
-        scene = self._scene
-        large = [each for each in others if each.bytes >= scene.room / 10 and each.proposals]
-        joining = [each.proposals[0] for each in large if not each.proposals[0].is_advice]
-        may_not_do = first.mends and cause in self._unneeded and scene.step.model_call
-        return replace(
-            first,
-            saves=first.saves + sum(each.saves for each in joining),
-            splices=[*first.splices, *(splice for each in joining for splice in each.splices)],
-            steps=room.merged(each.steps for each in (first, *joining)),
-            batch=batch.describe(scene, self._room) if may_not_do else first.batch,
-        )
+        """Add the remedies of the other large findings, and a check that the batch then fits."""
+        evidence = self._evidence
+        saves = first.saves
+        splices = list(first.splices)
+        steps = [first.steps]
+        for finding in others:
+            if finding.bytes < evidence.capacity / 10 or not finding.proposals:
+                continue
+            proposal = finding.proposals[0]
+            if not proposal.is_advice:
+                saves += proposal.saves
+                splices += proposal.splices
+                steps.append(proposal.steps)
+        joined = replace(first, saves=saves, splices=splices, steps=room.merged(steps))
+        if first.steps_suffice and cause in self._unneeded and evidence.step.model_call:
+            return replace(joined, batch=batch.describe(evidence, self._room.history))
+        return joined
 
-    def _without_own_context(self, found: Explanation) -> Explanation:
-        """The message alone cannot tell this kernel's context from another process."""
-        if self._others:
-            return found
-        also = tuple(each for each in found.also if each != "outside_pytorch")
-        if found.cause != "outside_pytorch":
-            return replace(found, also=also)
-        return replace(found, cause="tensors", also=tuple(c for c in also if c != "tensors"))
+    def _split(self) -> dict[str, int]:
+        needed = self._evidence.needed
+        split = {role: needed[role] for role in MODEL_ROLES}
+        split["leftovers"] = needed[INPUTS] + _total(self._unneeded)
+        split[ACTIVATIONS] = self._evidence.activations + _total(self._graphs)
+        return split
+
+    def _account(self) -> tuple[tuple[int, str], ...]:
+        """List what was on the GPU, from the largest, and then the request."""
+        evidence = self._evidence
+        needed = evidence.needed
+        rows = [
+            (needed[PARAMETERS], messages.WEIGHTS_LABEL),
+            (needed[GRADIENTS], messages.GRADIENTS_LABEL),
+            (needed[OPTIMIZER_STATE], messages.STATE_LABEL),
+            (needed[INPUTS], messages.INPUTS_LABEL),
+            (needed[ACTIVATIONS] + needed[GRAPH], messages.ACTIVATIONS_LABEL),
+            (needed[UNTRACED], messages.UNTRACED_LABEL),
+        ]
+        for finding in (*self._unneeded, *self._graphs, *self._outside):
+            rows.append((finding.bytes, finding.label))
+        shown = [(amount, label) for amount, label in rows if amount >= evidence.capacity / 200]
+        label = messages.request_label(evidence.stack.innermost_place, evidence.facts.get("free"))
+        return (*sorted(shown, reverse=True), (evidence.requested, label))
+
+    def _without_own_context(self, stated: Explanation) -> Explanation:
+        """The message alone cannot tell this kernel's CUDA context from another process."""
+        if self._outside:
+            return stated
+        cause = stated.cause
+        ruled_out = ["outside_pytorch"]
+        if cause == "outside_pytorch":
+            cause = "tensors"
+            ruled_out.append("tensors")
+        also = tuple(other for other in stated.also if other not in ruled_out)
+        return replace(stated, cause=cause, also=also)
 
 
-def _where(scene: Scene) -> str:
-    return f" by {scene.stack.users[-1][1]}" if scene.stack.users else ""
+def _total(findings: Sequence[Finding]) -> int:
+    return sum(finding.bytes for finding in findings)
 
 
-def _in_the_traceback(holders: Holders) -> int:
-    return sum(holder.bytes for holder in holders.holders if holder._in_traceback)
+def _first_proposals(findings: Sequence[Finding]) -> list[Proposal]:
+    proposals = []
+    for finding in findings:
+        if finding.proposals:
+            proposals.append(finding.proposals[0])
+    return proposals
