@@ -1,7 +1,7 @@
 /** Going to a cell, and adding one. */
 import { NotebookActions, NotebookPanel } from '@jupyterlab/notebook';
 
-import type { KernelView } from './front';
+import type { KernelView } from './views';
 
 /** By id, which a cell keeps when it is moved. False if it has been deleted. */
 export function goToCell(panel: NotebookPanel, id: string | null): boolean {

@@ -12,7 +12,7 @@ import { ITranslator, nullTranslator } from '@jupyterlab/translation';
 
 import { addCommands } from './commands';
 import { COMMANDS, type IProps } from './components/common';
-import { Front } from './front';
+import { Front } from './views';
 import { GpuModel } from './model';
 import { GpuPanel } from './panel';
 import { Server } from './server';

@@ -4,7 +4,7 @@ import { VDomModel } from '@jupyterlab/ui-components';
 import { Poll } from '@lumino/polling';
 
 import { messageOf } from './format';
-import type { Front } from './front';
+import type { Front } from './views';
 import { ask } from './kernel';
 import { type IKernelState, type IOverview, type IProcess, type Server, statusOf } from './server';
 

@@ -3,7 +3,7 @@ import { LabIcon, VDomRenderer } from '@jupyterlab/ui-components';
 import type { Message } from '@lumino/messaging';
 import * as React from 'react';
 
-import { Cards } from './components/cards';
+import { Cards } from './components/gpus';
 import { type IProps, Note, Section } from './components/common';
 import { CurrentNotebook } from './components/notebook';
 import { Processes } from './components/processes';

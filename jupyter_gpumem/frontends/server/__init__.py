@@ -3,7 +3,7 @@
 from jupyter_server.serverapp import ServerApp
 from jupyter_server.utils import url_path_join
 
-from .cards import CardWatch
+from .gpu_watch import CardWatch
 from .handlers import KillHandler, ReleaseHandler, StateHandler
 from .kernels import Kernels
 

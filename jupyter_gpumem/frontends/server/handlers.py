@@ -16,7 +16,7 @@ from ...machine import lineage, processes, terminate
 from ...results import as_json
 from ...results.actions import DetachedJob
 from ...session.wording import TERMINAL
-from .cards import CardWatch
+from .gpu_watch import CardWatch
 from .kernels import Kernels
 from .overview import overview, owner_of
 

@@ -8,7 +8,7 @@ from ...results import as_json
 from ...results.accounts import Resident
 from .. import state_file
 from .accounts import accounts
-from .cards import CardWatch
+from .gpu_watch import CardWatch
 from .kernels import KernelInfo
 
 _FROM_THE_STATE = ("pid", "notice", "warning", "holders", "revision", "diagnosis", "has_kept")

@@ -2,7 +2,7 @@ import type { TranslationBundle } from '@jupyterlab/translation';
 import { Button } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import type { KernelView } from '../front';
+import type { KernelView } from '../views';
 import type { GpuModel } from '../model';
 import type { IKernelState, IKernelSummary } from '../server';
 
