@@ -33,12 +33,12 @@ def test_every_route_needs_a_login_and_every_action_xsrf(machine):
     for body in ({}, [], {"pid": "1", "started": 1}, {"pid": True, "started": 1}):
         assert lab.request("gpumem/kill", body)[0] == 400
     assert lab.request("gpumem/kill", {"pid": 0, "started": float("nan")})[0] == 400
-    for body, cause in [
-        ({"pid": 10**400, "started": 1}, "pid"),
-        ({"pid": 1, "started": 10**400}, "started"),
-        (b'{"kernel": "\xff"}', "utf-8"),
+    for route, body, cause in [
+        ("gpumem/kill", {"pid": 10**400, "started": 1}, "pid"),
+        ("gpumem/kill", {"pid": 1, "started": 10**400}, "started"),
+        ("gpumem/release", b'{"kernel": "\xff"}', "utf-8"),
     ]:
-        status, reply = lab.request("gpumem/release" if cause == "utf-8" else "gpumem/kill", body)
+        status, reply = lab.request(route, body)
         assert status == 400 and cause in reply["message"].lower()
     assert (
         "missing required field `started`" in lab.request("gpumem/kill", {"pid": 0})[1]["message"]
@@ -78,20 +78,21 @@ def test_the_state_file_and_what_becomes_of_a_bad_one(machine):
     (cell,) = eventually(lambda: lab.state(kernel)["kernel"]["cells"])
     assert cell["devices"][0]["allocated_delta"] == 100 * MIB
     path = lab.connection_file(kernel).with_suffix(".json.gpumem")
-    time.sleep(1)  # for the kernel's last write
+    time.sleep(1)  # Wait for the kernel's last write.
     text = path.read_text()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600 and "31337" not in text
 
     def seen_as(contents):
         path.write_text(contents)
-        found = lab.state(kernel)["kernel"]
-        return found["status"], found["is_newer"], len(found["cells"])
+        state = lab.state(kernel)["kernel"]
+        return state["status"], state["is_newer"], len(state["cells"])
 
     good = json.loads(text)
     assert seen_as(text[:50]) == ("unloaded", False, 0)
     assert seen_as(json.dumps({**good, "started": 5.0})) == ("unloaded", False, 0)
     assert seen_as(json.dumps({**good, "version": 9, "extra": 1})) == ("loaded", True, 1)
     assert seen_as(json.dumps({**good, "version": 9, "cells": {"new": 1}})) == ("loaded", True, 0)
+    assert seen_as(json.dumps({**good, "version": 1})) == ("outdated", False, 1)
 
 
 @pytest.mark.cuda
@@ -106,6 +107,7 @@ def test_kernels_are_named_in_a_container(machine):
 
 @pytest.mark.needs(pids=True)
 def test_kill_checks_the_start_time_that_the_user_was_shown(machine):
-    lab, holder = Lab(machine), machine.neighbour(10)
+    lab = Lab(machine)
+    holder = machine.neighbour(10)
     status, reply = lab.request("gpumem/kill", {"pid": holder.pid, "started": 1.0})
     assert status == 409 and "replaced" in reply["message"] and is_alive(holder.pid)

@@ -6,6 +6,7 @@ import json
 import re
 import typing
 
+import msgspec
 import pytest
 from support.machine import ROOT
 from support.released import RECORDS, result_classes
@@ -79,10 +80,10 @@ def test_settings_and_the_sidebar(record):
     assert all(f"'{name}'" in source for name in record["sidebar_commands"])
 
 
-def test_its_state_file_is_read_whole(path):
+def test_its_state_file_gives_its_version_and_its_memory(path):
     written = json.loads(path.with_suffix(".gpumem").read_text())
-    found = state_file.read(path.with_suffix(".gpumem"))
-    assert found.keys() >= written.keys()
-    assert (found["uses"], found["warning"]) == (written["uses"], written["warning"])
-    assert found["cells"][0]["title"] == written["cells"][0]["title"]
-    assert found["holders"]["holders"][0]["fix"] == "%gpumem offload x"
+    state = state_file.read(path.with_suffix(".gpumem"))
+    assert (state.version, state.pid) == (written["version"], written["pid"])
+    assert msgspec.to_builtins(state.uses) == written["uses"]
+    assert msgspec.to_builtins(state.warning) == written["warning"]
+    assert state.cells[0].title == written["cells"][0]["title"]

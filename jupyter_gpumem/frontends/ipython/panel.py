@@ -1,7 +1,7 @@
-"""A kernel's answers to the sidebar's requests, and its widget. Sidebars of any version ask."""
+"""Answer the sidebar's requests, and keep the sidebar and the widget in step."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from ... import api
 from ...display.document import Document
@@ -10,17 +10,20 @@ from ...interpreter.collector import first_use
 from ...pytorch import moved
 from ...results import as_json
 from ...session.session import Session
-from .panel_state import PanelState
+from .publisher import PanelState
 
 if TYPE_CHECKING:
-    from ...results.actions import Release
+    from ...results.actions import Release, Restored
 
-_MOST_HOLDERS = 30
 _SEARCH_SECONDS = 3.0
+_UNKNOWN_REQUEST = (
+    "The sidebar and this kernel have different versions of jupyter-gpumem. "
+    "Upgrade it in the server's environment and in the kernel's, and restart both."
+)
 
 
 class Widget(Protocol):
-    """A view that follows the cells."""
+    """A view that is updated around each cell."""
 
     def before_cell(self) -> None: ...
 
@@ -30,7 +33,7 @@ class Widget(Protocol):
 
 
 class _Reply:
-    """Reaches the sidebar as the JSON form of a user expression."""
+    """The sidebar evaluates a user expression, and receives this object's JSON form."""
 
     def __init__(self, data: Any) -> None:
         self._data = data
@@ -40,32 +43,31 @@ class _Reply:
 
 
 class Panel:
-    """The sidebar asks for the holders whenever the state's `revision` is not theirs."""
+    """The kernel's side of the sidebar and of the widget."""
 
     def __init__(self, session: Session, shell: Any) -> None:
-        self._frontend, self._session = session.frontend, session
-        self.widget: Widget | None = None  # the one that follows the cells
-        self.own_buttons: set[str] = set()  # A click on one of these widgets wakes nothing.
-        self.has_run_since_the_keep = True  # any code that may have changed a variable
-        self._kept: Release | None = None  # the keep that the sidebar has yet to confirm
+        self.state = PanelState(session, shell)
+        self.widget: Widget | None = None  # Only the newest widget is updated.
+        self.own_buttons: set[str] = set()  # A click on these does not resume parked tensors.
+        self.has_run_since_the_keep = True  # If code has run, the kept variables may be outdated.
+        self._session = session
+        self._unconfirmed_keep: Release | None = None
         self._requests: dict[str, Callable[..., object]] = {
-            "holders": self._refresh_holders,
+            "holders": self._search_for_holders,
             "preview": lambda: api.clean(dry_run=True),
-            "clean": self._acting(api.clean),
-            "variables": lambda: api.release(dry_run=True),
-            "park": self._acting(api.park),
-            "resume": self._acting(self.resume),
+            "clean": lambda: self._report(api.clean()),
+            "park": lambda: self._report(api.park()),
+            "resume": lambda: self._report(self.resume()),
             "keep_preview": lambda: api.release(dry_run=True, keep=True),
             "keep": self._keep,
             "is_kept": self._confirm_the_keep,
-            "restore": self._acting(self._restore),
             "discard": self._discard_the_keep,
+            "restore": self._restore,
         }
-        self.state = PanelState(session, shell, list(self._requests))
 
     def answer(self, request: str, *arguments: str) -> _Reply:
         if request not in self._requests:
-            return _Reply({"error": "The kernel's jupyter-gpumem is too old for that. Update it."})
+            return _Reply({"error": _UNKNOWN_REQUEST})
         try:
             return _Reply(as_json(self._requests[request](*arguments)))
         except GpumemError as error:
@@ -74,70 +76,63 @@ class Panel:
             self._session.refresh()
 
     def resume(self) -> object:
-        """A button undoes only Park. What was offloaded was so on purpose."""
+        """Undo only a park. Tensors that the user offloaded stay on the CPU."""
         with first_use():
             from ...move.resume import resume_among
 
         return resume_among(self._session.mover, moved.parked())
 
     def note_action(self) -> None:
-        """Both panels follow a click in either."""
+        """Update both the sidebar and the widget after a click in either."""
         self._session.refresh()
         self.state.note_action()
         if self.widget:
             self.widget.after_cell(has_changed=True)
 
     def retire_the_widget(self, last_words: Document | None = None) -> None:
-        widget, self.widget = self.widget, None
+        widget = self.widget
+        self.widget = None
         if widget:
             widget.retire(last_words)
 
-    def _acting(self, action: Callable[..., object]) -> Callable[..., object]:
-        """The reply has the report's words too."""
+    def _report(self, result: object) -> dict[str, Any]:
+        """Take note of an action, and return its result with the text that a cell would show."""
+        self.note_action()
+        return {**as_json(result), "text": self._session.frontend.as_text(result)}
 
-        def act(*arguments: str) -> object:
-            result = action(*arguments)
-            self.note_action()
-            return {**as_json(result), "text": self._frontend.as_text(result)}
+    def _search_for_holders(self) -> dict[str, int]:
+        """The holders reach the sidebar through the state file, so that every tab gets them."""
+        self._session.refresh()
+        self.state.note_search(self._session.finder.find(seconds=_SEARCH_SECONDS))
+        return {"revision": self.state.revision}
 
-        return act
-
-    def _keep(self) -> object:
-        """The sidebar ends the kernel, once it has seen that no cell has run since. It asks the
-        user about any loss itself."""
+    def _keep(self) -> "Release":
+        """Write the variables to disk. The sidebar asks about any loss, and ends the kernel."""
         self.has_run_since_the_keep = False
-        self._kept = api.prepare_release(dry_run=False, keep=True, force=True)
-        return self._kept
-
-    def _discard_the_keep(self) -> dict[str, bool]:
-        """The kernel goes on, so the file would wait for nothing."""
-        if self._kept:
-            from ...keep import keeping
-
-            keeping.discard(self._kept)
-        self._kept = None
-        return {"is_kept": False}
-
-    def _restore(self, path: str | None = None) -> object:
-        """The button stands for the newest file that is waiting."""
-        waiting = self._session.kept_files
-        return api.restore(path or next(iter(waiting), None))
+        self._unconfirmed_keep = api.prepare_release(dry_run=False, keep=True, force=True)
+        return self._unconfirmed_keep
 
     def _confirm_the_keep(self) -> dict[str, bool]:
-        """The sidebar's last request before the end."""
+        """Say whether the file is still current. This is the last request before a release."""
         if self.has_run_since_the_keep:
             return self._discard_the_keep()
         self.retire_the_widget()
         return {"is_kept": True}
 
-    def _refresh_holders(self) -> dict[str, Any]:
-        self._session.refresh()
-        found = self._session.finder.find(seconds=_SEARCH_SECONDS)
-        self.state.holders = {
-            "revision": self.state.revision,
-            "holders": as_json(found.holders[:_MOST_HOLDERS]),
-            "unexplained": found.unexplained,
-            "complete": found.complete,
-        }
-        self.state.publish()
-        return self.state.holders
+    def _discard_the_keep(self) -> dict[str, bool]:
+        """Delete the file, since the kernel goes on and still has the variables."""
+        if self._unconfirmed_keep:
+            from ...keep import keeping
+
+            keeping.discard(self._unconfirmed_keep)
+        self._unconfirmed_keep = None
+        return {"is_kept": False}
+
+    def _restore(self, path: str | None = None) -> dict[str, Any]:
+        """Restore from this file, or else from the newest one that is waiting."""
+        if not path and self._session.kept_files:
+            path = self._session.kept_files[0]
+        result = cast("Restored", api.restore(path))
+        # If there are no remarks, the sidebar shows a short notification in place of the report.
+        has_remarks = any((result.skipped, result.waiting, result._notes, result._not_kept))
+        return {**self._report(result), "has_remarks": has_remarks}

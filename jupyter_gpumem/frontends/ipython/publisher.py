@@ -1,71 +1,255 @@
-"""Keep the state file up to date, off the cell's thread: the folder may be slow, full or gone."""
+"""Keep the kernel's state file up to date.
+
+A thread of its own writes the file, because the folder may be slow, full or gone.
+"""
 
 import atexit
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import psutil
+
+from ...machine import nvml_thread
+from ...machine.account import Use
+from ...pytorch import allocator, moved
+from ...results.accounts import DeviceAccount
+from ...results.cells import Cell
+from ...results.diagnoses import Explanation
+from ...results.holders import Holders
+from ...session.session import Session
+from ...tracking import own_account
 from .. import state_file
 
-_SETTLE = 0.15  # seconds, so that a run of quick cells costs one write
-_RETRY = 1.0
+# These are in seconds.
+_WRITE_DELAY = 0.15  # With this delay, a run of quick cells costs one write.
+_RETRY_DELAY = 1.0
+_NVML_TIMEOUT = 0.5
+_STOP_TIMEOUT = 1.0
+
+_MAX_CELLS = 200
+_MAX_HOLDERS = 30
 
 
-class Publisher:
-    """Writes what `gather` gives, a moment after each call to `publish`."""
+class _Flags(NamedTuple):
+    """These can change while the allocator's counters stay the same."""
 
-    def __init__(self, shell: Any, gather: Callable[[], dict[str, Any]]) -> None:
-        self._path, self._gather = _path_for(shell), gather
+    running: bool
+    parked: int
+    has_kept: bool
+    diagnosis_id: int
+
+
+class PanelState:
+    """Track what the sidebar and the widget show of this kernel, and publish each change."""
+
+    def __init__(self, session: Session, shell: Any) -> None:
+        self._session = session
+        self._writer = _Writer(connection_file(shell), self._gather)
+        self._cells_that_may_rename = 0
+        self._outdated_diagnosis: Explanation | None = None
+        self._published_flags: _Flags | None = None
+        self._holders: state_file.Holders | None = None
+
+    def start(self) -> None:
+        self._writer.start()
+
+    def stop(self) -> None:
+        self._writer.stop()
+
+    def publish(self) -> None:
+        self._writer.request_write()
+
+    @property
+    def revision(self) -> int:
+        """The sidebar asks for the holders again whenever this number has changed."""
+        return self._session.changes + self._cells_that_may_rename
+
+    @property
+    def diagnosis(self) -> Explanation | None:
+        """The diagnosis of the last GPU error, until a later cell or an action changes memory."""
+        diagnosis = self._session.last_diagnosis
+        if diagnosis is self._outdated_diagnosis:
+            return None
+        return diagnosis
+
+    def note_cell(self, cell: Cell) -> None:
+        diagnosis = self.diagnosis
+        if diagnosis and diagnosis.cell != cell.count and cell.devices:
+            self._outdated_diagnosis = diagnosis
+        # A cell can rename tensors and leave memory as it is. That matters once holders are shown.
+        if self._holders and any(level.allocated for level in self._session.levels):
+            self._cells_that_may_rename += 1
+            self.publish()
+        elif cell.devices or cell.warnings or self._published_flags != self._flags():
+            self.publish()
+
+    def note_action(self) -> None:
+        diagnosis = self.diagnosis
+        if diagnosis:
+            self._outdated_diagnosis = diagnosis
+        self.publish()
+
+    def note_search(self, result: Holders) -> None:
+        largest = result.holders[:_MAX_HOLDERS]
+        self._holders = state_file.Holders(
+            revision=self.revision,
+            holders=state_file.from_result(largest, list[state_file.Holder]),
+            unexplained=result.unexplained,
+            complete=result.complete,
+        )
+        self.publish()
+
+    def recent_cells(self, count: int) -> list[Cell]:
+        """List the last cells that got a footer, each with only the GPUs that its footer named."""
+        cells: list[Cell] = []
+        for cell in reversed(list(self._session.cells)):  # Another thread may append meanwhile.
+            devices = tuple(device for device in cell.devices if device.is_worth_a_footer)
+            if devices:
+                cells.append(replace(cell, devices=devices))
+            if len(cells) == count:
+                break
+        cells.reverse()
+        return cells
+
+    def _flags(self) -> _Flags:
+        return _Flags(
+            running=bool(self._session.spans),
+            parked=moved.parked_bytes(),
+            has_kept=bool(self._session.kept_files),
+            diagnosis_id=id(self.diagnosis),
+        )
+
+    def _gather(self) -> state_file.State:
+        """This runs on the writer's thread, and possibly in the middle of a cell."""
+        flags = self._flags()
+        self._published_flags = flags
+        uses = self._uses()
+        state = state_file.State(
+            version=state_file.VERSION,
+            pid=os.getpid(),
+            started=psutil.Process().create_time(),
+            nvml_pid=_own_nvml_pid(uses),
+            uses=[state_file.Use(**use._asdict()) for use in uses],
+            accounts=state_file.from_result(_accounts(uses), list[state_file.Account]),
+            written=time.time(),
+            running=flags.running,
+            parked=flags.parked,
+            has_kept=flags.has_kept,
+            notice=self._session.notices.given,
+            revision=self.revision,
+            holders=self._holders,
+            cells=state_file.from_result(self.recent_cells(_MAX_CELLS), list[state_file.Cell]),
+        )
+        warning = self._session.warner.current
+        if warning:
+            state.warning = state_file.from_result(warning, state_file.Alert)
+        diagnosis = self.diagnosis
+        if diagnosis:
+            remedy, code = _first_remedy(diagnosis)
+            state.diagnosis = state_file.Diagnosis(diagnosis.cell, diagnosis.summary, remedy, code)
+        return state
+
+    def _uses(self) -> list[Use]:
+        if allocator.can_sample():
+            return own_account.uses(allocator.counters())
+        return own_account.uses(self._session.levels)
+
+
+def _own_nvml_pid(uses: list[Use]) -> int | None:
+    entry = own_account.entry
+    if entry.pid is None and not entry.is_local and any(use.reserved for use in uses):
+        return entry.identify(nvml_thread.read(), uses)
+    return entry.pid
+
+
+def _accounts(uses: list[Use]) -> tuple[DeviceAccount, ...]:
+    if allocator.can_sample() and any(use.has_context for use in uses):
+        return own_account.devices_at_one_moment(_NVML_TIMEOUT) or ()
+    return ()
+
+
+def _first_remedy(diagnosis: Explanation) -> tuple[str, str | None]:
+    """Return the first thing to try, and the code that does it unless the user must."""
+    if diagnosis.remedies:
+        remedy = diagnosis.remedies[0]
+        if remedy._is_advice:
+            return remedy.text, None
+        return remedy.text, "%gpumem fix"
+    if diagnosis.advice:
+        return diagnosis.advice[0], None
+    return "", None
+
+
+class _Writer:
+    """Write the state a moment after each request. Outside a kernel, do nothing."""
+
+    def __init__(self, connection_file: str | None, gather: Callable[[], state_file.State]) -> None:
+        self._path: Path | None = None
+        if connection_file:
+            self._path = Path(connection_file + state_file.SUFFIX)
+        self._gather = gather
         self._pid = os.getpid()
-        self._wanted, self._stopped = threading.Event(), threading.Event()
-        self._writing = threading.Lock()
+        self._requested = threading.Event()
+        self._stopped = threading.Event()
+        self._file_lock = threading.Lock()
 
     def start(self) -> None:
         if self._path:
             threading.Thread(target=self._run, name="gpumem-state", daemon=True).start()
             atexit.register(self.stop)
-            self.publish()
+            self.request_write()
 
-    def publish(self) -> None:
-        self._wanted.set()
+    def request_write(self) -> None:
+        self._requested.set()
 
     def stop(self) -> None:
+        """End the thread, and remove the file."""
         atexit.unregister(self.stop)
         self._stopped.set()
-        self._wanted.set()
-        if self._path and os.getpid() == self._pid and self._writing.acquire(timeout=1):
+        self._requested.set()
+        if os.getpid() != self._pid:  # A forked child must leave the kernel's file alone.
+            return
+        if self._path and self._file_lock.acquire(timeout=_STOP_TIMEOUT):
             with contextlib.suppress(OSError):
                 self._path.unlink()
-            self._writing.release()
+            self._file_lock.release()
 
     def _run(self) -> None:
-        while self._wanted.wait() and not self._stopped.wait(_SETTLE):
-            self._wanted.clear()
-            with contextlib.suppress(Exception):  # the sidebar says so if the file is missing
-                gathered = self._gather()
-                while not self._write(gathered) and not self._wanted.wait(_RETRY):
-                    pass
-            if self._stopped.is_set():
+        while not self._stopped.is_set():
+            self._requested.wait()
+            if self._stopped.wait(_WRITE_DELAY):
+                return
+            self._requested.clear()
+            # No failure here may disturb the notebook. The sidebar reports a missing file.
+            with contextlib.suppress(Exception):
+                self._write_until_done(self._gather())
+
+    def _write_until_done(self, state: state_file.State) -> None:
+        """Retry until a newer state is due. On Windows, a write fails while the server reads."""
+        while True:
+            try:
+                self._write(state)
+                return
+            except OSError:
+                pass
+            if self._stopped.is_set() or self._requested.wait(_RETRY_DELAY):
                 return
 
-    def _write(self, state: dict[str, Any]) -> bool:
-        """On Windows it fails whenever the server is reading the file."""
-        with self._writing, contextlib.suppress(OSError):
+    def _write(self, state: state_file.State) -> None:
+        with self._file_lock:
             if self._path and not self._stopped.is_set():
                 state_file.write(self._path, state)
-            return True
-        return False
 
 
 def connection_file(shell: Any) -> str | None:
-    app = getattr(getattr(shell, "kernel", None), "parent", None)
-    found = getattr(app, "abs_connection_file", None)
-    return found if isinstance(found, str) else None
-
-
-def _path_for(shell: Any) -> Path | None:
-    file = connection_file(shell)
-    return Path(file + state_file.SUFFIX) if file else None
+    """Return the path of the kernel's connection file, or None outside a kernel."""
+    kernel = getattr(shell, "kernel", None)
+    app = getattr(kernel, "parent", None)
+    path = getattr(app, "abs_connection_file", None)
+    return path if isinstance(path, str) else None

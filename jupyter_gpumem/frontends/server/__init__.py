@@ -1,18 +1,19 @@
-"""The Jupyter Server extension, which feeds the sidebar without sending a kernel anything."""
+"""The Jupyter Server extension. It supplies the sidebar, and never sends a kernel anything."""
 
 from jupyter_server.serverapp import ServerApp
 from jupyter_server.utils import url_path_join
 
-from .gpu_watch import CardWatch
+from .gpu_watch import GpuWatch
 from .handlers import KillHandler, ReleaseHandler, StateHandler
 from .kernels import Kernels
+
+_ROUTES = {"state": StateHandler, "release": ReleaseHandler, "kill": KillHandler}
 
 
 def _load_jupyter_server_extension(app: ServerApp) -> None:
     kernels = Kernels(app)
-    shared = {"kernels": kernels, "cards": CardWatch(kernels)}
-    routes = {"state": StateHandler, "release": ReleaseHandler, "kill": KillHandler}
-    app.web_app.add_handlers(
-        ".*$",
-        [(url_path_join(app.base_url, "gpumem", name), h, shared) for name, h in routes.items()],
-    )
+    shared = {"kernels": kernels, "gpus": GpuWatch(kernels)}
+    handlers = []
+    for name, handler in _ROUTES.items():
+        handlers.append((url_path_join(app.base_url, "gpumem", name), handler, shared))
+    app.web_app.add_handlers(".*$", handlers)

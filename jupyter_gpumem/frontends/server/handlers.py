@@ -1,4 +1,4 @@
-"""The three routes. Each needs the server's login and its authorizer's consent for kernels."""
+"""The three routes. Each requires a login, and the authorizer's permission for kernels."""
 
 import asyncio
 import json
@@ -16,9 +16,9 @@ from ...machine import lineage, processes, terminate
 from ...results import as_json
 from ...results.actions import DetachedJob
 from ...session.wording import TERMINAL
-from .gpu_watch import CardWatch
+from .gpu_watch import GpuWatch
 from .kernels import Kernels
-from .overview import overview, owner_of
+from .overview import overview
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 
@@ -35,65 +35,77 @@ class _KillBody(msgspec.Struct):
 class _Handler(APIHandler):
     auth_resource = "kernels"
 
-    def initialize(self, kernels: Kernels, cards: CardWatch) -> None:
-        self.kernels, self.cards = kernels, cards
+    def initialize(self, kernels: Kernels, gpus: GpuWatch) -> None:
+        self.kernels = kernels
+        self.gpus = gpus
 
-    def body_as(self, expected: type[Body]) -> Body:
+    def decode_body(self, schema: type[Body]) -> Body:
         try:
-            return msgspec.json.decode(self.request.body, type=expected)
+            return msgspec.json.decode(self.request.body, type=schema)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise web.HTTPError(400, f"Invalid request: {error}") from None
 
     def reply(self, data: object, status: int = 200) -> None:
         self.set_status(status)
-        self.finish(json.dumps(data))
+        self.finish(json.dumps(msgspec.to_builtins(data)))
 
 
 class StateHandler(_Handler):
-    """All that the sidebar shows."""
+    """Return everything that the sidebar shows."""
 
-    _track_activity = False  # or an open sidebar would keep the server from being culled
+    # An open sidebar would keep the server from being culled if its requests counted as activity.
+    _track_activity = False
 
     @web.authenticated
     @authorized
     async def get(self) -> None:
-        kernels = await self.kernels.refresh()
-        await self.cards.keep_fresh()
-        self.reply(overview(self.cards, kernels, self.get_query_argument("kernel", None)))
+        await self.kernels.refresh()
+        await self.gpus.keep_fresh()
+        current = self.kernels.by_id.get(self.get_query_argument("kernel", ""))
+        self.reply(overview(self.gpus, self.kernels, current))
 
 
 class ReleaseHandler(_Handler):
-    """Ends a kernel's descendants, which its restart or shutdown would miss. Detached jobs stay."""
+    """End a kernel's descendants, which a restart or a shutdown would miss.
+
+    Detached jobs go on running. The sidebar ends the kernel itself, through Jupyter's own routes.
+    """
 
     @web.authenticated
     @authorized
     async def post(self) -> None:
-        kernels = await self.kernels.refresh()
-        kernel = kernels.get(self.body_as(_ReleaseBody).kernel)
+        await self.kernels.refresh()
+        kernel = self.kernels.by_id.get(self.decode_body(_ReleaseBody).kernel)
         if kernel is None:
-            return self.reply({"message": "There is no such kernel."}, 404)
-        await self.cards.keep_fresh()
-        residents = self.cards.residents.processes
-        process = processes.find(kernel.pid) if kernel.pid else None
-        spared = {each.local_pid for each in residents if owner_of(each, kernels) is kernel}
+            self.reply({"message": "That kernel is no longer running."}, 404)
+            return
+        await self.gpus.keep_fresh()
+        residents = self.gpus.residents.processes
+        own_pids = {entry.local_pid for entry in self.kernels.entries_of(kernel, residents)}
+
         ended: list[int] = []
         jobs: tuple[DetachedJob, ...] = ()
+        process = processes.find(kernel.pid) if kernel.pid else None
         if process:
-            ended = await asyncio.to_thread(terminate.end_descendants, process, spared)
+            ended = await asyncio.to_thread(terminate.end_descendants, process, own_pids)
             family = await asyncio.to_thread(lineage.family, process)
             jobs = release.detached_jobs(family, process.pid)
-        going = [each for each in residents if each.local_pid in {*ended, *spared}]
-        holding = [{"pid": resident.pid, "bytes": resident.bytes} for resident in going]
+
+        # The sidebar counts these bytes as freed once NVML no longer lists their processes.
+        holding = []
+        for resident in residents:
+            if resident.local_pid in ended or resident.local_pid in own_pids:
+                holding.append({"pid": resident.pid, "bytes": resident.bytes})
         self.reply({"ended": ended, "holding": holding, "detached": as_json(jobs)})
 
 
 class KillHandler(_Handler):
-    """Ends a process, if it is still the one that the user was shown."""
+    """End a process, if it is still the one that the user was shown."""
 
     @web.authenticated
     @authorized
     async def post(self) -> None:
-        body = self.body_as(_KillBody)
+        body = self.decode_body(_KillBody)
         await self.kernels.refresh()
         try:
             killed = await asyncio.to_thread(
@@ -102,8 +114,9 @@ class KillHandler(_Handler):
                 TERMINAL,
                 started=body.started,
                 aliases=self.kernels.aliases(),
-                read=self.cards.read,
+                read=self.gpus.read,
             )
         except GpumemError as error:
-            return self.reply({"message": str(error)}, 409)
-        self.reply(as_json(killed))
+            self.reply({"message": str(error)}, 409)
+        else:
+            self.reply(as_json(killed))

@@ -1,106 +1,210 @@
-"""The sidebar's one reply: the cards, everyone on them, and the kernel that it is looking at."""
+"""Build the reply that the sidebar shows: the GPUs, their processes, and the current kernel."""
 
 import time
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import msgspec
+
+from ...machine.account import Use, balance
 from ...machine.driver_users import DriverUsers
+from ...machine.nvml import Reading
 from ...results import as_json
-from ...results.accounts import Resident
+from ...results.accounts import DeviceAccount, Resident
 from .. import state_file
-from .accounts import accounts
-from .gpu_watch import CardWatch
-from .kernels import KernelInfo
+from ..state_file import SidebarState
+from .gpu_watch import GpuWatch
+from .kernels import Kernel, Kernels
 
-_FROM_THE_STATE = ("pid", "notice", "warning", "holders", "revision", "diagnosis", "has_kept")
-_UNLISTED = "NVML does not list this kernel by its pid, as in a container"
+_NO_SIZES = "The GPU driver does not report memory by process on this machine"
+_NOT_LISTED = "The GPU driver does not list this kernel's pid, which is usual in a container"
 
 
-def overview(
-    cards: CardWatch, kernels: dict[str, KernelInfo], current: str | None
-) -> dict[str, Any]:
-    kernel, residents = kernels.get(current or ""), cards.residents
-    owners = [(each, owner_of(each, kernels)) for each in residents.processes]
-    own = [each for each, owner in owners if kernel and owner is kernel]
-    why_unknown = _why_unknown(kernel, own, cards) if kernel else None
-    found = accounts(cards.reading, kernel, own[0].pid if own else None)
-    for card in found:
-        card["timeline"] = _timeline(cards, card["uuid"])
-        if why_unknown == _UNLISTED and kernel and not kernel.state and card["other_processes"]:
-            card["unattributed"] += card["other_processes"]  # one of them may be this kernel
-            card["other_processes"] = card["overhead"] = None
+class _ShownAccount(NamedTuple):
+    account: DeviceAccount
+    is_split: bool  # If this is false, all of the kernel's memory is counted as `overhead`.
+
+
+def overview(gpus: GpuWatch, kernels: Kernels, current: Kernel | None) -> dict[str, Any]:
+    residents = gpus.residents.processes
+    own_entries = []
+    details = None
+    if current:
+        own_entries = kernels.entries_of(current, residents)
+        details = _kernel_details(current, own_entries, gpus)
     return {
-        "problem": cards.reading.problem,
-        "notes": residents.notes,
-        "cards": found,
-        "processes": [_process(each, owner, kernels) for each, owner in owners],
-        "kernels": [_summary(each) for each in kernels.values()],
-        "kernel": kernel and _kernel(kernel, own, why_unknown),
+        "problem": gpus.reading.problem,
+        "notes": gpus.residents.notes,
+        "cards": _gpu_entries(gpus, current, own_entries),
+        "processes": [_process_entry(resident, kernels) for resident in residents],
+        "kernels": [_kernel_summary(kernel) for kernel in kernels.by_id.values()],
+        "kernel": details,
     }
 
 
-def _timeline(cards: CardWatch, uuid: str | None) -> list[tuple[float, int]]:
+def _gpu_entries(
+    gpus: GpuWatch, kernel: Kernel | None, own_entries: list[Resident]
+) -> list[dict[str, Any]]:
+    own_pid = own_entries[0].pid if own_entries else None
+    # A kernel without the extension cannot say which of a container's entries is its own.
+    may_be_among_others = False
+    if kernel and not kernel.state and not own_entries:
+        may_be_among_others = _is_on_a_gpu_unlisted(kernel, gpus)
+
+    entries = []
+    for account, is_split in _accounts(gpus.reading, kernel, own_pid):
+        if may_be_among_others and account.other_processes:
+            unattributed = (account.unattributed or 0) + account.other_processes
+            account = replace(
+                account, unattributed=unattributed, other_processes=None, overhead=None
+            )
+        timeline = _timeline(gpus, account.uuid)
+        entries.append({**as_json(account), "is_split": is_split, "timeline": timeline})
+    return entries
+
+
+def _timeline(gpus: GpuWatch, uuid: str | None) -> list[tuple[float, int]]:
+    """List each sample's age in seconds, with the bytes that were in use."""
     now = time.monotonic()
-    return [(round(now - at, 1), used) for at, used in cards.timelines.get(uuid or "", ())]
+    samples = gpus.timelines.get(uuid or "", ())
+    return [(round(now - sample.time, 1), sample.used) for sample in samples]
 
 
-def owner_of(resident: Resident, kernels: dict[str, KernelInfo]) -> KernelInfo | None:
-    """By its pid or, behind a wrapper script, by the connection file on its command line."""
-    if resident.local_pid is None:
-        return None
-    for kernel in kernels.values():
-        names_its_file = resident.kind == "kernel" and kernel.id in (resident.command or "")
-        if kernel.pid == resident.local_pid or names_its_file:
-            return kernel
-    return None
+def _accounts(reading: Reading, kernel: Kernel | None, own_pid: int | None) -> list[_ShownAccount]:
+    """Make each GPU's account from this kernel's point of view."""
+    if kernel is None or kernel.state is None:
+        accounts = balance(reading, [], own_pid)
+        return [_ShownAccount(account, is_split=False) for account in accounts]
+
+    uses = []
+    without_counters = []
+    for published_use in kernel.state.uses:
+        use = Use(**msgspec.structs.asdict(published_use))
+        uses.append(use)
+        without_counters.append(use._replace(allocated=0, reserved=0))
+    joined_accounts = balance(reading, uses, own_pid)
+    unsplit_accounts = balance(reading, without_counters, own_pid)
+    published = {account.uuid: account for account in kernel.state.accounts}
+    shown = []
+    for joined, unsplit in zip(joined_accounts, unsplit_accounts, strict=True):
+        shown.append(_choose_account(kernel, joined, unsplit, published.get(joined.uuid)))
+    return shown
 
 
-def _why_unknown(kernel: KernelInfo, own: list[Resident], cards: CardWatch) -> str | None:
-    """None if the kernel's memory is known, which may be as none."""
-    if own:
-        has_no_size = any(each.bytes is None for each in own)
-        return "NVML gives no sizes for processes here" if has_no_size else None
-    if cards.residents.notes:
-        return cards.residents.notes[0]
-    if kernel.state and any(use["has_context"] or use["reserved"] for use in kernel.state["uses"]):
-        return _UNLISTED
-    has_strangers = any(p.local_pid is None and not p.kept_by for p in cards.residents.processes)
-    is_blind = has_strangers or not cards.residents.processes
-    is_in_use = any((c.total or 0) - (c.free or 0) > (c.driver or 0) for c in cards.reading.cards)
-    if is_blind and is_in_use and kernel.pid and DriverUsers().includes(kernel.pid) is not False:
-        return _UNLISTED
-    return None
+def _choose_account(
+    kernel: Kernel,
+    joined: DeviceAccount,
+    unsplit: DeviceAccount,
+    published: state_file.Account | None,
+) -> _ShownAccount:
+    """Choose the most detailed account whose figures all hold for one moment.
+
+    The server reads NVML up to a second apart from the kernel's counters, and figures from two
+    moments need not add up. `joined` combines the two, and is right only if nothing has changed in
+    between. The kernel read all of `published` at once. `unsplit` comes from NVML alone.
+    """
+    is_listed = unsplit.overhead is not None
+    joined_has_overhead = joined.overhead is not None
+    adds_up = joined.free == unsplit.free and joined_has_overhead == is_listed
+
+    if published:
+        # The overhead is NVML's figure less the counters, so a change in between would show in it.
+        if adds_up and is_listed and joined.overhead == published.overhead:
+            return _ShownAccount(joined, is_split=True)
+        joined_is_doubtful = kernel.is_busy or is_listed or not adds_up
+        if joined_is_doubtful and kernel.has_recent_state:
+            figures = msgspec.structs.asdict(published)
+            return _ShownAccount(replace(joined, **figures), is_split=True)
+
+    # In an idle kernel a new overhead is real, since a CUDA context can grow. In a busy kernel it
+    # may be tensors that the counters do not show yet.
+    may_hide_new_tensors = kernel.is_busy and is_listed
+    if adds_up and not may_hide_new_tensors:
+        return _ShownAccount(joined, is_split=True)
+    return _ShownAccount(unsplit, is_split=False)
 
 
-def _process(
-    resident: Resident, kernel: KernelInfo | None, kernels: dict[str, KernelInfo]
-) -> dict[str, Any]:
-    starters = (k.id for k in kernels.values() if k.pid and k.pid == resident.started_by)
-    entry = {**as_json(resident), "kernel": None, "started_by_kernel": next(starters, None)}
-    if kernel:
-        entry |= {"kind": "kernel", "notebook": kernel.path, "kernel": _summary(kernel)}
+def _process_entry(resident: Resident, kernels: Kernels) -> dict[str, Any]:
+    entry: dict[str, Any] = as_json(resident)
+    starter = kernels.starter_of(resident)
+    entry["started_by_kernel"] = starter.id if starter else None
+    entry["kernel"] = None
+    owner = kernels.owner_of(resident)
+    if owner:
+        entry.update(kind="kernel", notebook=owner.path, kernel=_kernel_summary(owner))
     return entry
 
 
-def _summary(kernel: KernelInfo) -> dict[str, Any]:
-    state = kernel.state or {}
+def _kernel_summary(kernel: Kernel) -> dict[str, Any]:
+    reserved = 0
+    parked = 0
+    if kernel.state:
+        reserved = sum(use.reserved or 0 for use in kernel.state.uses)
+        parked = kernel.state.parked
     return {
-        **{key: getattr(kernel, key) for key in ("id", "busy", "closed", "idle_seconds", "path")},
-        "process": kernel.launched,
-        "reserved": sum(use["reserved"] or 0 for use in state.get("uses", ())),
-        "parked": state.get("parked", 0),
-        "requests": state.get("requests", []),
+        "id": kernel.id,
+        "path": kernel.path,
+        "process": kernel.launched_pid,
+        "status": kernel.status,
+        "busy": kernel.is_busy,
+        "closed": kernel.closed,
+        "idle_seconds": kernel.idle_seconds,
+        "reserved": reserved,
+        "parked": parked,
     }
 
 
-def _kernel(kernel: KernelInfo, own: list[Resident], why_unknown: str | None) -> dict[str, Any]:
-    state = kernel.state or {}
-    without_state = "unloaded" if kernel.pid else "remote"
-    return {
-        **_summary(kernel),
-        "status": "loaded" if state else without_state,
-        "bytes": None if why_unknown else sum(each.bytes or 0 for each in own),
-        "why_unknown": why_unknown,
-        "is_newer": (state.get("version") or 0) > state_file.VERSION,
-        "cells": state.get("cells", []),
-        **{key: state.get(key) for key in _FROM_THE_STATE},
-    }
+def _kernel_details(kernel: Kernel, own_entries: list[Resident], gpus: GpuWatch) -> dict[str, Any]:
+    details = _kernel_summary(kernel)
+    state = kernel.state or SidebarState()
+    for key in SidebarState.__struct_fields__:
+        details[key] = getattr(state, key)
+    details["pid"] = kernel.state.pid if kernel.state else None
+    details["is_newer"] = kernel.state is not None and kernel.state.version > state_file.VERSION
+
+    why_unknown = _why_size_is_unknown(kernel, own_entries, gpus)
+    details["why_unknown"] = why_unknown
+    details["bytes"] = None
+    if why_unknown is None:
+        details["bytes"] = sum(entry.bytes or 0 for entry in own_entries)
+    return details
+
+
+def _why_size_is_unknown(kernel: Kernel, own_entries: list[Resident], gpus: GpuWatch) -> str | None:
+    """Return None if the kernel's GPU memory is known, even if it is 0."""
+    if any(entry.bytes is None for entry in own_entries):
+        return _NO_SIZES
+    if own_entries:
+        return None
+    if gpus.residents.notes:
+        return gpus.residents.notes[0]
+    if _is_on_a_gpu_unlisted(kernel, gpus):
+        return _NOT_LISTED
+    return None
+
+
+def _is_on_a_gpu_unlisted(kernel: Kernel, gpus: GpuWatch) -> bool:
+    """Judge whether a kernel that is missing from NVML's list may use a GPU all the same."""
+    if gpus.residents.notes:  # The list could not be read, so nothing is missing from it.
+        return False
+    if kernel.state and any(use.has_context or use.reserved for use in kernel.state.uses):
+        return True
+    if kernel.pid is None or _identifies_every_process(gpus) or not _is_any_gpu_in_use(gpus):
+        return False
+    # The answer is None where it cannot be seen which processes have the driver open.
+    return DriverUsers().includes(kernel.pid) is not False
+
+
+def _identifies_every_process(gpus: GpuWatch) -> bool:
+    residents = gpus.residents.processes
+    if not residents:  # Some containers get an empty list, whatever is running.
+        return False
+    return all(resident.local_pid is not None or resident.kept_by for resident in residents)
+
+
+def _is_any_gpu_in_use(gpus: GpuWatch) -> bool:
+    for gpu in gpus.reading.cards:
+        used = (gpu.total or 0) - (gpu.free or 0)
+        if used > (gpu.driver or 0):
+            return True
+    return False
