@@ -1,73 +1,111 @@
+/** Sizes, times and names, as the user reads them. */
 import type { TranslationBundle } from '@jupyterlab/translation';
 
-import type { Bytes, ICard, IKernelState, IProcess } from './server';
+import type { Bytes, IGpu, IKernelState, IProcess } from './server';
 
 const UNITS = ['KiB', 'MiB', 'GiB', 'TiB'];
+const MAX_NAMES = 20;
+const MINUTE = 60;
+const HOUR = 3600;
 
-/** Three significant digits in binary units, as the kernel writes them. */
+/** Writes a size as the kernel does, with three significant digits and a binary unit. */
 export function size(bytes: Bytes): string {
   if (bytes === null) {
     return '?';
   }
-  let [value, unit] = [bytes, 'B'];
-  for (const larger of UNITS) {
+  let value = bytes;
+  let unit = 'B';
+  for (const largerUnit of UNITS) {
     if (Math.abs(value) >= 1023.5) {
-      [value, unit] = [value / 1024, larger];
+      value /= 1024;
+      unit = largerUnit;
     }
   }
-  const digits = unit === 'B' || Math.abs(value) >= 99.95 ? 0 : Math.abs(value) >= 9.995 ? 1 : 2;
-  return `${value.toFixed(digits)} ${unit}`;
+  const decimals = unit === 'B' ? 0 : decimalsFor(Math.abs(value));
+  return `${value.toFixed(decimals)} ${unit}`;
 }
 
-export function signed(bytes: number): string {
+/** The limits are the smallest values that are rounded up to 100 and to 10. */
+function decimalsFor(value: number): number {
+  if (value >= 99.95) {
+    return 0;
+  }
+  return value >= 9.995 ? 1 : 2;
+}
+
+export function signedSize(bytes: number): string {
   return bytes >= 0 ? `+${size(bytes)}` : size(bytes);
 }
 
-export function idleFor(seconds: number, trans: TranslationBundle): string {
-  if (seconds < 60) {
-    return trans.__('idle');
+/** The total is unknown if any one size is. */
+export function totalBytes(entries: { bytes: Bytes }[]): Bytes {
+  let total = 0;
+  for (const { bytes } of entries) {
+    if (bytes === null) {
+      return null;
+    }
+    total += bytes;
   }
-  return seconds < 5400
-    ? trans.__('idle %1 min', Math.round(seconds / 60))
-    : trans.__('idle %1 h', Math.round(seconds / 3600));
+  return total;
 }
 
-export function sum(sizes: Bytes[]): Bytes {
-  return sizes.reduce<Bytes>((a, b) => (a === null || b === null ? null : a + b), 0);
+/** Where the driver has no figure, what PyTorch has reserved is a lower bound. */
+export function kernelSize(state: IKernelState | null, trans: TranslationBundle): string {
+  if (state && state.bytes !== null) {
+    return size(state.bytes);
+  }
+  if (state?.reserved) {
+    return `≥ ${size(state.reserved)}`;
+  }
+  return trans.__('unknown');
+}
+
+export function idleFor(seconds: number, trans: TranslationBundle): string {
+  if (seconds < MINUTE) {
+    return trans.__('idle');
+  }
+  if (seconds < 90 * MINUTE) {
+    return trans.__('idle %1 min', Math.round(seconds / MINUTE));
+  }
+  return trans.__('idle %1 h', Math.round(seconds / HOUR));
 }
 
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }
 
-/** By `nvidia-smi`'s number, with PyTorch's where that differs, as the kernel names cards. */
-export function cardName({ index, nvml_index }: Pick<ICard, 'index' | 'nvml_index'>): string {
-  const isRenumbered = index !== null && nvml_index !== null && index !== nvml_index;
-  return `GPU ${nvml_index ?? index}${isRenumbered ? ` (cuda:${index})` : ''}`;
+/** Names a GPU as the kernel does: by nvidia-smi's number, and PyTorch's too if that differs. */
+export function gpuName({ index, nvml_index }: Pick<IGpu, 'index' | 'nvml_index'>): string {
+  if (nvml_index === null) {
+    return `GPU ${index}`;
+  }
+  if (index === null || index === nvml_index) {
+    return `GPU ${nvml_index}`;
+  }
+  return `GPU ${nvml_index} (cuda:${index})`;
 }
 
-export function nameOfDevice(cards: ICard[], index: number): string {
-  return cardName(cards.find(card => card.index === index) ?? { index, nvml_index: null });
+/** Names the GPU that has this index in PyTorch. */
+export function deviceName(gpus: IGpu[], index: number): string {
+  const gpu = gpus.find(gpu => gpu.index === index);
+  return gpuName(gpu ?? { index, nvml_index: null });
 }
 
-/** An orphan's notebook is known only by the full path that it had. */
 export function processName(process: IProcess, trans: TranslationBundle): string {
-  const notebook = process.kernel ? process.notebook : process.notebook?.split(/[/\\]/).pop();
-  return notebook ?? process.command ?? process.name ?? trans.__('Unknown process');
+  if (process.notebook === null) {
+    return process.command ?? process.name ?? trans.__('Unknown process');
+  }
+  if (process.kernel) {
+    return process.notebook;
+  }
+  // A notebook that is not this server's comes with its full path, which is too long to show.
+  return process.notebook.replace(/^.*[/\\]/, '');
 }
-
-const MOST_NAMES = 20;
 
 export function listed(names: string[], trans: TranslationBundle): string {
-  const shown = names.slice(0, MOST_NAMES).join(', ');
-  const more = names.length - MOST_NAMES;
-  return more > 0 ? trans.__('%1 and %2 more', shown, more) : shown;
-}
-
-/** Where NVML has no figure, what PyTorch has reserved is the nearest. */
-export function kernelSize(state: IKernelState | null, trans: TranslationBundle): string {
-  if (state && state.bytes !== null) {
-    return size(state.bytes);
+  const shown = names.slice(0, MAX_NAMES).join(', ');
+  if (names.length > MAX_NAMES) {
+    return trans.__('%1 and %2 more', shown, names.length - MAX_NAMES);
   }
-  return state?.reserved ? `≥ ${size(state.reserved)}` : trans.__('unknown');
+  return shown;
 }

@@ -1,3 +1,4 @@
+/** The plugin, and the commands behind its buttons and palette entries. */
 import {
   ILabShell,
   ILayoutRestorer,
@@ -10,21 +11,58 @@ import { ISettingRegistry } from '@jupyterlab/settingregistry';
 import { IStatusBar } from '@jupyterlab/statusbar';
 import { ITranslator, nullTranslator } from '@jupyterlab/translation';
 
-import { addCommands } from './commands';
+import { clean, load, park, restore, resume } from './actions/kernel';
+import { endOrphan } from './actions/orphans';
+import { release } from './actions/release';
+import { Task } from './actions/task';
 import { COMMANDS, type IProps } from './components/common';
-import { Front } from './views';
 import { GpuModel } from './model';
-import { GpuPanel } from './panel';
+import { GpuPanel, GpuStatus } from './panel';
 import { Server } from './server';
-import { GpuStatus } from './status';
+import { ViewTracker } from './views';
 
 const PLUGIN = 'jupyter-gpumem:plugin';
+
+function addCommands(app: JupyterFrontEnd, { model, trans }: IProps, panelId: string): void {
+  const { commands } = app;
+  const runTask = (action: (task: Task) => Promise<void>) =>
+    Task.run(model, app.serviceManager, trans, action);
+
+  commands.addCommand(COMMANDS.open, {
+    label: trans.__('Show GPU Memory'),
+    execute: () => app.shell.activateById(panelId)
+  });
+
+  const kernelCommands = [
+    [COMMANDS.load, trans.__('Track GPU Memory in This Kernel'), load],
+    [COMMANDS.clean, trans.__('Clean GPU Memory…'), clean],
+    [COMMANDS.park, trans.__("Park the Kernel's GPU Tensors"), park],
+    [COMMANDS.resume, trans.__("Resume the Kernel's Parked GPU Tensors"), resume],
+    [COMMANDS.release, trans.__("Release the Kernel's GPU Memory…"), release],
+    [COMMANDS.restore, trans.__('Restore Kept Variables'), restore]
+  ] as const;
+  for (const [command, label, action] of kernelCommands) {
+    commands.addCommand(command, {
+      label,
+      isEnabled: args => !!(args.kernel ?? model.kernel),
+      execute: args => {
+        const kernelId = (args.kernel as string | undefined) ?? model.kernel?.id;
+        return runTask(async task => action(task, await task.target(kernelId)));
+      }
+    });
+  }
+
+  commands.addCommand(COMMANDS.end, {
+    label: trans.__('End an Orphaned GPU Process…'),
+    execute: args => runTask(task => endOrphan(task, args.pid as number | undefined))
+  });
+}
 
 async function followSettings(registry: ISettingRegistry, model: GpuModel): Promise<void> {
   const settings = await registry.load(PLUGIN);
   const apply = () => {
     model.settings = { ...model.settings, ...settings.composite };
-    model.changed();
+    model.notifyViews();
   };
   settings.changed.connect(apply);
   apply();
@@ -56,7 +94,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     const trans = (translator ?? nullTranslator).load('jupyter_gpumem');
     const model = new GpuModel(
       new Server(app.serviceManager.serverSettings),
-      new Front(notebooks, labShell)
+      new ViewTracker(notebooks, labShell)
     );
     const props: IProps = { model, trans, run: (id, args) => void app.commands.execute(id, args) };
 

@@ -1,35 +1,35 @@
-/** Requests to a kernel. Each follows a click or a cell of the user's: none is periodic. */
+/** Requests to a kernel. Each one follows a click or a cell, so an idle kernel stays idle. */
 import type { Kernel } from '@jupyterlab/services';
 
 import type { Bytes } from './server';
 
-export interface IReclaimed {
+export interface ICleaned {
   freed: Bytes;
-  allocated_freed: Bytes;
   dropped: string[];
   ends_debug: boolean;
 }
 
 export interface IKept {
+  /** This is the path of the file. */
   kept: string;
   variables: string[];
   lost: { name: string; reason: string }[];
 }
 
-/** The report of an action, as a cell would show it. */
-export interface IReport {
+interface IReport {
+  /** This is the report that a cell would show. */
   text: string;
 }
 
 export interface IRestored extends IReport {
   restored: string[];
+  has_remarks: boolean;
 }
 
 interface IAnswers {
-  holders: object;
-  preview: IReclaimed;
-  clean: IReclaimed;
-  variables: { variables: string[] };
+  holders: { revision: number };
+  preview: ICleaned;
+  clean: ICleaned;
   park: IReport & { bytes: number; freed: Bytes; left: object[] };
   resume: IReport;
   keep_preview: IKept;
@@ -39,18 +39,19 @@ interface IAnswers {
   restore: IRestored;
 }
 
-type Expression =
+type ExpressionResult =
   | { status: 'ok'; data: { 'application/json'?: { error?: string } } }
   | { status: 'error'; ename: string; evalue: string };
 
-export class KernelError extends Error {
+/** The name of this error is that of the Python exception. */
+class KernelError extends Error {
   constructor(name: string, message: string) {
     super(message);
     this.name = name;
   }
 }
 
-/** Evaluate without a cell, an output or a stored traceback. */
+/** Evaluates Python code without leaving a cell, an output or a stored traceback behind. */
 async function evaluate(kernel: Kernel.IKernelConnection, expression: string): Promise<unknown> {
   const request = {
     code: '',
@@ -60,9 +61,9 @@ async function evaluate(kernel: Kernel.IKernelConnection, expression: string): P
   };
   const { content } = await kernel.requestExecute(request).done;
   if (content.status !== 'ok') {
-    throw new KernelError('Aborted', 'The kernel did not run the request.');
+    throw new KernelError('Aborted', 'The kernel did not run the request. Try again.');
   }
-  const result = content.user_expressions.expression as Expression;
+  const result = content.user_expressions.expression as ExpressionResult;
   if (result.status === 'error') {
     throw new KernelError(result.ename, result.evalue);
   }
@@ -73,16 +74,14 @@ async function evaluate(kernel: Kernel.IKernelConnection, expression: string): P
   return answer;
 }
 
-export async function ask<K extends keyof IAnswers>(
+export async function ask<Request extends keyof IAnswers>(
   kernel: Kernel.IKernelConnection,
-  request: K,
-  ...more: string[]
-): Promise<IAnswers[K]> {
-  const literals = [request, ...more].map(each => JSON.stringify(each)).join(', ');
-  return (await evaluate(
-    kernel,
-    `__import__('jupyter_gpumem')._panel(${literals})`
-  )) as IAnswers[K];
+  request: Request,
+  ...args: string[]
+): Promise<IAnswers[Request]> {
+  const literals = [request, ...args].map(word => JSON.stringify(word));
+  const expression = `__import__('jupyter_gpumem')._panel(${literals.join(', ')})`;
+  return (await evaluate(kernel, expression)) as IAnswers[Request];
 }
 
 export async function loadExtension(kernel: Kernel.IKernelConnection): Promise<void> {

@@ -1,111 +1,143 @@
-/** What the sidebar and the status bar show, and when it is fetched. */
+/** Holds what the sidebar and the status bar show, and decides when to fetch it. */
 import type { Kernel } from '@jupyterlab/services';
 import { VDomModel } from '@jupyterlab/ui-components';
 import { Poll } from '@lumino/polling';
 
 import { messageOf } from './format';
-import type { Front } from './views';
 import { ask } from './kernel';
-import { type IKernelState, type IOverview, type IProcess, type Server, statusOf } from './server';
+import {
+  type IGpu,
+  type IKernelState,
+  type IOverview,
+  type IProcess,
+  type Server,
+  statusOf
+} from './server';
+import type { ViewTracker } from './views';
 
-// With the server's one reading a second, no figure is ever two seconds old.
-const INTERVAL_MS = 700;
-// A kernel writes its state a moment after a cell ends.
-const SETTLE_MS = 2500;
+// The server reads the GPUs once a second, so at this interval no figure gets two seconds old.
+const POLL_MS = 700;
+// A kernel writes its state a moment after a cell ends, so polling goes on for this long.
+const AFTER_ACTIVITY_MS = 2500;
 const RETRY_MS = 3000;
 // An idle kernel's memory can change too, as when it parks itself.
-const WHILE_IDLE_MS = 30_000;
+const IDLE_POLL_MS = 30_000;
 
-export type Failure = { kind: 'missing' | 'forbidden' | 'other'; message: string };
+/** Why the server gave no overview. */
+export interface IFailure {
+  kind: 'no-extension' | 'forbidden' | 'other';
+  message: string;
+}
 
-/** What is remembered of one process. A restart keeps the kernel's id, and must drop all this. */
-export interface IMemory {
+/** These notes are about one process. A restart drops them, although the kernel's id stays. */
+export interface IProcessNotes {
   loadAttempt?: { at: number; error?: Error };
-  holdersAskedFor?: number | null;
-  holdersProblem?: string | null;
+  /** The holders were last requested for this revision of the kernel's state. */
+  requestedRevision?: number;
+  holdersError?: string;
 }
 
 export class GpuModel extends VDomModel {
   overview: IOverview | null = null;
-  failure: Failure | null = null;
-  /** What the action that is under way is doing. */
+  failure: IFailure | null = null;
+  /** While an action is under way, this says what it is doing. */
   pending: string | null = null;
-  memory: IMemory = {};
+  processNotes: IProcessNotes = {};
   settings = { showInStatusBar: true, timelineMinutes: 3 };
   hasStatusBar = false;
 
-  private panelIsVisible = false;
+  private isPanelVisible = false;
   private activeUntil = 0;
   private refreshedAt = 0;
-  private requests = { sent: 0, shown: 0 };
-  private remembered = '';
+  private lastRequestSent = 0;
+  private lastRequestShown = 0;
+  private notedProcess = '';
   private readonly poll = new Poll({
     factory: () => this.refresh(),
-    frequency: { interval: INTERVAL_MS, backoff: false },
-    standby: () => document.hidden || !this.isWanted()
+    frequency: { interval: POLL_MS, backoff: false },
+    standby: () => document.hidden || !this.needsRefresh()
   });
 
   constructor(
     readonly server: Server,
-    readonly front: Front
+    readonly views: ViewTracker
   ) {
     super();
-    front.changed.connect(this.noteActivity);
+    views.changed.connect(this.noteActivity);
     this.noteActivity();
   }
 
   get kernel(): Kernel.IKernelConnection | null {
-    return this.front.view?.sessionContext.session?.kernel ?? null;
+    return this.views.current?.sessionContext.session?.kernel ?? null;
   }
 
-  /** Null until the server has answered about this very kernel. */
+  /** This is null until the server has answered about the kernel that is now current. */
   get kernelState(): IKernelState | null {
     const state = this.overview?.kernel;
-    return state && state.id === this.kernel?.id ? state : null;
+    if (state && state.id === this.kernel?.id) {
+      return state;
+    }
+    return null;
   }
 
-  /** After a reload, only the server knows of a cell that is still running. */
+  /** After the page is reloaded, only the server knows that a cell is still running. */
   get isBusy(): boolean {
     return this.kernel?.status === 'busy' || !!this.kernelState?.busy;
   }
 
-  /** The GPU processes that the current kernel has started. */
-  get started(): IProcess[] {
-    const id = this.kernelState?.id;
-    return (this.overview?.processes ?? []).filter(each => id && each.started_by_kernel === id);
+  get gpus(): IGpu[] {
+    return this.overview?.cards ?? [];
   }
 
-  /** Why no card can be read, if none can. */
-  get cardProblem(): string | null {
-    const { problem = null, cards = [] } = this.overview ?? {};
-    return (
-      problem ?? (cards.every(card => card.free === null) ? (cards[0]?.notes[0] ?? null) : null)
-    );
+  /** These are the GPU processes that the current kernel has started. */
+  get subprocesses(): IProcess[] {
+    const state = this.kernelState;
+    if (!state || !this.overview) {
+      return [];
+    }
+    return this.overview.processes.filter(process => process.started_by_kernel === state.id);
   }
 
-  setPanelVisible(visible: boolean): void {
-    this.panelIsVisible = visible;
+  /** If no GPU at all can be read, this says why. */
+  get gpuProblem(): string | null {
+    if (this.overview?.problem) {
+      return this.overview.problem;
+    }
+    if (this.gpus.some(gpu => gpu.free !== null)) {
+      return null;
+    }
+    return this.gpus[0]?.notes[0] ?? null;
+  }
+
+  setPanelVisible(isVisible: boolean): void {
+    this.isPanelVisible = isVisible;
     void this.poll.refresh();
   }
 
-  changed(): void {
+  notifyViews(): void {
     this.stateChanged.emit();
   }
 
   async refresh(): Promise<void> {
-    const number = ++this.requests.sent;
-    const outcome = await this.server.overview(this.kernel?.id).then(
-      overview => ({ overview, failure: null }),
-      (error: unknown) => ({ overview: this.overview, failure: failureOf(error) })
-    );
-    this.refreshedAt = Date.now();
-    if (number > this.requests.shown) {
-      this.requests.shown = number;
-      ({ overview: this.overview, failure: this.failure } = outcome);
-      this.forgetWhatIsOver();
-      void this.refreshHolders();
-      this.changed();
+    this.lastRequestSent += 1;
+    const request = this.lastRequestSent;
+    let overview: IOverview | null = null;
+    let failure: IFailure | null = null;
+    try {
+      overview = await this.server.overview(this.kernel?.id);
+    } catch (error) {
+      failure = failureOf(error);
     }
+    this.refreshedAt = Date.now();
+    if (request < this.lastRequestShown) {
+      return; // The reply to a later request has overtaken this one.
+    }
+    this.lastRequestShown = request;
+    this.overview = overview ?? this.overview;
+    this.failure = failure;
+    this.dropOutdatedNotes();
+    void this.requestHolders();
+    this.notifyViews();
   }
 
   override dispose(): void {
@@ -114,54 +146,75 @@ export class GpuModel extends VDomModel {
   }
 
   /** With the sidebar closed, the status bar needs figures mostly around a running cell. */
-  private isWanted(): boolean {
-    if (this.panelIsVisible) {
+  private needsRefresh(): boolean {
+    if (this.isPanelVisible) {
       return true;
     }
     if (!this.hasStatusBar || !this.settings.showInStatusBar || !this.kernel) {
       return false;
     }
     const age = Date.now() - this.refreshedAt;
-    if (this.failure || this.overview?.problem) {
-      return age > (this.failure?.kind === 'other' ? RETRY_MS : WHILE_IDLE_MS);
+    if (this.failure?.kind === 'other') {
+      return age > RETRY_MS;
     }
-    const usesACard = this.kernelState?.bytes !== 0;
-    return this.isBusy || Date.now() < this.activeUntil || (usesACard && age > WHILE_IDLE_MS);
+    if (this.failure || this.overview?.problem) {
+      return age > IDLE_POLL_MS;
+    }
+    if (this.isBusy || Date.now() < this.activeUntil) {
+      return true;
+    }
+    const mayUseAGpu = this.kernelState?.bytes !== 0;
+    return mayUseAGpu && age > IDLE_POLL_MS;
   }
 
   private readonly noteActivity = (): void => {
-    this.activeUntil = Date.now() + SETTLE_MS;
-    if (this.kernel?.status.endsWith('restarting')) {
-      this.memory = {};
+    this.activeUntil = Date.now() + AFTER_ACTIVITY_MS;
+    const status = this.kernel?.status;
+    if (status === 'restarting' || status === 'autorestarting') {
+      this.processNotes = {};
     }
-    this.changed();
+    this.notifyViews();
   };
 
-  private forgetWhatIsOver(): void {
+  private dropOutdatedNotes(): void {
     const state = this.kernelState;
     const process = `${state?.id} ${state?.process} ${state?.status} ${state?.pid}`;
-    if (process !== this.remembered) {
-      this.remembered = process;
-      this.memory = {};
+    if (process !== this.notedProcess) {
+      this.notedProcess = process;
+      this.processNotes = {};
     }
   }
 
-  /** Once for each change, and only of an idle kernel, so that none is kept from being culled. */
-  private async refreshHolders(): Promise<void> {
-    const { kernel, kernelState: state, memory } = this;
-    if (!this.panelIsVisible || this.failure || this.pending || this.isBusy) {
+  /** Asks only once for each change, because every request keeps a kernel from being culled. */
+  private async requestHolders(): Promise<void> {
+    const { kernel, kernelState: state, processNotes: notes } = this;
+    if (!this.isPanelVisible || this.failure || this.pending || this.isBusy) {
       return;
     }
-    const isDue = state?.status === 'loaded' && state.holders?.revision !== state.revision;
-    if (kernel && isDue && memory.holdersAskedFor !== state.revision) {
-      memory.holdersAskedFor = state.revision;
-      memory.holdersProblem = await ask(kernel, 'holders').then(() => null, messageOf);
+    if (!kernel || state?.status !== 'loaded') {
+      return;
+    }
+    if (state.holders?.revision === state.revision || notes.requestedRevision === state.revision) {
+      return;
+    }
+    notes.requestedRevision = state.revision;
+    try {
+      await ask(kernel, 'holders');
+      notes.holdersError = undefined;
+    } catch (error) {
+      notes.holdersError = messageOf(error);
     }
   }
 }
 
-function failureOf(error: unknown): Failure {
-  const status = statusOf(error);
-  const kind = status === 404 ? 'missing' : status === 403 ? 'forbidden' : 'other';
-  return { kind, message: messageOf(error) };
+function failureOf(error: unknown): IFailure {
+  const message = messageOf(error);
+  switch (statusOf(error)) {
+    case 404:
+      return { kind: 'no-extension', message };
+    case 403:
+      return { kind: 'forbidden', message };
+    default:
+      return { kind: 'other', message };
+  }
 }

@@ -1,12 +1,14 @@
-/** The server extension's routes, and the shapes of their replies. Unknown sizes are null. */
+/** The routes of the server extension, and the types of their replies. */
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
 
+/** A size that is unknown is null. */
 export type Bytes = number | null;
+
 export type PartKey =
   'allocated' | 'cached' | 'overhead' | 'other_processes' | 'driver' | 'unattributed' | 'free';
 
-export interface ICard extends Record<PartKey, Bytes> {
+export interface IGpu extends Record<PartKey, Bytes> {
   index: number | null;
   nvml_index: number | null;
   uuid: string | null;
@@ -14,24 +16,25 @@ export interface ICard extends Record<PartKey, Bytes> {
   total: Bytes;
   notes: string[];
   timeline: [secondsAgo: number, used: number][];
-  /** False where all of the kernel's memory stands as `overhead`. */
-  is_split?: boolean;
+  /** If this is false, all of the kernel's memory is counted as `overhead`. */
+  is_split: boolean;
 }
 
-/** What is optional here and below is missing from an older server's reply. */
 export interface IKernelSummary {
   id: string;
-  busy?: boolean;
-  closed?: boolean;
-  idle_seconds?: number;
-  path?: string | null;
-  /** It changes at a restart, as the id does not. */
-  process?: number | null;
-  reserved?: number;
-  parked?: number;
-  requests?: string[];
+  path: string | null;
+  /** A restart changes this pid, while the id stays the same. */
+  process: number | null;
+  /** Only a kernel that is `loaded` may be sent requests. */
+  status: 'loaded' | 'outdated' | 'unloaded' | 'remote';
+  busy: boolean;
+  closed: boolean;
+  idle_seconds: number;
+  reserved: number;
+  parked: number;
 }
 
+/** A process has one of these entries for each GPU that it uses. */
 export interface IProcess {
   pid: number;
   uuid: string;
@@ -47,7 +50,7 @@ export interface IProcess {
   kept_by: number[];
   note: string | null;
   kernel: IKernelSummary | null;
-  started_by_kernel?: string | null;
+  started_by_kernel: string | null;
 }
 
 export interface ICell {
@@ -67,7 +70,14 @@ export interface IHolder {
   frees: Bytes;
   origin: number | null;
   shared_with: string[];
-  device?: number;
+  device: number;
+}
+
+export interface IHolders {
+  revision: number;
+  holders: IHolder[];
+  unexplained: number;
+  complete: boolean;
 }
 
 export interface IDiagnosis {
@@ -78,31 +88,30 @@ export interface IDiagnosis {
 }
 
 export interface IKernelState extends IKernelSummary {
-  status: 'loaded' | 'unloaded' | 'remote';
   pid: number | null;
   bytes: Bytes;
-  why_unknown?: string | null;
+  why_unknown: string | null;
   is_newer: boolean;
   notice: string | null;
   cells: ICell[];
   warning: { kind: string; headline: string; notes: string[] } | null;
-  revision: number | null;
-  holders: { revision: number; holders: IHolder[]; unexplained: number; complete?: boolean } | null;
-  diagnosis?: IDiagnosis | null;
-  has_kept?: boolean | null;
+  revision: number;
+  holders: IHolders | null;
+  diagnosis: IDiagnosis | null;
+  has_kept: boolean;
 }
 
 export interface IOverview {
   problem: string | null;
-  notes?: string[];
-  cards: ICard[];
-  kernels?: IKernelSummary[];
+  notes: string[];
+  cards: IGpu[];
+  kernels: IKernelSummary[];
   processes: IProcess[];
   kernel: IKernelState | null;
 }
 
 export interface IReleased {
-  detached?: { pid: number; command: string; in_kernels_group: boolean }[];
+  detached: { pid: number; command: string; in_kernels_group: boolean }[];
   holding: { pid: number; bytes: Bytes }[];
 }
 
@@ -111,20 +120,23 @@ export class Server {
 
   overview(kernel?: string): Promise<IOverview> {
     const query = URLExt.objectToQueryString({ no_track_activity: 1, kernel: kernel ?? '' });
-    return this.request('state', query);
+    return this.request(`state${query}`, {});
   }
 
   endDescendants(kernel: string): Promise<IReleased> {
-    return this.request('release', '', { kernel });
+    return this.post('release', { kernel });
   }
 
   kill({ pid, started }: IProcess): Promise<{ freed: Bytes }> {
-    return this.request('kill', '', { pid, started });
+    return this.post('kill', { pid, started });
   }
 
-  private async request<T>(route: string, query: string, body?: object): Promise<T> {
-    const url = URLExt.join(this.settings.baseUrl, 'gpumem', route) + query;
-    const init = body ? { method: 'POST', body: JSON.stringify(body) } : {};
+  private post<T>(route: string, body: object): Promise<T> {
+    return this.request(route, { method: 'POST', body: JSON.stringify(body) });
+  }
+
+  private async request<T>(route: string, init: RequestInit): Promise<T> {
+    const url = `${URLExt.join(this.settings.baseUrl, 'gpumem')}/${route}`;
     const response = await ServerConnection.makeRequest(url, init, this.settings);
     if (!response.ok) {
       throw await ServerConnection.ResponseError.create(response);
@@ -133,7 +145,7 @@ export class Server {
   }
 }
 
-/** The HTTP status of a failed request, or 0 if there was no reply. */
+/** Returns the HTTP status of a failed request, or 0 if there was no reply. */
 export function statusOf(error: unknown): number {
   return error instanceof ServerConnection.ResponseError ? error.response.status : 0;
 }

@@ -21,23 +21,31 @@ for step in range(100):
         validate()"""
 
 
+def middle(box):
+    return box["x"] + box["width"] / 2
+
+
 @pytest.mark.needs(mib=1800)
 def test_the_charts_survive_sanitising(machine, browser):
-    kernel, cells = machine.kernel(SIMGPU_MIB=2600), []
+    kernel = machine.kernel(SIMGPU_MIB=2600)
+    cells = []
     for source in (SET_UP, WATCHED, "%gpumem cells"):
-        data = [{"text/html": html} for html in kernel.run(source).html]
-        outputs = [nbformat.v4.new_output("display_data", each) for each in data]
+        outputs = []
+        for html in kernel.run(source).html:
+            outputs.append(nbformat.v4.new_output("display_data", {"text/html": html}))
         cells.append(nbformat.v4.new_code_cell(source, outputs=outputs))
     page = Page(browser, Lab(machine), cells[1:], height=1500)
     assert page.notebook("model.cells.get(0).trusted") is False
     for chart, title in enumerate(("allocated", "peak in the cell")):
         output = page.page.locator(".gpumem").nth(chart)
         expect(output).to_contain_text("▼")
-        columns = [each.bounding_box() for each in output.locator(f'[title^="{title}"]').all()]
-        tallest, mark = max(columns, key=lambda box: box["height"]), output.get_by_text("▼")
-        middles = [box["x"] + box["width"] / 2 for box in (tallest, mark.bounding_box())]
-        assert tallest["height"] > 60 and middles[0] == pytest.approx(middles[1], abs=8)
-        assert output.evaluate("each => each.scrollWidth <= each.clientWidth")
+        columns = output.locator(f'[title^="{title}"]').all()
+        boxes = [column.bounding_box() for column in columns]
+        tallest = max(boxes, key=lambda box: box["height"])
+        mark = output.get_by_text("▼").bounding_box()
+        assert tallest["height"] > 60
+        assert middle(tallest) == pytest.approx(middle(mark), abs=8)
+        assert output.evaluate("node => node.scrollWidth <= node.clientWidth")
     page.page.evaluate("jupyterapp.shell.collapseLeft()")
     page.screenshot("charts-light")
     page.command("apputils:change-theme", theme="JupyterLab Dark")

@@ -1,4 +1,4 @@
-"""From a wheel, a source archive and a git URL, into a clean environment with no Node."""
+"""Install from a wheel, a source archive and a git URL, into a clean environment with no Node."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 @pytest.fixture(scope="module")
 def without_node(tmp_path_factory):
-    """An environment whose PATH has the system's programs, less Node's."""
+    """Make an environment whose PATH has all of the system's programs except Node's."""
     programs = tmp_path_factory.mktemp("bin")
     for name in os.listdir("/usr/bin"):
         if name not in ("node", "nodejs", "npm", "npx", "yarn", "corepack"):
@@ -28,12 +28,13 @@ def without_node(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory, without_node):
-    """What is committed, as each way of installing gets it."""
+    """Build what is committed, in the form that each way of installing needs."""
     folder = tmp_path_factory.mktemp("sources")
     subprocess.run(["git", "clone", "-q", ROOT, folder / "clone"], check=True)
     build = [sys.executable, "-m", "build", "-o", folder, folder / "clone"]
     subprocess.run(build, check=True, env=without_node)
-    (wheel,), (archive,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
+    (wheel,) = folder.glob("*.whl")
+    (archive,) = folder.glob("*.tar.gz")
     return {"wheel": wheel, "archive": archive, "git": f"git+{(folder / 'clone').as_uri()}"}
 
 

@@ -23,7 +23,7 @@ def test_this_notebook(machine, browser):
     page.run_all()
     park = page.panel.get_by_role("button", name="Park", exact=True)
     park.press("Enter")
-    page.expect_report("Parked 128 MiB. The card got back 128 MiB.")
+    page.expect_report("Parked 128 MiB. Freed 128 MiB of GPU memory.")
     expect(page.status).to_contain_text("128 MiB parked")
     page.screenshot("parked")
     expect(page.panel.get_by_role("button", name="Resume")).to_be_focused()
@@ -40,14 +40,17 @@ def test_this_notebook(machine, browser):
         expect(button).to_have_accessible_name(re.compile(r"\w"))
 
     old = lab.state(page.kernel)["kernel"]["pid"]
-    hidden = "{code: '__import__(\"time\").sleep(2)', silent: true}"  # as a search for holders is
+    # A search for holders makes the kernel busy in the same way.
+    hidden = "{code: '__import__(\"time\").sleep(2)', silent: true}"
     page.page.evaluate(f"void {KERNEL}.requestExecute({hidden})")
     page.wait_for_kernel("?.status === 'busy'")
     page.press("Release")
-    expect(page.dialog).to_contain_text(re.compile("weights.*You lose numbers: .*generator"))
+    expect(page.dialog).to_contain_text(
+        re.compile("weights.*numbers cannot be kept, because .*generator")
+    )
     page.screenshot("release-keep")
     page.answer("Restart")
-    expect(page.dialog).to_contain_text(re.compile("The card got back.*Restored 3 variables"))
+    expect(page.dialog).to_contain_text(re.compile("Freed .* of GPU memory.*Restored 3 variables"))
     page.screenshot("restored")
     page.dismiss()
     expect(page.panel.locator(".gpumem-holders")).to_contain_text("weights")
@@ -56,7 +59,7 @@ def test_this_notebook(machine, browser):
 
     page.press("Release")
     page.answer("Shut down")
-    page.expect_report("The variables wait")
+    page.expect_report("next kernel can restore the variables")
     assert machine.on_cards() == {}
     page.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.changeKernel({name: 'python3'}).then(() => null)")  # fmt: skip
     page.press("Load the extension")
@@ -77,7 +80,7 @@ brittle, log = Brittle(), open("log", "w"); log.write("written");"""
     page.run_all()
     page.command("gpumem:release")
     page.answer("Restart")
-    expect(page.dialog).to_contain_text("You lose brittle: it cannot be loaded again")
+    expect(page.dialog).to_contain_text("brittle cannot be kept, because it cannot be loaded again")
     page.screenshot("release-loss")
     page.answer("Cancel")
     eventually(lambda: not list(machine.folder.glob("kept/*")))
@@ -87,7 +90,7 @@ brittle, log = Brittle(), open("log", "w"); log.write("written");"""
     widget = page.page.locator(".jp-Cell").nth(1).locator(".jp-OutputArea")
     page.press("Release", within=widget)
     page.press("Confirm", within=widget)
-    expect(widget).to_contain_text("You lose brittle")
+    expect(widget).to_contain_text("brittle cannot be kept")
     page.screenshot("widget-loss")
     assert is_alive(pid)
     page.press("Keep the rest and release", within=widget)
@@ -115,7 +118,12 @@ def test_a_notebook_whose_tab_is_closed(machine, browser):
 
 
 def test_a_parked_kernel_is_still_culled(machine, browser):
-    lab = Lab(machine, "--MappingKernelManager.cull_idle_timeout=20", "--MappingKernelManager.cull_interval=1", "--MappingKernelManager.cull_connected=True")  # fmt: skip
+    lab = Lab(
+        machine,
+        "--MappingKernelManager.cull_idle_timeout=20",
+        "--MappingKernelManager.cull_interval=1",
+        "--MappingKernelManager.cull_connected=True",
+    )
     page = Page(browser, lab, [WORK + "\n%config GpuMem.park_after_minutes = 0.02"])
     page.command("gpumem:open")
     page.run_all()

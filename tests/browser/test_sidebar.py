@@ -1,4 +1,4 @@
-"""The sidebar and the widget, in real JupyterLab in Chromium."""
+"""The sidebar, in real JupyterLab in Chromium."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from playwright.sync_api import expect
+from support import snapshots
 from support.lab import Lab
 from support.machine import HOLD_MEMORY, MIB, eventually, is_alive
 from support.page import Page
@@ -22,15 +23,20 @@ LEAK = [
     "    losses.append((torch.randn(2560, 1024, device='cuda') * w).sum())",
     "del model\ntorch.cuda.empty_cache()",
 ]
+VARYING = {
+    r"^.* \(pid \d+\)": "PROCESS (pid N)",
+    r"\(\d+\)": "(N)",
+    r"[\d.]+ [MG]iB": "SIZE",
+}
 
 
 def used(lab):
-    return sum(each["bytes"] for each in lab.state()["processes"])
+    return sum(process["bytes"] for process in lab.state()["processes"])
 
 
 @pytest.mark.needs(mib=4500, pids=True)
 @pytest.mark.since_torch(2, 10)
-def test_from_a_leak_to_an_empty_card(machine, browser):
+def test_from_a_leak_to_an_empty_gpu(machine, browser):
     lab = Lab(machine, base_url="/user/someone/")
     closed = lab.start_kernel("last week <b>.ipynb")
     lab.execute(closed, HOLD_MEMORY.format(mib=900, card=0, then="").rsplit("time.sleep", 1)[0])
@@ -43,7 +49,7 @@ def test_from_a_leak_to_an_empty_card(machine, browser):
     expect(holders).to_have_text([re.compile("losses1000 MiB"), re.compile(r"Out\[2\]512 MiB")])
     expect(page.panel.locator(".gpumem-warning")).to_contain_text("empty_cache() freed")
     truth = machine.on_cards()
-    own, last_week = sorted((n for pid, n in truth.items() if pid != orphan), reverse=True)
+    last_week, own = sorted(held for pid, held in truth.items() if pid != orphan)
     expect(page.page.locator("#gpumem-status")).to_have_text(f"GPU: {size(own)}")
     others = page.panel.locator(".gpumem-processes > li")
     expect(others.filter(has_text="last week <b>.ipynb")).to_contain_text("tab closed")
@@ -62,32 +68,37 @@ def test_from_a_leak_to_an_empty_card(machine, browser):
     before = used(lab)
     page.press("Clean")
     expect(page.dialog).to_contain_text("This drops Out[2].")
+    dialogs = [page.dialog.inner_text()]
     page.answer("Clean")
-    page.expect_report("The card got back 512 MiB.")
+    page.expect_report("Freed 512 MiB of GPU memory.")
     eventually(lambda: used(lab) == before - 512 * MIB)
     expect(holders).to_have_count(1)
     expect(page.panel.locator(".gpumem-warning")).to_have_count(0)
 
     page.press("End", within=others.filter(has_text=str(orphan)))
     expect(page.dialog).to_contain_text(f"This ends them ({keeper})")
+    dialogs.append(page.dialog.inner_text())
     page.answer("End")
-    page.expect_report(f"The card got back {size(truth[orphan])}.")
+    page.expect_report(f"Freed {size(truth[orphan])} of GPU memory.")
     assert not is_alive(keeper) and orphan not in machine.on_cards()
 
     page.press("Release", within=others.filter(has_text="last week"))
     expect(page.dialog).to_contain_text("To keep them, load the extension")
+    dialogs.append(page.dialog.inner_text())
     page.answer("Shut down")
-    page.expect_report(f"The card got back {size(last_week)}.")
+    page.expect_report(f"Freed {size(last_week)} of GPU memory.")
 
     page.press("Release")
     expect(page.dialog).to_contain_text("losses")
+    dialogs.append(page.dialog.inner_text())
+    snapshots.check("sidebar-dialogs", "\n\n----\n\n".join(dialogs), VARYING)
     page.screenshot("release")
     page.answer("Cancel")
     assert len(machine.on_cards()) == 1
     page.press("Release")
     page.dialog.get_by_label("Keep the variables").uncheck()
     page.answer("Restart")
-    page.expect_report(f"The card got back {size(own - 512 * MIB)}.")
+    page.expect_report(f"Freed {size(own - 512 * MIB)} of GPU memory.")
     assert machine.on_cards() == {}
 
 
@@ -105,16 +116,18 @@ ctypes.PyDLL(None).sleep(200)  # holds the GIL
     page = Page(browser, lab, [hang])
     page.command("gpumem:open")
     page.press("Load the extension")
-    expect(page.panel).to_contain_text("No tensors on a GPU.")
+    expect(page.panel).to_contain_text("No tensors are on a GPU.")
     page.command("notebook:run-all-cells")
     expect(page.panel.locator(".gpumem-summary")).to_contain_text(re.compile(r"Uses 1\.\d+ GiB"))
-    child, job = (int((machine.folder / name).read_text()) for name in ("child", "job"))
-    machine.adopt(child), machine.adopt(job)
-    (kernel,) = (each["pid"] for each in lab.state()["processes"] if each["kernel"])
+    child = int((machine.folder / "child").read_text())
+    job = int((machine.folder / "job").read_text())
+    machine.adopt(child)
+    machine.adopt(job)
+    (kernel,) = [process["pid"] for process in lab.state()["processes"] if process["kernel"]]
     page.command("gpumem:release")
     page.answer("Restart")
-    page.expect_report("The card got back 1.")
-    page.expect_report(f"These detached processes go on: {job} (sleep 200).")
+    page.expect_report("Freed 1.")
+    page.expect_report(f"These detached processes keep running: {job} (sleep 200).")
     assert kernel not in machine.on_cards() and not is_alive(child) and is_alive(job)
     expect(page.page.locator(".jp-InputPrompt").first).not_to_contain_text("*")
 
@@ -124,7 +137,12 @@ def test_it_polls_only_while_visible_and_leaves_an_idle_kernel_alone(machine, br
     lab = Lab(machine)
     page = Page(browser, lab, LEAK[:2])
     requests = []
-    page.page.on("request", lambda r: requests.append(r.url) if "/gpumem/" in r.url else None)
+
+    def note_request(request):
+        if "/gpumem/" in request.url:
+            requests.append(request.url)
+
+    page.page.on("request", note_request)
     page.command("gpumem:open")
     page.run_all()
     expect(page.panel.locator(".gpumem-holders[aria-busy=false]")).to_contain_text("model")
@@ -133,7 +151,8 @@ def test_it_polls_only_while_visible_and_leaves_an_idle_kernel_alone(machine, br
         return lab.request("api/kernels")[1][0]["last_activity"]
 
     page.page.wait_for_timeout(1000)
-    last, requests[:] = activity(), []
+    last = activity()
+    requests.clear()
     page.page.wait_for_timeout(3000)
     assert activity() == last and requests
     assert all("no_track_activity=1" in url for url in requests)
@@ -148,14 +167,11 @@ def test_it_polls_only_while_visible_and_leaves_an_idle_kernel_alone(machine, br
 def test_no_driver_and_another_environment_each_get_a_next_step(machine, browser):
     spec = machine.folder / "data" / "kernels" / "bare"
     spec.mkdir(parents=True)
-    start = "import sys, runpy; sys.modules['jupyter_gpumem'] = None; runpy.run_module('ipykernel')"
-    argv = [
-        sys.executable,
-        "-c",
-        start.replace("')", "', run_name='__main__')"),
-        "-f",
-        "{connection_file}",
-    ]
+    start = (
+        "import sys, runpy; sys.modules['jupyter_gpumem'] = None; "
+        "runpy.run_module('ipykernel', run_name='__main__')"
+    )
+    argv = [sys.executable, "-c", start, "-f", "{connection_file}"]
     (spec / "kernel.json").write_text(
         json.dumps({"argv": argv, "display_name": "bare", "language": "python"})
     )
@@ -163,7 +179,21 @@ def test_no_driver_and_another_environment_each_get_a_next_step(machine, browser
     page.command("gpumem:open")
     expect(page.panel).to_contain_text("the NVIDIA driver is not loaded. Run gpumem doctor")
     page.press("Load the extension")
-    expect(page.panel).to_contain_text("runs in another environment. Install jupyter-gpumem there")
+    expect(page.panel).to_contain_text(
+        "not installed in this kernel's environment. Install it there"
+    )
+
+
+def test_a_kernel_of_an_earlier_release_is_told_to_upgrade(machine, browser):
+    earlier = "from jupyter_gpumem.frontends import state_file\nstate_file.VERSION -= 1\n"
+    page = Page(browser, Lab(machine), [earlier + "%load_ext jupyter_gpumem"])
+    page.command("gpumem:open")
+    page.run_all()
+    expect(page.panel).to_contain_text("too old for the sidebar. Upgrade it")
+    expect(page.panel.get_by_role("button", name="Park")).to_have_count(0)
+    page.press("Release")
+    expect(page.dialog).to_contain_text(re.compile("variables will be lost.*too old"))
+    page.screenshot("outdated")
 
 
 def test_no_server_extension_gets_a_next_step(machine, browser):

@@ -1,4 +1,4 @@
-"""`%gpumem widget`."""
+"""`%gpumem widget`, in real JupyterLab in Chromium."""
 
 import json
 import re
@@ -23,8 +23,10 @@ losses = [(torch.randn(2048, 1024, device="cuda") * w).sum() for _ in range(200)
 def saved_widget(page, machine):
     page.page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => null)")
     notebook = json.loads((machine.folder / "train.ipynb").read_text())
-    outputs = notebook["cells"][2]["outputs"]
-    return {kind: data for each in outputs for kind, data in each["data"].items()}
+    bundle = {}
+    for output in notebook["cells"][2]["outputs"]:
+        bundle.update(output["data"])
+    return bundle
 
 
 def test_it_follows_the_cells_and_leaves_a_plain_last_state(machine, browser):
@@ -46,9 +48,9 @@ def test_it_follows_the_cells_and_leaves_a_plain_last_state(machine, browser):
     expect(output).to_contain_text(re.compile(r"(1.56 GiB|at least [\d.]+ \w+)\s*losses"))
     assert "losses" in "".join(saved_widget(page, machine)["text/plain"])
     page.run("del losses\nwhile not os.path.exists('end'): time.sleep(0.05)", wait=False)
-    expect(output).to_contain_text("a click waits")
+    expect(output).to_contain_text("the buttons wait")
     (machine.folder / "end").touch()
-    expect(output).not_to_contain_text("a click waits")
+    expect(output).not_to_contain_text("the buttons wait")
     page.press("Park", within=output)
     expect(output).to_contain_text("4.00 KiB is parked")
     page.press("Resume", within=output)

@@ -1,4 +1,4 @@
-"""A real Jupyter server on a machine, and requests to it."""
+"""Start a real Jupyter server on a machine, and send it requests."""
 
 import json
 import sys
@@ -16,7 +16,8 @@ class Lab:
     def __init__(
         self, machine, *options, base_url="/", app="jupyterlab", python=sys.executable, **settings
     ):
-        self.machine, self.token = machine, uuid.uuid4().hex
+        self.machine = machine
+        self.token = uuid.uuid4().hex
         settings_folder = machine.folder / "config/lab/user-settings/@jupyterlab/apputils-extension"
         settings_folder.mkdir(parents=True)
         (settings_folder / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
@@ -37,16 +38,19 @@ class Lab:
         eventually(lambda: self.request("api/status")[0] == 200)
 
     def _address(self):
-        listening = [
-            c for c in psutil.Process(self.process.pid).net_connections() if c.status == "LISTEN"
-        ]
-        return listening and f"http://127.0.0.1:{listening[0].laddr.port}"
+        """Find the port that our own server process has chosen, once it listens."""
+        for connection in psutil.Process(self.process.pid).net_connections():
+            if connection.status == "LISTEN":
+                return f"http://127.0.0.1:{connection.laddr.port}"
+        return None
 
     def request(self, path, body=None, headers=None, method=None):
-        """The status and the JSON of the reply. With `headers`, no token is sent."""
-        headers = {"Authorization": f"token {self.token}"} if headers is None else headers
-        data = body if body is None or type(body) is bytes else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, headers, method=method)
+        """Return the status and the JSON of the reply. With `headers`, no token is sent."""
+        if headers is None:
+            headers = {"Authorization": f"token {self.token}"}
+        if body is not None and not isinstance(body, bytes):
+            body = json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, body, headers, method=method)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
             with opener.open(request, timeout=60) as reply:
@@ -54,7 +58,9 @@ class Lab:
                 return reply.status, json.loads(reply.read() or "null")
         except urllib.error.HTTPError as error:
             text = error.read()
-            return error.code, json.loads(text) if text.startswith(b"{") else None
+            if text.startswith(b"{"):
+                return error.code, json.loads(text)
+            return error.code, None
 
     def state(self, kernel=""):
         status, reply = self.request(f"gpumem/state?kernel={kernel}")

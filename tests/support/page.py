@@ -1,4 +1,4 @@
-"""JupyterLab in Chromium."""
+"""Drive JupyterLab in Chromium."""
 
 import os
 import shutil
@@ -19,10 +19,23 @@ RUN = """async code => {
 
 
 def launch(playwright):
-    found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))
-    path = os.environ.get("CHROMIUM") or next(filter(None, found), None)
-    assert path, "Chromium is missing: install the chromium package, or set CHROMIUM"
-    return playwright.chromium.launch(executable_path=path, args=QUIET)
+    return playwright.chromium.launch(executable_path=_chromium(), args=QUIET)
+
+
+def _chromium():
+    if os.environ.get("CHROMIUM"):
+        return os.environ["CHROMIUM"]
+    for name in ("chromium", "chromium-browser", "google-chrome"):
+        path = shutil.which(name)
+        if path:
+            return path
+    raise AssertionError("Chromium is missing: install the chromium package, or set CHROMIUM")
+
+
+def _as_cell(cell):
+    if isinstance(cell, str):
+        return nbformat.v4.new_code_cell(cell)
+    return cell
 
 
 class Page:
@@ -36,8 +49,7 @@ class Page:
         kernel="python3",
         height=900,
     ):
-        cells = [nbformat.v4.new_code_cell(each) if type(each) is str else each for each in cells]
-        notebook = nbformat.v4.new_notebook(cells=cells)
+        notebook = nbformat.v4.new_notebook(cells=[_as_cell(cell) for cell in cells])
         notebook.metadata.kernelspec = {
             "name": kernel,
             "display_name": kernel,
@@ -59,8 +71,11 @@ class Page:
         return self.page.evaluate(f"{KERNEL}.id")
 
     def run(self, code, wait=True):
-        """In a new cell at the end."""
-        self.page.evaluate(RUN if wait else f"code => void ({RUN})(code)", code)
+        """Run the code in a new cell at the end."""
+        if wait:
+            self.page.evaluate(RUN, code)
+        else:
+            self.page.evaluate(f"code => void ({RUN})(code)", code)
 
     def command(self, name, **arguments):
         self.page.wait_for_function("name => jupyterapp.commands.hasCommand(name)", arg=name)
@@ -89,7 +104,8 @@ class Page:
         expect(self.page.locator(".jp-toast-message", has_text=text).last).to_be_visible()
 
     def screenshot(self, name):
-        """Kept only on request, for a person to look at."""
-        if folder := os.environ.get("GPUMEM_SCREENSHOTS"):
+        """Save a picture to look at, if GPUMEM_SCREENSHOTS names a folder."""
+        folder = os.environ.get("GPUMEM_SCREENSHOTS")
+        if folder:
             self.page.wait_for_timeout(1500)
             self.page.screenshot(path=Path(folder) / f"{name}.png")

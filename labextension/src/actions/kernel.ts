@@ -1,71 +1,89 @@
-/** The actions that a kernel carries out itself. */
+/** The actions that a kernel carries out by itself. */
 import { listed, size } from '../format';
-import { ask, type IRestored, loadExtension } from '../kernel';
+import { ask, type ICleaned, type IRestored, loadExtension } from '../kernel';
 import type { ITarget, Task } from './task';
 
+/** A failure is only noted here, because the sidebar explains it beside the button. */
 export async function load(task: Task, target: ITarget): Promise<void> {
-  const kernel = await task.whenIdle(target, task.trans.__('Loading the extension…'));
-  const { memory } = task.model;
-  const error = await loadExtension(kernel).then(
-    () => undefined,
-    (reason: Error) => reason
-  );
-  memory.loadAttempt = { at: Date.now(), error };
+  const kernel = await task.connectWhenIdle(target, task.trans.__('Loading the extension…'));
+  const notes = task.model.processNotes;
+  try {
+    await loadExtension(kernel);
+    notes.loadAttempt = { at: Date.now() };
+  } catch (error) {
+    notes.loadAttempt = { at: Date.now(), error: error as Error };
+  }
 }
 
 export async function clean(task: Task, target: ITarget): Promise<void> {
   const { trans } = task;
-  const preview = await ask(await task.whenIdle(target, trans.__('Looking…')), 'preview');
-  if (!preview.dropped.length && preview.freed === 0) {
-    return task.report(trans.__('Nothing to clean: %1.', await whyNothing(task, target)));
+  let kernel = await task.connectWhenIdle(target, trans.__('Looking for memory to free…'));
+  const preview = await ask(kernel, 'preview');
+  if (preview.dropped.length === 0 && preview.freed === 0) {
+    task.report(trans.__('Nothing to clean: %1.', await whyNothingToClean(task, target)));
+    return;
   }
-  const body = [
-    preview.dropped.length
-      ? trans.__('This drops %1.', listed(preview.dropped, trans))
-      : trans.__("This only empties PyTorch's cache."),
-    preview.ends_debug ? trans.__('The debugger can then no longer open the last error.') : '',
-    trans.__('Your variables stay. The card should get back %1.', size(preview.freed))
-  ];
-  await task.confirm(trans.__('Clean GPU memory?'), body.join(' '), trans.__('Clean'));
-  const kernel = await task.whenIdle(await task.target(target.id), trans.__('Cleaning…'));
-  task.report(task.freed((await ask(kernel, 'clean')).freed));
+  const question = trans.__('Clean GPU memory?');
+  await task.confirm(question, describeCleaning(task, preview), trans.__('Clean'));
+  // A cell may have started while the dialog was open.
+  kernel = await task.connectWhenIdle(await task.target(target.id), trans.__('Cleaning…'));
+  const result = await ask(kernel, 'clean');
+  task.report(task.describeFreed(result.freed));
 }
 
-async function whyNothing(task: Task, { id }: ITarget): Promise<string> {
+function describeCleaning({ trans }: Task, preview: ICleaned): string {
+  const sentences = [];
+  if (preview.dropped.length > 0) {
+    sentences.push(trans.__('This drops %1.', listed(preview.dropped, trans)));
+  } else {
+    sentences.push(trans.__("This only empties PyTorch's cache."));
+  }
+  if (preview.freed !== null) {
+    sentences.push(trans.__('It should free %1.', size(preview.freed)));
+  }
+  sentences.push(trans.__('Your variables stay as they are.'));
+  if (preview.ends_debug) {
+    sentences.push(trans.__('You will no longer be able to debug the last error.'));
+  }
+  return sentences.join(' ');
+}
+
+async function whyNothingToClean(task: Task, target: ITarget): Promise<string> {
   const { model, trans } = task;
   await model.refresh();
-  const state = await task.stateOf(id);
+  const state = await task.stateOf(target.id);
   if (state?.reserved) {
-    return trans.__('no hidden reference or cache holds any of it');
+    return trans.__('no old output, traceback or cache holds GPU memory that can be freed');
   }
-  return model.cardProblem ?? trans.__('this kernel has no tensors on a GPU');
+  return model.gpuProblem ?? trans.__('this kernel has no tensors on a GPU');
 }
 
 export async function park(task: Task, target: ITarget): Promise<void> {
   const { trans } = task;
-  const result = await ask(
-    await task.whenIdle(target, trans.__('Parking %1…', target.name)),
-    'park'
-  );
-  const inBrief = `${trans.__('Parked %1.', size(result.bytes))} ${task.freed(result.freed)}`;
-  task.report(result.bytes && !result.left.length ? inBrief : result.text);
+  const kernel = await task.connectWhenIdle(target, trans.__('Parking %1…', target.name));
+  const result = await ask(kernel, 'park');
+  if (result.bytes > 0 && result.left.length === 0) {
+    const parked = trans.__('Parked %1.', size(result.bytes));
+    task.report(`${parked} ${task.describeFreed(result.freed)}`);
+  } else {
+    task.report(result.text);
+  }
 }
 
 export async function resume(task: Task, target: ITarget): Promise<void> {
-  const kernel = await task.whenIdle(target, task.trans.__('Resuming %1…', target.name));
-  task.report((await ask(kernel, 'resume')).text);
+  const kernel = await task.connectWhenIdle(target, task.trans.__('Resuming %1…', target.name));
+  const result = await ask(kernel, 'resume');
+  task.report(result.text);
 }
 
 export async function restore(task: Task, target: ITarget): Promise<void> {
-  const kernel = await task.whenIdle(target, task.trans.__('Restoring the variables…'));
-  task.report(restored(task, await ask(kernel, 'restore')));
+  const kernel = await task.connectWhenIdle(target, task.trans.__('Restoring the variables…'));
+  task.report(describeRestored(task, await ask(kernel, 'restore')));
 }
 
-/** The whole report, unless it has nothing but the names and the file. */
-export function restored(task: Task, result: IRestored): string {
-  const hasRemarks = result.text.split('\n').length > 2;
-  const count = result.restored.length;
-  return hasRemarks
-    ? result.text
-    : task.trans._n('Restored %1 variable.', 'Restored %1 variables.', count);
+export function describeRestored({ trans }: Task, result: IRestored): string {
+  if (result.has_remarks) {
+    return result.text;
+  }
+  return trans._n('Restored %1 variable.', 'Restored %1 variables.', result.restored.length);
 }

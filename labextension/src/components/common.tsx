@@ -1,10 +1,11 @@
+/** The commands' ids, and the small components that every section uses. */
 import type { TranslationBundle } from '@jupyterlab/translation';
 import { Button } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import type { KernelView } from '../views';
 import type { GpuModel } from '../model';
 import type { IKernelState, IKernelSummary } from '../server';
+import { insertCode, type KernelView } from '../views';
 
 export const COMMANDS = {
   open: 'gpumem:open',
@@ -23,7 +24,10 @@ export interface IProps {
   run: (command: string, args?: Record<string, string | number>) => void;
 }
 
-export type IStateProps = IProps & { state: IKernelState; view: KernelView };
+export interface IKernelProps extends IProps {
+  state: IKernelState;
+  view: KernelView;
+}
 
 export function Section(props: { title: string; children: React.ReactNode }): JSX.Element {
   return (
@@ -34,20 +38,42 @@ export function Section(props: { title: string; children: React.ReactNode }): JS
   );
 }
 
-/** A sentence, in which what stands between backticks is code. */
+/** Shows a paragraph. Text between backticks is set as code. */
 export function Note({ text }: { text: string }): JSX.Element {
-  const parts = text.split('`').map((part, i) => (i % 2 ? <code key={i}>{part}</code> : part));
-  return <p className="gpumem-note">{parts}</p>;
+  const pieces = text.split('`').map((piece, index) => {
+    const isCode = index % 2 === 1;
+    return isCode ? <code key={index}>{piece}</code> : piece;
+  });
+  return <p className="gpumem-note">{pieces}</p>;
 }
 
-/** A disabled button would lose the keyboard's focus, so this only says that it is. */
-export function Action(props: {
+export function Notes({ texts }: { texts: string[] }): JSX.Element {
+  return (
+    <>
+      {texts.map((text, index) => (
+        <Note key={index} text={text} />
+      ))}
+    </>
+  );
+}
+
+export function dialogBody(paragraphs: string[]): JSX.Element {
+  return (
+    <div className="gpumem-dialog">
+      <Notes texts={paragraphs} />
+    </div>
+  );
+}
+
+interface IActionProps {
   label: string;
   title: string;
-  disabled?: boolean;
+  disabled: boolean;
   onClick: () => void;
-}): JSX.Element {
-  const { label, title, disabled = false, onClick } = props;
+}
+
+/** This button uses `aria-disabled`, because a truly disabled one loses the keyboard's focus. */
+export function Action({ label, title, disabled, onClick }: IActionProps): JSX.Element {
   return (
     <Button
       className="gpumem-action"
@@ -60,36 +86,50 @@ export function Action(props: {
   );
 }
 
-/** Park or Resume, for a kernel that can. With both, it has parked tensors and new ones. */
+/** Offers Park or Resume. A kernel that has both parked tensors and new ones gets both. */
 export function ParkOrResume(
   props: IProps & { kernel: IKernelSummary; name: string }
-): JSX.Element {
+): JSX.Element | null {
   const { model, trans, run, kernel, name } = props;
-  if (!kernel.requests?.includes('park')) {
-    return <></>;
+  if (kernel.status !== 'loaded') {
+    return null;
   }
-  const isBlocked = !!model.pending || (!!kernel.busy && kernel.id !== model.kernel?.id);
-  const park = {
-    command: COMMANDS.park,
-    label: trans.__('Park'),
-    title: trans.__('Move the tensors of %1 off the cards, until Resume', name)
-  };
-  const resume = {
-    command: COMMANDS.resume,
-    label: trans.__('Resume'),
-    title: trans.__('Bring the parked tensors of %1 back', name)
-  };
-  const offers = kernel.parked ? [resume, ...(kernel.reserved ? [park] : [])] : [park];
+  const offers = [];
+  if (kernel.parked) {
+    const title = trans.__('Move the parked tensors of %1 back to the GPU', name);
+    offers.push({ command: COMMANDS.resume, label: trans.__('Resume'), title });
+  }
+  if (!kernel.parked || kernel.reserved) {
+    const title = trans.__('Move the tensors of %1 off the GPU until they are needed', name);
+    offers.push({ command: COMMANDS.park, label: trans.__('Park'), title });
+  }
+  const isBusyElsewhere = kernel.busy && kernel.id !== model.kernel?.id;
+  // With its position as its key, a button keeps the focus when Park turns into Resume.
   return (
     <>
-      {offers.map(({ command, ...words }, place) => (
+      {offers.map(({ command, label, title }, position) => (
         <Action
-          key={place}
-          {...words}
-          disabled={isBlocked}
+          key={position}
+          label={label}
+          title={title}
+          disabled={!!model.pending || isBusyElsewhere}
           onClick={() => run(command, { kernel: kernel.id })}
         />
       ))}
     </>
+  );
+}
+
+/** Shows code that a click inserts into the notebook. */
+export function Fix(props: IKernelProps & { code: string; effect?: string }): JSX.Element {
+  const { trans, view, code, effect = '' } = props;
+  return (
+    <button
+      className="gpumem-fix"
+      title={`${trans.__('Click to insert this code as a new cell.')} ${effect}`}
+      onClick={() => insertCode(view, code)}
+    >
+      {code}
+    </button>
   );
 }

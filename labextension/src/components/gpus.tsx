@@ -1,85 +1,83 @@
-/** Each card's account as a bar, and its timeline. */
-import type { TranslationBundle } from '@jupyterlab/translation';
+/** The first section: where each GPU's memory is, and how much was in use over time. */
 import * as React from 'react';
 
-import { cardName, size, sum } from '../format';
-import type { GpuModel } from '../model';
-import type { Bytes, ICard, PartKey } from '../server';
-import { type IProps, Note, Section } from './common';
+import { gpuName, size, totalBytes } from '../format';
+import type { Bytes, IGpu, PartKey } from '../server';
+import { type IProps, Note, Notes, Section } from './common';
 
-const LONGEST_GAP = 4; // seconds between readings; over it, nobody was watching
+// If two readings are further apart than this, no tab was asking in between.
+const MAX_GAP_SECONDS = 4;
 
-type Part = { key: PartKey | 'started'; label: string; bytes: Bytes };
+type IGpuProps = IProps & { gpu: IGpu };
 
-export function Cards({ model, trans }: IProps): JSX.Element {
-  const { cards = [], problem = null } = model.overview ?? {};
-  const minutes = model.settings.timelineMinutes;
+interface IPart {
+  key: PartKey | 'started';
+  label: string;
+  bytes: Bytes;
+}
+
+export function Gpus(props: IProps): JSX.Element {
+  const { model, trans } = props;
+  const problem = model.overview?.problem;
   return (
-    <Section title={trans.__('Cards')}>
+    <Section title={trans.__('GPU usage')}>
       {problem && (
         <Note
           text={trans.__(
-            'The server cannot read any card: %1. Run `gpumem doctor` on its machine.',
+            'The server cannot read any GPU: %1. Run `gpumem doctor` on its machine.',
             problem
           )}
         />
       )}
-      {cards.map(card => (
-        <div className="gpumem-card" key={card.uuid ?? card.index}>
-          <div className="gpumem-row">
-            <b>{cardName(card)}</b>
-            <span className="gpumem-name gpumem-muted" title={card.name}>
-              {card.name}
-            </span>
-            <span className="gpumem-size">{size(card.total)}</span>
-          </div>
-          <Account parts={partsOf(card, model, trans)} />
-          {card.timeline.length > 0 && (
-            <Timeline
-              card={card}
-              seconds={minutes * 60}
-              label={trans.__('In use, last %1 min', minutes)}
-              gapLabel={trans.__('not watched')}
-            />
-          )}
-          {card.notes.map(note => (
-            <Note key={note} text={`${note}.`} />
-          ))}
-        </div>
+      {model.gpus.map(gpu => (
+        <Gpu key={gpu.uuid ?? gpu.index} {...props} gpu={gpu} />
       ))}
     </Section>
   );
 }
 
-function partsOf(card: ICard, model: GpuModel, trans: TranslationBundle): Part[] {
-  const isSplit = card.is_split ?? model.kernelState?.status === 'loaded';
-  const started = sum(
-    model.started.filter(each => each.uuid === card.uuid).map(each => each.bytes)
+function Gpu(props: IGpuProps): JSX.Element {
+  const { gpu } = props;
+  return (
+    <div className="gpumem-gpu">
+      <div className="gpumem-row">
+        <b>{gpuName(gpu)}</b>
+        <span className="gpumem-name gpumem-muted" title={gpu.name}>
+          {gpu.name}
+        </span>
+        <span className="gpumem-size">{size(gpu.total)}</span>
+      </div>
+      <Bar parts={partsOf(props)} />
+      {gpu.timeline.length > 0 && <Timeline {...props} />}
+      <Notes texts={gpu.notes.map(note => `${note}.`)} />
+    </div>
   );
-  // The account may be a moment older than the list of processes.
-  const ours = Math.min(started ?? 0, card.other_processes ?? 0);
-  const parts: Part[] = [
-    { key: 'allocated', label: trans.__('Tensors'), bytes: card.allocated },
-    { key: 'cached', label: trans.__('Cache'), bytes: card.cached },
-    {
-      key: 'overhead',
-      label: isSplit ? trans.__('Overhead') : trans.__('This kernel'),
-      bytes: card.overhead
-    },
-    { key: 'started', label: trans.__('Its jobs'), bytes: ours },
-    {
-      key: 'other_processes',
-      label: trans.__('Others'),
-      bytes: card.other_processes && card.other_processes - ours
-    },
-    { key: 'driver', label: trans.__('Driver'), bytes: card.driver },
-    { key: 'unattributed', label: trans.__('Unattributed'), bytes: card.unattributed },
-    { key: 'free', label: trans.__('Free'), bytes: card.free }
+}
+
+function partsOf({ gpu, model, trans }: IGpuProps): IPart[] {
+  let subprocesses = 0;
+  let others = gpu.other_processes;
+  if (others !== null) {
+    const entries = model.subprocesses.filter(process => process.uuid === gpu.uuid);
+    // The GPU's figures may be a moment older than the list of processes.
+    subprocesses = Math.min(totalBytes(entries) ?? 0, others);
+    others -= subprocesses;
+  }
+  const overheadLabel = gpu.is_split ? trans.__('Overhead') : trans.__('This kernel');
+  const parts: IPart[] = [
+    { key: 'allocated', label: trans.__('Tensors'), bytes: gpu.allocated },
+    { key: 'cached', label: trans.__('Cache'), bytes: gpu.cached },
+    { key: 'overhead', label: overheadLabel, bytes: gpu.overhead },
+    { key: 'started', label: trans.__('Subprocesses'), bytes: subprocesses },
+    { key: 'other_processes', label: trans.__('Others'), bytes: others },
+    { key: 'driver', label: trans.__('Driver'), bytes: gpu.driver },
+    { key: 'unattributed', label: trans.__('Unattributed'), bytes: gpu.unattributed },
+    { key: 'free', label: trans.__('Free'), bytes: gpu.free }
   ];
   return parts.filter(part => part.bytes !== 0 || part.key === 'free');
 }
 
-function Account({ parts }: { parts: Part[] }): JSX.Element {
+function Bar({ parts }: { parts: IPart[] }): JSX.Element {
   return (
     <>
       <div className="gpumem-bar" aria-hidden>
@@ -100,35 +98,43 @@ function Account({ parts }: { parts: Part[] }): JSX.Element {
   );
 }
 
-/** It is hatched wherever there is no reading, so that a gap cannot pass for an empty card. */
-function Timeline(props: {
-  card: ICard;
-  seconds: number;
-  label: string;
-  gapLabel: string;
-}): JSX.Element {
-  const { card, seconds, label, gapLabel } = props;
-  const points = card.timeline.filter(([age]) => age <= seconds);
-  const total = card.total ?? Math.max(...points.map(([, used]) => used));
-  const stretches = points.map(([age, used], i) => {
-    const until = points[i + 1]?.[0] ?? 0;
-    const width = age - until > LONGEST_GAP ? 1 : age - until;
-    return { start: seconds - age, width, top: 1 - used / total };
-  });
-  const watched = stretches.map(({ start, width }) => `M${start} 1V0h${width}V1z`);
-  const used = stretches.map(({ start, width, top }) => `M${start} 1V${top}h${width}V1z`);
-  const hasGap = stretches.reduce((all, each) => all + each.width, 0) < seconds - LONGEST_GAP;
+/** The background is hatched, and each reading covers it, so a gap cannot pass for an empty GPU. */
+function Timeline({ gpu, model, trans }: IGpuProps): JSX.Element {
+  const minutes = model.settings.timelineMinutes;
+  const seconds = minutes * 60;
+  const readings = gpu.timeline.filter(([age]) => age <= seconds);
+  const total = gpu.total ?? Math.max(...readings.map(([, used]) => used));
+
+  let watchedPath = '';
+  let usedPath = '';
+  let watchedSeconds = 0;
+  for (const [index, [age, used]] of readings.entries()) {
+    const nextAge = readings[index + 1]?.[0] ?? 0;
+    const untilNext = age - nextAge;
+    const width = untilNext > MAX_GAP_SECONDS ? 1 : untilNext;
+    watchedPath += columnPath(seconds - age, width, 1);
+    usedPath += columnPath(seconds - age, width, used / total);
+    watchedSeconds += width;
+  }
+  const hasGap = seconds - watchedSeconds > MAX_GAP_SECONDS;
+
+  const label = trans.__('In use, last %1 min', minutes);
   return (
     <figure className="gpumem-timeline">
       <svg viewBox={`0 0 ${seconds} 1`} preserveAspectRatio="none" role="img" aria-label={label}>
-        <path className="gpumem-watched" d={watched.join('')} />
-        <path d={used.join('')} />
+        <path className="gpumem-watched" d={watchedPath} />
+        <path d={usedPath} />
       </svg>
       <figcaption className="gpumem-row">
         <span className="gpumem-name">{label}</span>
         {hasGap && <i className="gpumem-gap" />}
-        {hasGap && gapLabel}
+        {hasGap && trans.__('no data')}
       </figcaption>
     </figure>
   );
+}
+
+/** Draws a rectangle that stands on the chart's bottom edge. A height of 1 fills the chart. */
+function columnPath(left: number, width: number, height: number): string {
+  return `M${left} 1V${1 - height}h${width}V1z`;
 }

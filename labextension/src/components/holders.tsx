@@ -1,84 +1,141 @@
-/** What holds the current kernel's memory. */
+/** Two lists about the current kernel: what holds its memory, and what its last cells did. */
+import { Notification } from '@jupyterlab/apputils';
 import * as React from 'react';
 
-import { insertCode } from '../cells';
-import { nameOfDevice, size } from '../format';
-import type { IHolder } from '../server';
-import { type IStateProps, Note } from './common';
+import { deviceName, signedSize, size } from '../format';
+import type { ICell, IHolder, IHolders } from '../server';
+import { goToCell } from '../views';
+import { Fix, type IKernelProps, Note, Notes } from './common';
 
-const MOST_HOLDERS = 6;
-const SMALLEST_HOLDER = 2 ** 20;
+const MAX_HOLDERS = 6;
+const MAX_SHARERS = 3;
+const MAX_CELLS = 12;
+// A smaller holder is listed only if it is the largest.
+const MIN_HOLDER_BYTES = 2 ** 20;
 const WHY = '%gpumem why';
+const NOT_SEARCHED: IHolders = { revision: -1, holders: [], unexplained: 0, complete: true };
 
-export function Holders(props: IStateProps): JSX.Element {
+export function Holders(props: IKernelProps): JSX.Element {
   const { model, trans, state } = props;
-  const { holders: all = [], unexplained = 0, complete = true } = state.holders ?? {};
-  const holders = all.filter((holder, i) => !i || holder.bytes >= SMALLEST_HOLDER);
-  const isStale = state.holders?.revision !== state.revision || model.isBusy;
-  const problem = model.memory.holdersProblem;
-  const notes = [
-    problem,
-    holders.length > MOST_HOLDERS && trans.__('`%1` lists them all.', WHY),
-    !complete && trans.__('%1 was not traced in time; `%2` has no limit.', size(unexplained), WHY),
-    complete &&
-      unexplained > 0 &&
-      trans.__('%1 has no Python object; `%2` says what frees it.', size(unexplained), WHY),
-    !holders.length && !problem && isStale && trans.__('Listed once the kernel is idle.'),
-    !holders.length && !problem && !isStale && !unexplained && trans.__('No tensors on a GPU.')
-  ];
+  const search = state.holders ?? NOT_SEARCHED;
+  const holders = search.holders.filter(
+    (holder, rank) => rank === 0 || holder.bytes >= MIN_HOLDER_BYTES
+  );
+  const isStale = search.revision !== state.revision || model.isBusy;
+
+  const notes = [];
+  if (model.processNotes.holdersError) {
+    notes.push(model.processNotes.holdersError);
+  } else if (holders.length === 0 && isStale) {
+    notes.push(trans.__('The list appears when the kernel is idle.'));
+  } else if (holders.length === 0 && search.unexplained === 0) {
+    notes.push(trans.__('No tensors are on a GPU.'));
+  }
+  if (holders.length > MAX_HOLDERS) {
+    notes.push(trans.__('Run `%1` for the full list.', WHY));
+  }
+  const rest = size(search.unexplained);
+  if (!search.complete) {
+    notes.push(
+      trans.__('The search ran out of time with %1 left. Run `%2` for a full search.', rest, WHY)
+    );
+  } else if (search.unexplained > 0) {
+    notes.push(trans.__('No Python object holds %1. Run `%2` to see how to free it.', rest, WHY));
+  }
+
+  let heading = trans.__('What holds the memory');
+  if (holders.length > 0 && model.isBusy) {
+    heading = trans.__('What held the memory before this cell');
+  }
   return (
     <>
-      <h3>
-        {holders.length && model.isBusy
-          ? trans.__('Holders, before this cell')
-          : trans.__('Holders')}
-      </h3>
+      <h3>{heading}</h3>
       <ul className="gpumem-holders" aria-busy={isStale}>
-        {holders.slice(0, MOST_HOLDERS).map((holder, i) => (
-          <Holder key={i} {...props} holder={holder} isWhole={complete} />
+        {holders.slice(0, MAX_HOLDERS).map((holder, rank) => (
+          <Holder key={rank} {...props} holder={holder} isExact={search.complete} />
         ))}
       </ul>
-      {notes.map(note => note && <Note key={note} text={note} />)}
+      <Notes texts={notes} />
     </>
   );
 }
 
-function Holder(props: IStateProps & { holder: IHolder; isWhole: boolean }): JSX.Element {
-  const { holder, isWhole, model, trans } = props;
-  const { fix, origin, device, shared_with: shared } = holder;
-  const cards = model.overview?.cards ?? [];
-  const details = [
-    cards.length > 1 && device !== undefined ? nameOfDevice(cards, device) : '',
-    holder.description,
-    shared.length ? trans.__('shared with %1', shared.slice(0, 3).join(', ')) : '',
-    origin === null ? '' : `In[${origin}]`
-  ];
-  const effect = `${trans.__('Frees %1.', size(holder.frees))} ${holder.advice}`;
+function Holder(props: IKernelProps & { holder: IHolder; isExact: boolean }): JSX.Element {
+  const { holder, isExact, model, trans } = props;
+  const details = [];
+  if (model.gpus.length > 1) {
+    details.push(deviceName(model.gpus, holder.device));
+  }
+  if (holder.description) {
+    details.push(holder.description);
+  }
+  if (holder.shared_with.length > 0) {
+    details.push(trans.__('shared with %1', holder.shared_with.slice(0, MAX_SHARERS).join(', ')));
+  }
+  if (holder.origin !== null) {
+    details.push(`In[${holder.origin}]`);
+  }
+  const amount = size(holder.bytes);
+  const effect = `${trans.__('It frees %1.', size(holder.frees))} ${holder.advice}`;
   return (
     <li>
       <div className="gpumem-row">
         <code className="gpumem-name" title={holder.path}>
           {holder.path}
         </code>
-        <span className="gpumem-size">
-          {isWhole ? size(holder.bytes) : trans.__('at least %1', size(holder.bytes))}
-        </span>
+        <span className="gpumem-size">{isExact ? amount : trans.__('at least %1', amount)}</span>
       </div>
-      <div className="gpumem-muted">{details.filter(Boolean).join(' · ')}</div>
-      {fix ? <Fix {...props} code={fix} effect={effect} /> : <Note text={holder.advice} />}
+      <div className="gpumem-muted">{details.join(' · ')}</div>
+      {holder.fix && <Fix {...props} code={holder.fix} effect={effect} />}
+      {!holder.fix && <Note text={holder.advice} />}
     </li>
   );
 }
 
-export function Fix(props: IStateProps & { code: string; effect: string }): JSX.Element {
-  const { trans, view, code, effect } = props;
+/** Lists the newest cell first. The kernel sends only the cells that got a footer. */
+export function Cells(props: IKernelProps): JSX.Element {
+  const { state, trans } = props;
+  const cells = state.cells.slice(-MAX_CELLS).reverse();
   return (
-    <button
-      className="gpumem-fix"
-      title={`${trans.__('Insert as a new cell.')} ${effect}`}
-      onClick={() => insertCode(view, code)}
-    >
-      {code}
-    </button>
+    <>
+      <h3 className="gpumem-row">
+        <span className="gpumem-name">{trans.__('Cells')}</span>
+        <span className="gpumem-column">{trans.__('Change')}</span>
+        <span className="gpumem-column">{trans.__('Peak')}</span>
+      </h3>
+      <ul className="gpumem-cells">
+        {cells.map((cell, position) => (
+          <Cell key={position} {...props} cell={cell} />
+        ))}
+      </ul>
+    </>
+  );
+}
+
+function Cell({ cell, model, view, trans }: IKernelProps & { cell: ICell }): JSX.Element {
+  const onClick = () => {
+    if (!goToCell(view, cell.cell_id)) {
+      Notification.info(trans.__('That cell is no longer in the notebook.'), { autoClose: 4000 });
+    }
+  };
+  return (
+    <li>
+      <button title={cell.title} onClick={onClick}>
+        <span className="gpumem-row">
+          <span className="gpumem-muted">[{cell.count ?? ' '}]</span>
+          <code className="gpumem-name">{cell.title}</code>
+          {!cell.ok && <span className="gpumem-failed">{trans.__('failed')}</span>}
+        </span>
+        {cell.devices.map(({ index, allocated_delta, peak }) => (
+          <span key={index} className="gpumem-row">
+            <span className="gpumem-name gpumem-muted">
+              {model.gpus.length > 1 && deviceName(model.gpus, index)}
+            </span>
+            <span className="gpumem-column">{signedSize(allocated_delta)}</span>
+            <span className="gpumem-column gpumem-muted">{size(peak)}</span>
+          </span>
+        ))}
+      </button>
+    </li>
   );
 }

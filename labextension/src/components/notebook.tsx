@@ -1,72 +1,85 @@
-/** The current notebook or console: its buttons, and what needs the user's attention. */
+/** The second section: the current notebook or console, with its buttons and any warnings. */
 import { NotebookPanel } from '@jupyterlab/notebook';
 import * as React from 'react';
 
-import { kernelSize, size, sum } from '../format';
-import { Cells } from './cells';
+import { kernelSize, size, totalBytes } from '../format';
+import type { IDiagnosis } from '../server';
 import {
   Action,
   COMMANDS,
+  Fix,
+  type IKernelProps,
   type IProps,
-  type IStateProps,
   Note,
+  Notes,
   ParkOrResume,
   Section
 } from './common';
-import { Fix, Holders } from './holders';
+import { Cells, Holders } from './holders';
 
+// A kernel that has loaded the extension writes its state file well within this time.
 const STATE_FILE_DUE_MS = 4000;
+const WIDGET = '%gpumem widget';
 
 export function CurrentNotebook(props: IProps): JSX.Element {
   const { model, trans } = props;
-  const { front, kernel, kernelState: state } = model;
-  const { view } = front;
-  if (!view || !kernel || !state) {
-    const text = !view
-      ? trans.__('Open a notebook to see what its cells hold.')
-      : kernel
-        ? trans.__('Waiting for the kernel…')
-        : trans.__('It has no kernel. Start one to see its memory.');
-    return (
-      <Section title={front.name || trans.__('Notebook')}>
-        <Note text={text} />
-      </Section>
-    );
-  }
-  const Body = state.status === 'loaded' ? Loaded : NotLoaded;
   return (
-    <Section title={front.name}>
-      <Summary {...props} state={state} view={view} />
-      <Body {...props} state={state} view={view} />
+    <Section title={model.views.currentName || trans.__('Notebook')}>
+      <Contents {...props} />
     </Section>
   );
 }
 
-function Summary(props: IStateProps): JSX.Element {
+function Contents(props: IProps): JSX.Element {
+  const { model, trans } = props;
+  const view = model.views.current;
+  const state = model.kernelState;
+  if (!view) {
+    return <Note text={trans.__('Open a notebook to see its GPU memory.')} />;
+  }
+  if (!model.kernel) {
+    return <Note text={trans.__('No kernel is running here. Start one to see its GPU memory.')} />;
+  }
+  if (!state) {
+    return <Note text={trans.__('Waiting for the kernel…')} />;
+  }
+  return (
+    <>
+      <Summary {...props} state={state} view={view} />
+      <Details {...props} state={state} view={view} />
+    </>
+  );
+}
+
+function Summary(props: IKernelProps): JSX.Element {
   const { model, trans, run, state } = props;
-  const jobs = model.started.map(each => each.bytes);
-  const facts = [
-    state.bytes === null && !state.reserved
-      ? trans.__('Its use is unknown')
-      : trans.__('Uses %1', kernelSize(state, trans)),
-    jobs.length ? trans.__('its jobs %1', size(sum(jobs))) : '',
-    state.parked ? trans.__('%1 parked', size(state.parked)) : ''
-  ];
+  const facts = [];
+  if (state.bytes === null && !state.reserved) {
+    facts.push(trans.__('GPU memory unknown'));
+  } else {
+    facts.push(trans.__('Uses %1', kernelSize(state, trans)));
+  }
+  if (model.subprocesses.length > 0) {
+    facts.push(trans.__('%1 in subprocesses', size(totalBytes(model.subprocesses))));
+  }
+  if (state.parked) {
+    facts.push(trans.__('%1 parked', size(state.parked)));
+  }
   return (
     <div className="gpumem-summary">
-      {state.status !== 'remote' && <div>{facts.filter(Boolean).join(' · ')}</div>}
+      {state.status !== 'remote' && <div>{facts.join(' · ')}</div>}
       {state.why_unknown && <div className="gpumem-muted">{state.why_unknown}.</div>}
       <div className="gpumem-buttons">
         <Action
           label={trans.__('Clean')}
-          title={trans.__('Drop what none of your variables holds')}
+          title={trans.__('Free the GPU memory that none of your variables uses')}
           disabled={state.status !== 'loaded' || !!model.pending}
           onClick={() => run(COMMANDS.clean)}
         />
-        <ParkOrResume {...props} kernel={state} name={model.front.name} />
+        <ParkOrResume {...props} kernel={state} name={model.views.currentName} />
         <Action
           label={trans.__('Release')}
-          title={trans.__('Restart or shut down the kernel, to free everything')}
+          title={trans.__('Restart or shut down the kernel, to free all of its GPU memory')}
           disabled={!!model.pending}
           onClick={() => run(COMMANDS.release)}
         />
@@ -75,39 +88,36 @@ function Summary(props: IStateProps): JSX.Element {
   );
 }
 
-function NotLoaded({ model, trans, run, state, view }: IStateProps): JSX.Element {
-  const attempt = model.memory.loadAttempt;
+function Details(props: IKernelProps): JSX.Element {
+  const { trans, state, view } = props;
+  if (state.status === 'loaded') {
+    return <Loaded {...props} />;
+  }
+  if (state.status === 'outdated') {
+    const text = trans.__(
+      "This kernel's jupyter-gpumem is too old for the sidebar. Upgrade it in the kernel's environment, and restart the kernel."
+    );
+    return <Note text={text} />;
+  }
   const language = view instanceof NotebookPanel ? view.model?.defaultKernelLanguage : null;
   if (language && language !== 'python') {
-    return (
-      <Note text={trans.__('Only Python kernels can be looked into. Release works on any.')} />
-    );
+    return <Note text={trans.__('Details need a Python kernel. Release works on any kernel.')} />;
   }
   if (state.status === 'remote') {
-    return (
-      <Note
-        text={trans.__('This kernel runs on another host. Run `%1` in a cell.', '%gpumem widget')}
-      />
+    const text = trans.__(
+      'This kernel runs on another machine. To see its GPU memory, run `%1` in a cell.',
+      WIDGET
     );
+    return <Note text={text} />;
   }
-  let text = trans.__(
-    'Load the extension in this kernel to see its cells and what holds its memory.'
-  );
-  if (attempt?.error?.name === 'ModuleNotFoundError') {
-    text = trans.__(
-      'This kernel runs in another environment. Install jupyter-gpumem there, and load it again.'
-    );
-  } else if (attempt?.error) {
-    text = trans.__('The extension did not load: %1', attempt.error.message);
-  } else if (attempt && Date.now() - attempt.at > STATE_FILE_DUE_MS) {
-    text = trans.__(
-      'The server gets no word from this kernel: it is on another host, or its runtime folder cannot be written. Run `%1` in a cell.',
-      '%gpumem widget'
-    );
-  }
+  return <NotLoaded {...props} />;
+}
+
+function NotLoaded(props: IProps): JSX.Element {
+  const { model, trans, run } = props;
   return (
     <>
-      <Note text={text} />
+      <Note text={loadingAdvice(props)} />
       <Action
         label={trans.__('Load the extension')}
         title="%load_ext jupyter_gpumem"
@@ -118,49 +128,76 @@ function NotLoaded({ model, trans, run, state, view }: IStateProps): JSX.Element
   );
 }
 
-function Loaded(props: IStateProps): JSX.Element {
-  const { model, trans, run, state } = props;
+function loadingAdvice({ model, trans }: IProps): string {
+  const attempt = model.processNotes.loadAttempt;
+  if (attempt?.error?.name === 'ModuleNotFoundError') {
+    return trans.__(
+      "jupyter-gpumem is not installed in this kernel's environment. Install it there, and try again."
+    );
+  }
+  if (attempt?.error) {
+    return trans.__('The extension did not load: %1', attempt.error.message);
+  }
+  if (attempt && Date.now() - attempt.at > STATE_FILE_DUE_MS) {
+    return trans.__(
+      "The extension loaded, but the server cannot see it. The kernel may be on another machine, or unable to write to Jupyter's runtime folder. Run `%1` in a cell instead.",
+      WIDGET
+    );
+  }
+  return trans.__('Load the extension in this kernel to see what holds its GPU memory.');
+}
+
+function Loaded(props: IKernelProps): JSX.Element {
+  const { trans, state } = props;
   const { diagnosis, warning } = state;
   return (
     <>
       {state.notice && <Note text={state.notice} />}
       {state.is_newer && (
         <Note
-          text={trans.__("The kernel's jupyter-gpumem is newer. Update the server's to see all.")}
+          text={trans.__(
+            "This kernel has a newer jupyter-gpumem than the server, so some details may be missing. Upgrade it in the server's environment, and restart the server."
+          )}
         />
       )}
-      {state.has_kept && (
-        <div className="gpumem-buttons">
-          <span className="gpumem-details">{trans.__('Kept variables are waiting.')}</span>
-          <Action
-            label={trans.__('Restore')}
-            title={trans.__('Read back the variables that a release kept')}
-            disabled={!!model.pending}
-            onClick={() => run(COMMANDS.restore)}
-          />
-        </div>
-      )}
-      {diagnosis && (
-        <div className="gpumem-diagnosis" role="status">
-          <b>
-            {diagnosis.cell === null
-              ? trans.__('A GPU error')
-              : trans.__('%1 failed', `In[${diagnosis.cell}]`)}
-          </b>
-          <Note text={diagnosis.summary} />
-          <Note text={diagnosis.remedy} />
-          {diagnosis.code && <Fix {...props} code={diagnosis.code} effect="" />}
-        </div>
-      )}
+      {state.has_kept && <RestoreOffer {...props} />}
+      {diagnosis && <Diagnosis {...props} diagnosis={diagnosis} />}
       {warning && (
         <div className="gpumem-warning" role="status">
-          {[warning.headline, ...warning.notes].map(line => (
-            <Note key={line} text={line} />
-          ))}
+          <Notes texts={[warning.headline, ...warning.notes]} />
         </div>
       )}
       <Holders {...props} />
       {state.cells.length > 0 && <Cells {...props} />}
     </>
+  );
+}
+
+function RestoreOffer({ model, trans, run }: IProps): JSX.Element {
+  return (
+    <div className="gpumem-buttons">
+      <span className="gpumem-details">{trans.__('Kept variables are waiting.')}</span>
+      <Action
+        label={trans.__('Restore')}
+        title={trans.__('Load the variables that were kept when the last kernel was released')}
+        disabled={!!model.pending}
+        onClick={() => run(COMMANDS.restore)}
+      />
+    </div>
+  );
+}
+
+function Diagnosis(props: IKernelProps & { diagnosis: IDiagnosis }): JSX.Element {
+  const { trans, diagnosis } = props;
+  let heading = trans.__('A GPU error occurred');
+  if (diagnosis.cell !== null) {
+    heading = trans.__('%1 failed', `In[${diagnosis.cell}]`);
+  }
+  return (
+    <div className="gpumem-diagnosis" role="status">
+      <b>{heading}</b>
+      <Notes texts={[diagnosis.summary, diagnosis.remedy]} />
+      {diagnosis.code && <Fix {...props} code={diagnosis.code} />}
+    </div>
   );
 }

@@ -1,115 +1,98 @@
-/** Everyone on the cards: a row for each process, with a notebook's jobs under it. */
+/** The third section: a row for each GPU process, with a notebook's subprocesses under it. */
 import type { TranslationBundle } from '@jupyterlab/translation';
 import * as React from 'react';
 
-import { cardName, idleFor, processName, size, sum } from '../format';
-import type { IKernelSummary, IOverview, IProcess } from '../server';
-import { Action, COMMANDS, type IProps, Note, ParkOrResume, Section } from './common';
+import { gpuName, idleFor, processName, size, totalBytes } from '../format';
+import type { IGpu, IKernelSummary, IOverview, IProcess } from '../server';
+import { Action, COMMANDS, type IProps, Notes, ParkOrResume, Section } from './common';
 
 interface IRow {
   key: string;
   name: string;
   kernel: IKernelSummary | null;
-  /** One for each card. A kernel has none if only its jobs are on a card, or NVML cannot name it. */
+  /** There is one entry for each GPU. A kernel that the driver does not list has none. */
   entries: IProcess[];
-  jobs: IRow[];
+  subprocesses: IRow[];
 }
 
-export function Processes(props: IProps): JSX.Element {
-  const { model, trans } = props;
-  const rows = model.overview ? rowsOf(model.overview, trans) : [];
-  const notes = (model.overview?.notes ?? []).map(note => trans.__('Not shown: %1.', note));
+type IRowProps = IProps & { row: IRow };
+
+export function Processes(props: IProps & { overview: IOverview }): JSX.Element {
+  const { overview, trans } = props;
+  const rows = rowsOf(overview, trans);
+  const notes = overview.notes.map(note => trans.__('Some processes may be missing: %1.', note));
+  if (rows.length === 0 && notes.length === 0) {
+    notes.push(trans.__('The GPU driver lists no processes.'));
+  }
   return (
-    <Section title={trans.__('On the cards')}>
-      {!rows.length && !notes.length && <Note text={trans.__('NVML lists no process.')} />}
+    <Section title={trans.__('GPU processes')}>
       <ul className="gpumem-processes">
         {rows.map(row => (
           <Row key={row.key} {...props} row={row} />
         ))}
       </ul>
-      {notes.map(note => (
-        <Note key={note} text={note} />
-      ))}
+      <Notes texts={notes} />
     </Section>
   );
 }
 
-function rowsOf({ processes, kernels = [] }: IOverview, trans: TranslationBundle): IRow[] {
+function rowsOf({ processes, kernels }: IOverview, trans: TranslationBundle): IRow[] {
   const rows: IRow[] = [];
-  const findOrAdd = (among: IRow[], key: string, name: string, kernel: IKernelSummary | null) => {
-    const found = among.find(row => row.key === key);
-    const row = found ?? { key, name, kernel, entries: [], jobs: [] };
-    if (!found) {
-      among.push(row);
-    }
-    return row;
-  };
-  const rowOf = (kernel: IKernelSummary) =>
-    findOrAdd(rows, kernel.id, kernel.path ?? trans.__('A kernel with no notebook'), kernel);
+  const rowOfKernel = (kernel: IKernelSummary) =>
+    findOrAddRow(rows, kernel.id, kernel.path ?? trans.__('A kernel with no notebook'), kernel);
+
   for (const process of processes) {
-    const starter = kernels.find(each => each.id === process.started_by_kernel);
-    const among = starter && !process.kernel ? rowOf(starter).jobs : rows;
+    const starter = kernels.find(kernel => kernel.id === process.started_by_kernel);
+    let siblings = rows;
+    if (starter && !process.kernel) {
+      siblings = rowOfKernel(starter).subprocesses;
+    }
     const key = process.kernel?.id ?? String(process.pid);
-    findOrAdd(among, key, processName(process, trans), process.kernel).entries.push(process);
+    const row = findOrAddRow(siblings, key, processName(process, trans), process.kernel);
+    row.entries.push(process);
   }
-  kernels.filter(each => each.parked || each.reserved).forEach(rowOf);
+  // A kernel that has tensors gets a row even if the driver does not list it.
+  for (const kernel of kernels) {
+    if (kernel.parked || kernel.reserved) {
+      rowOfKernel(kernel);
+    }
+  }
   return rows;
 }
 
-function Row(props: IProps & { row: IRow }): JSX.Element {
-  const { model, trans, run, row } = props;
-  const { name, kernel, entries, jobs } = row;
-  const [first] = entries;
-  const cards = model.overview?.cards ?? [];
-  const onCards = entries.map(entry => {
-    const card = cardName(
-      cards.find(each => each.uuid === entry.uuid) ?? { ...entry, index: null }
-    );
-    return entries.length > 1 ? `${card}: ${size(entry.bytes)}` : card;
-  });
-  const details = [
-    ...marks(row, trans),
-    ...(cards.length > 1 ? onCards : []),
-    first && `pid ${first.pid}`
-  ];
-  const unlisted = kernel?.reserved ? `≥ ${size(kernel.reserved)}` : '';
+function findOrAddRow(
+  rows: IRow[],
+  key: string,
+  name: string,
+  kernel: IKernelSummary | null
+): IRow {
+  let row = rows.find(row => row.key === key);
+  if (!row) {
+    row = { key, name, kernel, entries: [], subprocesses: [] };
+    rows.push(row);
+  }
+  return row;
+}
+
+function Row(props: IRowProps): JSX.Element {
+  const { trans, row } = props;
   return (
-    <li data-kind={first?.kind ?? 'kernel'}>
+    <li data-kind={row.entries[0]?.kind ?? 'kernel'}>
       <div className="gpumem-row">
-        <span className="gpumem-name" title={name}>
-          {name}
+        <span className="gpumem-name" title={row.name}>
+          {row.name}
         </span>
-        <span className="gpumem-size">
-          {first ? size(sum(entries.map(entry => entry.bytes))) : unlisted}
-        </span>
+        <span className="gpumem-size">{sizeOf(row)}</span>
       </div>
       <div className="gpumem-buttons">
-        <span className="gpumem-details gpumem-muted">{details.filter(Boolean).join(' · ')}</span>
-        {kernel && kernel.id !== model.kernel?.id && (
-          <span className="gpumem-row">
-            <ParkOrResume {...props} kernel={kernel} name={name} />
-            <Action
-              label={trans.__('Release')}
-              title={trans.__('Restart or shut down the kernel of %1', name)}
-              disabled={!!model.pending}
-              onClick={() => run(COMMANDS.release, { kernel: kernel.id })}
-            />
-          </span>
-        )}
-        {first?.kind === 'orphan' && (
-          <Action
-            label={trans.__('End')}
-            title={trans.__('End the processes that keep the memory of %1', name)}
-            disabled={!!model.pending}
-            onClick={() => run(COMMANDS.end, { pid: first.pid })}
-          />
-        )}
+        <span className="gpumem-details gpumem-muted">{detailsOf(props).join(' · ')}</span>
+        <Buttons {...props} />
       </div>
-      {jobs.length > 0 && (
+      {row.subprocesses.length > 0 && (
         <div className="gpumem-jobs">
-          <ul aria-label={trans.__('Started by %1', name)}>
-            {jobs.map(job => (
-              <Row key={job.key} {...props} row={job} />
+          <ul aria-label={trans.__('Started by %1', row.name)}>
+            {row.subprocesses.map(subprocess => (
+              <Row key={subprocess.key} {...props} row={subprocess} />
             ))}
           </ul>
         </div>
@@ -118,21 +101,96 @@ function Row(props: IProps & { row: IRow }): JSX.Element {
   );
 }
 
-function marks({ kernel, entries: [process] }: IRow, trans: TranslationBundle): (string | null)[] {
-  if (kernel) {
-    return [
-      kernel.parked ? trans.__('%1 parked', size(kernel.parked)) : null,
-      kernel.closed ? trans.__('tab closed') : null,
-      kernel.busy ? trans.__('running') : idleFor(kernel.idle_seconds ?? 0, trans)
-    ];
+/** The current kernel gets no buttons here, because its own section has them. */
+function Buttons(props: IRowProps): JSX.Element | null {
+  const { model, trans, run } = props;
+  const { name, kernel, entries } = props.row;
+  if (kernel && kernel.id !== model.kernel?.id) {
+    return (
+      <span className="gpumem-row">
+        <ParkOrResume {...props} kernel={kernel} name={name} />
+        <Action
+          label={trans.__('Release')}
+          title={trans.__('Restart or shut down the kernel of %1', name)}
+          disabled={!!model.pending}
+          onClick={() => run(COMMANDS.release, { kernel: kernel.id })}
+        />
+      </span>
+    );
   }
-  if (!process) {
-    return [];
+  const process = entries[0];
+  if (process?.kind === 'orphan') {
+    return (
+      <Action
+        label={trans.__('End')}
+        title={trans.__('End the child processes that still hold the GPU memory of %1', name)}
+        disabled={!!model.pending}
+        onClick={() => run(COMMANDS.end, { pid: process.pid })}
+      />
+    );
   }
-  const kinds = {
-    orphan: trans.__('orphan'),
-    kernel: trans.__("another server's kernel"),
-    other: process.note
-  };
-  return [kinds[process.kind], process.mine ? null : process.user];
+  return null;
+}
+
+function sizeOf({ entries, kernel }: IRow): string {
+  if (entries.length > 0) {
+    return size(totalBytes(entries));
+  }
+  if (kernel?.reserved) {
+    return `≥ ${size(kernel.reserved)}`;
+  }
+  return '';
+}
+
+function detailsOf({ model, trans, row }: IRowProps): string[] {
+  const process = row.entries[0];
+  const details = [];
+  if (row.kernel) {
+    details.push(...describeKernel(row.kernel, trans));
+  } else if (process) {
+    details.push(...describeProcess(process, trans));
+  }
+  if (model.gpus.length > 1) {
+    details.push(...describeGpus(row.entries, model.gpus));
+  }
+  if (process) {
+    details.push(`pid ${process.pid}`);
+  }
+  return details;
+}
+
+function describeKernel(kernel: IKernelSummary, trans: TranslationBundle): string[] {
+  const details = [];
+  if (kernel.parked) {
+    details.push(trans.__('%1 parked', size(kernel.parked)));
+  }
+  if (kernel.closed) {
+    details.push(trans.__('tab closed'));
+  }
+  details.push(kernel.busy ? trans.__('running') : idleFor(kernel.idle_seconds, trans));
+  return details;
+}
+
+function describeProcess(process: IProcess, trans: TranslationBundle): string[] {
+  const details = [];
+  if (process.kind === 'orphan') {
+    details.push(trans.__('orphan'));
+  } else if (process.kind === 'kernel') {
+    details.push(trans.__("another server's kernel"));
+  } else if (process.note) {
+    details.push(process.note);
+  }
+  if (!process.mine && process.user) {
+    details.push(process.user);
+  }
+  return details;
+}
+
+/** Names the GPUs that a process uses. If there are several, each also gets its share. */
+function describeGpus(entries: IProcess[], gpus: IGpu[]): string[] {
+  return entries.map(entry => {
+    const gpu = gpus.find(gpu => gpu.uuid === entry.uuid);
+    const name = gpuName(gpu ?? { index: null, nvml_index: entry.nvml_index });
+    return entries.length > 1 ? `${name}: ${size(entry.bytes)}` : name;
+  });
 }
