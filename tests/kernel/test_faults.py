@@ -55,7 +55,8 @@ def test_the_account_is_right_or_unknown(machine, settings, unknown, notices):
         output = kernel.run(f"%gpumem {command}", check=False)
         assert output.status == "ok" or "Cannot tell" in output.stderr, output.error
     card = kernel.json()["devices"][0]
-    assert card["unattributed"] == sum(TRUE_MIB[part] for part in unknown) * MIB
+    # Where NVML gives no totals, the GPU's size is CUDA's, which leaves out the driver's reserve.
+    assert card["unattributed"] == sum(TRUE_MIB[part] for part in unknown - {"driver"}) * MIB
     expected = {part: None if part in unknown else n * MIB for part, n in TRUE_MIB.items()}
     assert {part: card[part] for part in TRUE_MIB} == expected
 
