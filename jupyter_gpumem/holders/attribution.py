@@ -19,9 +19,7 @@ class Share:
 
     root: Root
     nodes: list[int]  # The root is first, and each parent comes before its children.
-    blocks: dict[int, int] = field(
-        default_factory=dict
-    )  # This maps a block to a node using it.
+    blocks: dict[int, int] = field(default_factory=dict)  # This maps a block to a node using it.
 
 
 class Attribution:

@@ -135,7 +135,9 @@ class Contents:
             items = [member for member in attributed if member.is_item]
             merges_items = _are_many_of_a_kind(items, len(group.nodes))
             for member in attributed:
-                word = _WILDCARD if merges_items and member.is_item else member.word
+                word = member.word
+                if merges_items and member.is_item:
+                    word = _WILDCARD
                 if word not in subgroups:
                     subgroups[word] = group.new_subgroup(word)
                 subgroup = subgroups[word]

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from types import MappingProxyType
 
 from .index import HeapIndex
 from .roots import Root, Source
 
 # This maps each node that loses children to the children that it keeps.
 Cuts = Mapping[int, Sequence[int]]
-NO_CUTS: Cuts = MappingProxyType({})
+NO_CUTS: Cuts = {}
 
 
 class ReferenceGraph:
@@ -191,7 +190,10 @@ def _reachable(start: Iterable[int], edges: Cuts, cuts: Cuts, avoid: Container[i
     pending = [node for node in seen if node in edges]
     while pending:
         node = pending.pop()
-        for neighbour in cuts.get(node, edges[node]):
+        neighbours = edges[node]
+        if node in cuts:
+            neighbours = cuts[node]
+        for neighbour in neighbours:
             if neighbour not in seen and neighbour not in avoid:
                 seen.add(neighbour)
                 if neighbour in edges:

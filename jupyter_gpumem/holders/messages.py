@@ -1,15 +1,26 @@
 """Word the report of `why`, the advice that comes with each fix, and the table in warnings."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from ..display.document import Block, Document, Table, Text, cell_name
 from ..pytorch.card_names import card_name
 from ..results.fixes import ENDS_THE_KERNEL, Command, Fix, Wording
-from ..results.holders import Holder, Holders, ParkedHolder, Reason, Unexplained, Unreleasable
+from ..results.holders import (
+    Content,
+    Holder,
+    Holders,
+    ParkedHolder,
+    Reason,
+    Unexplained,
+    Unreleasable,
+)
 from ..units import MIB, counted, listed, size
 
 _MOST_HOLDERS = 12
 _MOST_OTHER_VALUES = 4
+
+_Entry = TypeVar("_Entry", bound=Holder | ParkedHolder | Unexplained | Unreleasable)
 
 # These say what a fix does.
 CLEAN = "None of your variables holds this memory."
@@ -44,9 +55,7 @@ ONLY_A_RELEASE = (
 
 # These are about unused memory that `empty_cache()` cannot release.
 UNOWNED_POOL = "in a private pool whose CUDA graph or MemPool was deleted or exists only in C++"
-UNOWNED_POOL_ADVICE = (
-    "A part of the pool that has a live tensor stays until that tensor is freed."
-)
+UNOWNED_POOL_ADVICE = "A part of the pool that has a live tensor stays until that tensor is freed."
 COMPILED_POOL = "in the private pool of torch.compile's CUDA graphs"
 COMPILED_POOL_ADVICE = "Each compiled model will be compiled again at its next call."
 POOL_OF_A_LIBRARY = (
@@ -63,7 +72,7 @@ def deletes(names: Sequence[str], other_values: Sequence[str] = ()) -> str:
 
 
 def or_free(names: Sequence[str], other_values: Sequence[str], wording: Wording) -> str:
-    advice = f"If you no longer need them, run {wording.mention('free', *names)} instead."
+    advice = f"If you no longer need the values, run {wording.mention('free', *names)} instead."
     if other_values:
         advice += f" That also deletes {listed(_quoted(other_values), _MOST_OTHER_VALUES)}."
     return advice
@@ -166,7 +175,7 @@ def no_match(path: str) -> str:
 
 def holder_table(holders: Sequence[Holder | Unexplained], wording: Wording | None) -> Table:
     """Give each holder one row. Without a `wording`, the holders' fixes are left out."""
-    has_several_gpus = len({holder.device for holder in holders}) > 1
+    has_several_gpus = len(_by_gpu(holders)) > 1
     rows = []
     for holder in holders:
         origin = cell_name(holder.origin, holder.before_tracking)
@@ -196,8 +205,7 @@ def _one_line_fix(holder: Holder, wording: Wording | None) -> str:
 
 def why(result: Holders, wording: Wording) -> Document:
     blocks = list(_on_the_gpus(result, wording))
-    for device in sorted({holder.device for holder in result.parked}):
-        parked = [holder for holder in result.parked if holder.device == device]
+    for device, parked in _by_gpu(result.parked).items():
         blocks += _parked(device, parked, wording)
     return Document(blocks)
 
@@ -212,8 +220,7 @@ def _on_the_gpus(result: Holders, wording: Wording) -> Iterator[Block]:
     if not entries:
         rest = f"Run {wording.mention('')} to see what else is on the GPU."
         yield Text(f"PyTorch has no GPU memory allocated. {rest}")
-    for device in sorted({entry.device for entry in entries}):
-        on_this_gpu = [entry for entry in entries if entry.device == device]
+    for device, on_this_gpu in _by_gpu(entries).items():
         yield from _on_one_gpu(device, on_this_gpu, result._name)
 
 
@@ -259,8 +266,7 @@ def _holder_in_full(holder: Holder) -> Iterator[Block]:
         yield Text(deleted, indented=True)
     paths = [content.path for content in holder.contents]
     if paths and paths != [holder.path]:
-        rows = [(size(row.bytes), row.path, row.description) for row in holder.contents]
-        yield Table(("number", "code", "text"), rows)
+        yield _table_of_paths(holder.contents)
     outcome = "frees an unknown amount"
     if holder.frees is not None:
         outcome = f"frees {size(holder.frees)}"
@@ -270,8 +276,7 @@ def _holder_in_full(holder: Holder) -> Iterator[Block]:
 def _parked(device: int, holders: list[ParkedHolder], wording: Wording) -> Iterator[Block]:
     headline = f"{size(_total(holders))} from {card_name(device)} is parked."
     yield Text(f"{headline} Run {wording.mention('resume')} to bring it back.", "strong")
-    rows = [(size(row.bytes), row.path, row.description) for row in holders[:_MOST_HOLDERS]]
-    yield Table(("number", "code", "text"), rows)
+    yield _table_of_paths(holders[:_MOST_HOLDERS])
     if len(holders) > _MOST_HOLDERS:
         yield Text(f"{_in_smaller_places(holders[_MOST_HOLDERS:])}.", "muted")
 
@@ -283,6 +288,18 @@ def _fix(code: str | None, outcome: str, advice: str) -> Iterator[Block]:
         yield Table(("code", "text"), [*rows, (last_line, outcome)])
     if advice:
         yield Text(advice, "muted", indented=True)
+
+
+def _table_of_paths(entries: Sequence[Content | ParkedHolder]) -> Table:
+    rows = [(size(entry.bytes), entry.path, entry.description) for entry in entries]
+    return Table(("number", "code", "text"), rows)
+
+
+def _by_gpu(entries: Sequence[_Entry]) -> dict[int, list[_Entry]]:
+    groups: dict[int, list[_Entry]] = {}
+    for entry in entries:
+        groups.setdefault(entry.device, []).append(entry)
+    return dict(sorted(groups.items()))
 
 
 def _in_smaller_places(holders: Sequence[Holder | ParkedHolder]) -> str:

@@ -75,11 +75,8 @@ def _shared_blocks(snapshot: HeapSnapshot) -> Iterator[int]:
     # A consumer of `__cuda_array_interface__` keeps the tensor. CuPy hides that reference.
     if any(name in sys.modules for name in _LIBRARIES_THAT_TAKE_ADDRESSES):
         yield from graph.blocks_of(snapshot.unseen.from_python)
-    classes = {id(type(value)): type(value) for value in map(snapshot.object, graph.children)}
-    consumers = {key for key, cls in classes.items() if _is_a_device_array(cls)}
-    if consumers:
-        arrays = [node for node in graph.children if id(type(snapshot.object(node))) in consumers]
-        yield from graph.blocks_of(snapshot.below_in_python(arrays))
+    arrays = snapshot.instances(_is_a_device_array)
+    yield from graph.blocks_of(snapshot.below_in_python(arrays))
 
 
 def _is_a_device_array(cls: type) -> bool:

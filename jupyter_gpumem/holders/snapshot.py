@@ -4,6 +4,7 @@ import contextlib
 import math
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,19 +78,32 @@ class HeapSnapshot:
 
     @cached_property
     def modules(self) -> set[int]:
-        return self._instances_in_graph(tensors.reader().module_type)
+        return self.instances(lambda cls: issubclass(cls, tensors.reader().module_type))
 
     @cached_property
     def optimizers(self) -> set[int]:
-        return self._instances_in_graph(tensors.reader().optimizer_type)
+        return self.instances(lambda cls: issubclass(cls, tensors.reader().optimizer_type))
 
     @cached_property
     def weights(self) -> set[int]:
-        return self._instances_in_graph(tensors.reader().parameter_type)
+        return self.instances(lambda cls: issubclass(cls, tensors.reader().parameter_type))
 
-    def _instances_in_graph(self, cls: type) -> set[int]:
+    def instances(self, is_wanted: Callable[[type], bool]) -> set[int]:
+        """Return the graph's nodes whose class is wanted. Each class is tested only once."""
+        instances: set[int] = set()
+        for nodes in self._nodes_by_class.values():
+            if is_wanted(type(self.object(nodes[0]))):
+                instances.update(nodes)
+        return instances
+
+    @cached_property
+    def _nodes_by_class(self) -> dict[int, list[int]]:
+        """The keys are ids, because hashing a class could run the user's code."""
         objects = self.index.objects
-        return {node for node in self.graph.parents if issubclass(type(objects.get(node)), cls)}
+        groups: dict[int, list[int]] = defaultdict(list)
+        for node in self.graph.parents:
+            groups[id(type(objects.get(node)))].append(node)
+        return groups
 
     @cached_property
     def without_bases(self) -> Cuts:

@@ -123,11 +123,13 @@ class HolderSummary:
         top = Group(self.root.label, [snapshot.node_of(self.root)])
         wanted = self._sum_upwards(self.dispensable)
         least = wanted[id(self.root)] * _NEGLIGIBLE
-        groups = self._contents.cover(top, wanted, unwanted)
-        groups = [group for group in groups if group.bytes(wanted) >= least]
-        if len(groups) > _MOST_NARROW_PATHS:
+        paths = {}
+        for group in self._contents.cover(top, wanted, unwanted):
+            if group.bytes(wanted) >= least:
+                paths[self._contents.path_of(group)] = group.bytes(wanted)
+        if len(paths) > _MOST_NARROW_PATHS:
             return {}
-        return {self._contents.path_of(group): group.bytes(wanted) for group in groups}
+        return paths
 
     @cached_property
     def paths_to_parts(self) -> dict[int, list[RetentionPath]]:

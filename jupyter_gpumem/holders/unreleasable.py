@@ -168,10 +168,11 @@ def _offer_for_pool(owners: pools.Owners, located: list[_Owner]) -> Offer:
         resets = tuple(f"{owner.path.code}.reset()" for owner in located)
         return Offer(Fix((CLEAN,), resets), messages.CAPTURE_AGAIN)
 
-    if are_few:
-        names = tuple(dict.fromkeys(owner.path.text for owner in located))
-    else:
-        names = tuple(dict.fromkeys(owner.root.label for owner in located))
+    names: list[str] = []
+    for owner in located:
+        name = owner.path.text if are_few else owner.root.label
+        if name not in names:
+            names.append(name)
     if not all(owner.root.is_nameable for owner in located):
         return Offer(None, messages.drop_references_to(names))
-    return Offer(Fix((Command("free", names),)), messages.deletes(names))
+    return Offer(Fix((Command("free", tuple(names)),)), messages.deletes(names))
