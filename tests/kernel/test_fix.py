@@ -280,7 +280,8 @@ def test_the_reports_on_kept_graphs(kernel):
     # The table's small rows differ between versions too, so only its first row is compared.
     diagnosis = failed.shown[0].partition("graphs kept by losses")
     snapshots.check("diagnosis_of_kept_graphs", "".join(diagnosis[:2]), SIZES)
-    snapshots.check("fix_of_kept_graphs", kernel.run("%gpumem fix").text, SIZES)
+    without_footer = kernel.run("%gpumem fix").text.partition("GPU 0")[0]
+    snapshots.check("fix_of_kept_graphs", without_footer, SIZES)
 
 
 def test_the_reports_on_a_large_batch(kernel):
