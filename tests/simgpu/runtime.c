@@ -11,6 +11,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "blocks.h"
 #include "graphs.h"
 #include "launches.h"
 #include "ledger.h"
@@ -18,8 +19,13 @@
 /* PyTorch's builds have no kernels for older cards. */
 #define OLDEST_CAPABILITY (CUDART_VERSION >= 13000 ? 75 : 50)
 
+#define PAGE 4096ul
+#define ON_THE_HOST -1 /* This is the device of pinned host memory that the cards can address. */
+
 typedef struct { void *address; size_t bytes; int device; } Allocation;
 typedef struct { uint64_t used, peak, reserved, reserved_peak; } Pool;
+
+enum { REFUSES, MAPS, MAPS_ELSEWHERE, LOSES_COPIES }; /* These are the values of SIMGPU_HOST_MAPPING. */
 
 static int visible[MAX_CARDS], visible_count, has_context[MAX_CARDS];
 static __thread int current;
@@ -153,16 +159,27 @@ int is_device_address(const void *address) {
 
 /* A real card reports the fault at the next synchronisation, and at every call after that. */
 int touch(const void *address) {
-  if (!sticky_error && !is_device_address(address)) sticky_error = cudaErrorIllegalAddress;
+  if (!sticky_error && (!is_device_address(address) || is_in_a_freed_block(address))) sticky_error = cudaErrorIllegalAddress;
   return dead_context();
 }
 
-static void remember(void *address, size_t bytes) {
+static void remember_on(int device, void *address, size_t bytes) {
   Allocation *made = malloc(sizeof *made);
-  *made = (Allocation){address, bytes, current};
+  *made = (Allocation){address, bytes, device};
   pthread_mutex_lock(&lock);
   tsearch(made, &allocations, by_address);
   pthread_mutex_unlock(&lock);
+  forget_freed_blocks(address, bytes);
+}
+
+static void remember(void *address, size_t bytes) { remember_on(current, address, bytes); }
+
+static int is_on_the_host(const void *address) {
+  pthread_mutex_lock(&lock);
+  Allocation **found = tfind(&(Allocation){(void *)address, 1}, &allocations, by_address);
+  int on_the_host = found && (*found)->device == ON_THE_HOST;
+  pthread_mutex_unlock(&lock);
+  return on_the_host;
 }
 
 static Allocation *forget(void *address) {
@@ -240,13 +257,38 @@ cudaError_t cudaMemset(void *to, int value, size_t bytes) {
   return 0;
 }
 
+static void write_zeros(char *to, size_t bytes) {
+  size_t head = -(uintptr_t)to % PAGE;
+  if (head > bytes) head = bytes;
+  size_t pages = (bytes - head) / PAGE * PAGE;
+  memset(to, 0, head);
+  if (pages) madvise(to + head, pages, MADV_DONTNEED);
+  memset(to + head + pages, 0, bytes - head - pages);
+}
+
+/* Most of a simulated tensor was never written. Copying only what was keeps it out of real RAM. */
+static void copy_written_pages(char *to, const char *from, size_t bytes) {
+  size_t offset = (uintptr_t)from % PAGE, pages = (offset + bytes + PAGE - 1) / PAGE;
+  unsigned char *is_written = malloc(pages);
+  if (mincore((void *)(from - offset), offset + bytes, is_written)) memset(is_written, 1, pages);
+  for (size_t first = 0, after = 0; first < pages; first = after) {
+    while (after < pages && (is_written[after] & 1) == (is_written[first] & 1)) after++;
+    size_t start = first ? first * PAGE - offset : 0, end = after < pages ? after * PAGE - offset : bytes;
+    if (is_written[first] & 1) memcpy(to + start, from + start, end - start);
+    else write_zeros(to + start, end - start);
+  }
+  free(is_written);
+}
+
 cudaError_t cudaMemcpy(void *to, const void *from, size_t n, enum cudaMemcpyKind kind) {
   int from_card = kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice;
   int to_card = kind == cudaMemcpyHostToDevice || kind == cudaMemcpyDeviceToDevice;
   if (dead_context()) return last_error;
   if (n && ((from_card && touch(from)) || (to_card && touch(to)))) return last_error;
   if (kind == cudaMemcpyDeviceToHost && n <= 8) memset(to, 0, n); /* a scalar: no kernel made it */
-  else if (kind != cudaMemcpyDeviceToDevice || n <= 64 * MIB) memmove(to, from, n);
+  else if (kind == cudaMemcpyDeviceToDevice && (is_on_the_host(to) || is_on_the_host(from))) {
+    if (setting("SIMGPU_HOST_MAPPING", MAPS) != LOSES_COPIES) copy_written_pages(to, from, n);
+  } else if (kind != cudaMemcpyDeviceToDevice || n <= 64 * MIB) memmove(to, from, n);
   return 0;
 }
 
@@ -447,6 +489,35 @@ int cuMemCreate(Allocation **out, size_t bytes, const int *properties, uint64_t 
 int cuMemRelease(Allocation *handle) {
   charge(visible[handle->device], -handle->bytes);
   free(handle);
+  return 0;
+}
+
+/* With unified addressing, the cards use pinned memory at the host's own address. */
+int cuMemHostAlloc(void **out, size_t bytes, unsigned flags) {
+  if (!has_context[current]) return 201; /* invalid context */
+  if (setting("SIMGPU_HOST_MAPPING", MAPS) == REFUSES) return 801; /* not supported */
+  if (!(*out = reserve(bytes))) return 2; /* out of memory */
+  remember_on(ON_THE_HOST, *out, bytes);
+  return 0;
+}
+
+int cuMemFreeHost(void *address) {
+  if (!is_on_the_host(address)) return 1; /* invalid value */
+  Allocation *gone = forget(address);
+  graphs_lose(address, gone->bytes);
+  munmap(address, gone->bytes);
+  free(gone);
+  return 0;
+}
+
+int cuPointerGetAttribute(void *out, int what, char *address) {
+  enum { MEMORY_TYPE = 2, DEVICE_POINTER = 3 };
+  enum { HOST = 1, DEVICE = 2 };
+  if (!is_device_address(address)) return 1;
+  int is_elsewhere = is_on_the_host(address) && setting("SIMGPU_HOST_MAPPING", MAPS) == MAPS_ELSEWHERE;
+  if (what == MEMORY_TYPE) *(unsigned *)out = is_on_the_host(address) ? HOST : DEVICE;
+  else if (what == DEVICE_POINTER) *(char **)out = address + (is_elsewhere ? 1ul << 40 : 0);
+  else return 801;
   return 0;
 }
 
