@@ -6,7 +6,7 @@ import warnings
 
 from support.machine import Machine
 
-from . import cells, keeping, leaks, models, outside, peaks, reports, training
+from . import cells, keeping, leaks, models, outside, peaks, reports, spilling, training
 
 BENCHMARKS = {
     "cells": cells.run,
@@ -22,6 +22,7 @@ BENCHMARKS = {
     "keeping": keeping.run,
     "parked": keeping.cells_while_parked,
     "variables": keeping.many_variables,
+    "spilling": spilling.run,
     "outside": outside.run,
     "leaks": leaks.run,
 }

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         release,
         restore,
         resume,
+        spill,
         watch,
         why,
     )
@@ -60,6 +61,7 @@ __all__ = [
     "release",
     "restore",
     "resume",
+    "spill",
     "watch",
     "why",
     "widget",

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from .errors import GpumemError
 from .interpreter.collector import first_use
 from .machine import gpu_processes, nvml_thread
-from .pytorch import allocator, moved
+from .pytorch import allocator, moved, spilled
 from .results.cells import History
 from .results.diagnoses import Explanation
 from .session.frontend import Detail
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from .results.fixes import Command, Wording
     from .results.holders import Holders
     from .session.block import Watcher
+    from .session.spill_block import SpillBlock
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -175,12 +176,12 @@ def park(*, dry_run: bool = False) -> Parked:
 
 @_leaving_no_trace
 def resume(*names: str, dry_run: bool = False) -> Resumed:
-    """Bring back what `park` or `offload` moved: all of it, or what is under these names."""
+    """Bring back parked, offloaded and spilled tensors: all, or those under these names."""
     with first_use():
         from .move import resume as resuming
 
     _check_names(names)
-    if moved.entries() and not dry_run:
+    if (moved.entries() or spilled.pools) and not dry_run:
         _refuse_on_a_dead_context()
     return resuming.resume(current_session().mover, names, dry_run)
 
@@ -276,6 +277,17 @@ def watch(*, lines: bool = False, layers: bool = False) -> Watcher:
         from .session.block import Watcher
 
     return Watcher(current_session(), Detail(lines, layers))
+
+
+def spill() -> SpillBlock:
+    """Let a `with` block use more than the GPU has, as `%%gpuspill` lets a cell.
+
+    Afterwards it has a `result`.
+    """
+    with first_use():
+        from .session.spill_block import SpillBlock
+
+    return SpillBlock(current_session())
 
 
 def processes() -> Residents:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..error_text import oom_cause
 from ..error_text.explain import PYTORCH_OOM, explain_text
 from ..holders.finder import HolderFinder
 from ..holders.roots import RootProvider
 from ..interpreter import frames
 from ..interpreter.objects import class_name, is_a
-from ..pytorch import memory_map
+from ..pytorch import memory_map, spilled
 from ..results.diagnoses import Explanation
 from ..results.fixes import Wording
 from ..results.watched import AtPeak
@@ -122,6 +123,7 @@ class Diagnoser:
         stated = self._from_message(failure.message)
         if stated.cause is None or memory_map.why_no_map():
             return self._remember(span, stated, [])
+        stated = _without_spilled(stated, failure.request.device)
         handled = None
         passing: set[int] = set()
         if errors:
@@ -213,3 +215,16 @@ def _is_from_the_failed_library(error: BaseException, failure: Failure) -> bool:
     innermost, _ = entries[-1]
     was_running = any(position.code == innermost.f_code for position in failure.positions)
     return was_running and not frames.is_users(innermost)
+
+
+def _without_spilled(stated: Explanation, device: int) -> Explanation:
+    """PyTorch's message counts the tensors that an earlier spill has left in CPU RAM."""
+    in_ram = spilled.usage(device)
+    if not in_ram.reserved or not {"allocated", "reserved"} <= stated.facts.keys():
+        return stated
+    facts = dict(stated.facts)
+    facts.pop("private_pools", None)
+    facts["allocated"] = max(0, facts["allocated"] - in_ram.allocated)
+    facts["reserved"] = max(facts["allocated"], facts["reserved"] - in_ram.reserved)
+    verdict = oom_cause.judge(facts)
+    return replace(stated, facts=facts, cause=verdict.cause, also=verdict.also)

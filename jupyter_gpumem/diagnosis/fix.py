@@ -48,10 +48,11 @@ class Mender:
         return Fixed(plan.remedy, None, changes, cells, dry_run=True, _notes=(*notes, *rerun.notes))
 
     def carry_out(self, number: int) -> Fixed:
-        plan = self._plan(number)
+        return self._carry_out(self._plan(number), [])
+
+    def _carry_out(self, plan: Plan, notes: list[str]) -> Fixed:
         rerun = plan.rerun
         splices = list(plan.splices)
-        notes: list[str] = []
         if plan.batch:
             resizing = Resizing(plan.batch, self._diagnoser, is_only_a_check=bool(plan.remedy.code))
             self._run(rerun.steps, sparing=plan.model_variables)
@@ -60,6 +61,9 @@ class Mender:
             if new_size:
                 rerun = plan.if_resized
             elif not plan.remedy.code:  # The cell would only fail again.
+                spill = self._plan_to_spill()
+                if spill and plan.gets_the_cell_running:
+                    return self._carry_out(spill, notes)
                 rerun = replace(rerun, cells=())
         self._run(rerun.steps)
 
@@ -67,7 +71,7 @@ class Mender:
         notes += rerun.notes
         if plan.remedy.code and "offload" in dict(done.commands):
             notes.append(messages.way_back(self._wording))
-        changes = tuple(edits.as_edits(splices) or ())
+        changes = (*(edits.as_edits(splices) or ()), *rerun.new_first_line)
         is_cut_short = any(cell.left_out for cell in rerun.cells)
         return Fixed(
             replace(plan.remedy, edits=changes),
@@ -77,6 +81,9 @@ class Mender:
             _notes=tuple(notes),
             _is_new=edits.change_a_cell(changes) or is_cut_short,
         )
+
+    def _plan_to_spill(self) -> Plan | None:
+        return next((plan for plan in self._diagnoser.plans if plan.rerun.spills), None)
 
     def _plan(self, number: int) -> Plan:
         count = len(self._diagnoser.plans)

@@ -2,6 +2,7 @@
 
 import atexit
 import builtins
+import contextlib
 import importlib
 import io
 import os
@@ -20,6 +21,8 @@ from ..session.block import Block
 from ..session.frontend import Detail
 from ..session.script import Script
 from ..session.session import Session
+from ..session.spill_block import SpillBlock
+from ..spilling import support
 from . import parsing
 
 # runpy's function for `python -m` is private, but it is as old as that flag.
@@ -39,6 +42,7 @@ class Program(NamedTuple):
     is_module: bool
     arguments: list[str]
     detail: Detail
+    spills: bool
     as_json: bool
 
 
@@ -60,7 +64,12 @@ def parse(words: Sequence[str]) -> Program:
     if not is_module:
         _check_readable(target)
     detail = Detail(request.arguments["lines"], request.arguments["layers"])
-    return Program(target, is_module, rest[1:], detail, request.as_json)
+    spills = request.arguments["spill"]
+    if spills and any(detail):
+        raise parsing.UsageProblem("--spill cannot be combined with --lines or --layers.")
+    if spills:
+        support.require()
+    return Program(target, is_module, rest[1:], detail, spills, request.as_json)
 
 
 def _check_readable(path: str) -> None:
@@ -82,9 +91,14 @@ def run(program: Program) -> None:
     ending: BaseException | None = None
     # Python runs this after it has waited for the script's threads, and after its exit handlers.
     atexit.register(lambda: block.end(ending))
-    block.watch(program.detail)
+    spill: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    if program.spills:
+        spill = SpillBlock(session, program.as_json)
+    else:
+        block.watch(program.detail)
     try:
-        _execute(program, main)
+        with spill:
+            _execute(program, main)
     except SystemExit as error:
         # Keeping the error itself would keep its frames, whose files must close and flush now.
         ending = SystemExit(error.code)

@@ -116,6 +116,7 @@ class State(SidebarState, kw_only=True):
     nvml_pid: int | None = None  # In a container, NVML lists the process under another pid.
     running: bool = False
     parked: int = 0
+    spilled: int = 0
     uses: list[Use] = msgspec.field(default_factory=list)
     accounts: list[Account] = msgspec.field(default_factory=list)
 

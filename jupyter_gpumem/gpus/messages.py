@@ -43,6 +43,12 @@ def card(device: DeviceAccount, wording: Wording) -> Iterator[Block]:
             f"Run {wording.mention('resume')} to bring it back.",
             indented=True,
         )
+    if device.spilled:
+        yield Text(
+            f"Another {size(device.spilled)} is spilled into CPU RAM, where it works slowly. "
+            f"Run {wording.mention('resume')} to bring back what fits.",
+            indented=True,
+        )
     for note in device.notes:
         yield Text(f"{note}.", "muted", indented=True)
 

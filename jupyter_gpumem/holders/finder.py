@@ -46,13 +46,15 @@ class HolderFinder:
             return Holders(_name=name)
         clock = Clock(seconds, progress)
         parked = search.parked_holders(self._roots, name, clock)
+        spilled = search.spilled_holders(self._roots, name, clock)
         try:
-            return replace(self._on_the_gpus(name, was_a_variable, clock), parked=parked)
+            on_the_gpus = self._on_the_gpus(name, was_a_variable, clock)
         except GpumemError:
             # A path such as `Out[7]` is unknown to a search in which it holds nothing.
-            if not parked or name is None:
+            if not (parked or spilled) or name is None:
                 raise
-            return Holders(parked=parked, _name=name)
+            on_the_gpus = Holders(_name=name)
+        return replace(on_the_gpus, parked=parked, spilled=spilled)
 
     def _on_the_gpus(self, name: str | None, was_a_variable: bool, clock: Clock) -> Holders:
         from . import targets

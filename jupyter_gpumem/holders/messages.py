@@ -205,8 +205,9 @@ def _one_line_fix(holder: Holder, wording: Wording | None) -> str:
 
 def why(result: Holders, wording: Wording) -> Document:
     blocks = list(_on_the_gpus(result, wording))
-    for device, parked in _by_gpu(result.parked).items():
-        blocks += _parked(device, parked, wording)
+    for state, holders in (("parked", result.parked), ("spilled into CPU RAM", result.spilled)):
+        for device, of_this_gpu in _by_gpu(holders).items():
+            blocks += _off_the_gpu(device, state, of_this_gpu, wording)
     return Document(blocks)
 
 
@@ -273,8 +274,10 @@ def _holder_in_full(holder: Holder) -> Iterator[Block]:
     yield from _fix(holder.fix, outcome, holder.advice)
 
 
-def _parked(device: int, holders: list[ParkedHolder], wording: Wording) -> Iterator[Block]:
-    headline = f"{size(_total(holders))} from {card_name(device)} is parked."
+def _off_the_gpu(
+    device: int, state: str, holders: list[ParkedHolder], wording: Wording
+) -> Iterator[Block]:
+    headline = f"{size(_total(holders))} from {card_name(device)} is {state}."
     yield Text(f"{headline} Run {wording.mention('resume')} to bring it back.", "strong")
     yield _table_of_paths(holders[:_MOST_HOLDERS])
     if len(holders) > _MOST_HOLDERS:

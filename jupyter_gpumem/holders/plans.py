@@ -80,7 +80,7 @@ class Planner:
 
     def net_bytes(self, plan: Plan) -> int:
         added = sum(map(sum, plan.added.values()))
-        return self._snapshot.blocks.bytes_of(plan.freed - self._snapshot.parked) - added
+        return self._snapshot.blocks.bytes_of(plan.freed - self._snapshot.off_the_gpus) - added
 
     def freed_if_nothing_unseen(self, plan: Plan) -> set[int]:
         """Return the blocks that the plan would free if nothing outside Python referred to them."""
@@ -166,7 +166,7 @@ class Planner:
         """Return the blocks that are mostly unused or keep a segment, with their copies' sizes."""
         blocks = self._snapshot.blocks
         copies_of = {}
-        for address in self._graph.blocks_of(tensors) - self._snapshot.parked:
+        for address in self._graph.blocks_of(tensors) - self._snapshot.off_the_gpus:
             size = blocks.sizes[address]
             is_straggler = address in blocks.stragglers
             if not is_straggler and size < VIEWED_BLOCK:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..errors import GpumemError
-from ..pytorch import autograd, moved
+from ..pytorch import autograd, moved, spilled
 from ..pytorch.memory_map import MemoryMap
 from ..results.fixes import Wording
 from ..results.holders import Holder, Holders, ParkedHolder, Reason, Unexplained
@@ -19,7 +19,7 @@ from .contents import Group
 from .fixes import RELEASE, Fixer, offer_for_unexplained
 from .index import Kind
 from .roots import Root, RootProvider, Source
-from .snapshot import HeapSnapshot, take_moved
+from .snapshot import HeapSnapshot, take_moved, take_spilled
 from .summary import HolderSummary
 from .targets import Target
 from .unreleasable import UnreleasableFinder
@@ -275,15 +275,31 @@ def parked_holders(roots: RootProvider, name: str | None, clock: Clock) -> tuple
     if not parked:
         return ()
     with take_moved(roots, parked, clock) as snapshot:
-        target = None
-        if name:
-            try:
-                target = targets.resolve(snapshot, roots.variable_names(), name)
-            except GpumemError:  # The name may still stand for something on a GPU.
-                return ()
-            if target.root is None:
-                return ()
-        holders = _parked_under(snapshot, target)
+        return _holders_off_the_gpus(snapshot, roots, name)
+
+
+def spilled_holders(
+    roots: RootProvider, name: str | None, clock: Clock
+) -> tuple[ParkedHolder, ...]:
+    """Return the holders of all spilled storages, or of those under one name, largest first."""
+    if not spilled.total_bytes():
+        return ()
+    with take_spilled(roots, clock) as snapshot:
+        return _holders_off_the_gpus(snapshot, roots, name)
+
+
+def _holders_off_the_gpus(
+    snapshot: HeapSnapshot, roots: RootProvider, name: str | None
+) -> tuple[ParkedHolder, ...]:
+    target = None
+    if name:
+        try:
+            target = targets.resolve(snapshot, roots.variable_names(), name)
+        except GpumemError:  # The name may still stand for something on a GPU.
+            return ()
+        if target.root is None:
+            return ()
+    holders = _parked_under(snapshot, target)
     return tuple(sorted(holders, key=lambda holder: -holder.bytes))
 
 

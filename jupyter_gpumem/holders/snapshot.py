@@ -6,7 +6,7 @@ import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,11 @@ class HeapSnapshot:
     namespace: dict[str, Any]
     complete: bool  # This is false if the time ran out.
     parked: frozenset[int]  # These blocks stand for storages that are off the GPUs.
+    spilled: frozenset[int] = frozenset()  # These blocks are in CPU RAM.
+
+    @property
+    def off_the_gpus(self) -> frozenset[int]:
+        return self.parked | self.spilled
 
     @cached_property
     def workspaces(self) -> set[int]:
@@ -55,6 +60,8 @@ class HeapSnapshot:
 
     @cached_property
     def cuda_graph_blocks(self) -> set[int]:
+        if self.spilled and cuda_graphs.captures.any_may_replay():
+            return cuda_graphs.captures.blocks_in_use(self.blocks) | self.spilled
         return cuda_graphs.captures.blocks_in_use(self.blocks)
 
     @cached_property
@@ -194,6 +201,7 @@ def take(
     clock: Clock,
     passing: Iterable[int] = (),
     parked: dict[int, Moved] | None = None,
+    with_spilled: bool = False,
 ) -> Iterator[HeapSnapshot]:
     """Search for the holders of every block on the GPUs, and of the `parked` storages."""
     with collector.paused():
@@ -201,8 +209,20 @@ def take(
         if parked:
             moved = MovedBlocks(parked)
             blocks = blocks.including(moved.segments())
+        in_ram = MemoryMap([])
+        if with_spilled:
+            in_ram = memory_map.read_spilled()
+            blocks = blocks.including(in_ram.segments)
         with _Search(provider, blocks, clock, moved) as search:
-            yield search.snapshot(passing)
+            yield replace(search.snapshot(passing), spilled=frozenset(in_ram.sizes))
+
+
+@contextlib.contextmanager
+def take_spilled(provider: RootProvider, clock: Clock) -> Iterator[HeapSnapshot]:
+    """Search for the holders of the spilled tensors alone."""
+    in_ram = memory_map.read_spilled()
+    with collector.paused(), _Search(provider, in_ram, clock) as search:
+        yield replace(search.snapshot(()), spilled=frozenset(in_ram.sizes))
 
 
 @contextlib.contextmanager

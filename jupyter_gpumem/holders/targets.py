@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from ..errors import GpumemError
-from ..interpreter.objects import own_attributes, sequence_items
+from ..interpreter.objects import is_a, own_attributes, sequence_items
 from ..pytorch import runtime, tensors
 from . import messages
 from .attribution import Attribution
@@ -129,7 +129,7 @@ def _other_values_in(snapshot: HeapSnapshot, node: int, path: str, levels: int) 
     paths = []
     looked_into = 0
     for member in islice(members(snapshot.object(node)), _MOST_MEMBERS):
-        if member.value is None or member.is_private:
+        if member.value is None or member.is_private or _is_a_cuda_tensor(member.value):
             continue
         if id(member.value) not in snapshot.graph.parents:
             paths.append(path + member.word)
@@ -137,6 +137,12 @@ def _other_values_in(snapshot: HeapSnapshot, node: int, path: str, levels: int) 
             looked_into += 1
             paths += _other_values_in(snapshot, id(member.value), path + member.word, levels - 1)
     return paths
+
+
+def _is_a_cuda_tensor(value: object) -> bool:
+    """A parked or a spilled one is in no search of the GPUs, but is no other kind of value."""
+    reader = tensors.reader()
+    return is_a(value, reader.tensor_type) and reader.card(value) is not None
 
 
 def _no_such_variable(name: str, variables: list[str]) -> GpumemError:

@@ -117,7 +117,7 @@ class Forecast:
         if not plan.is_certain or self._may_release_a_pool():
             return None
         blocks = self._snapshot.blocks
-        released = blocks.cache(plan.freed - self._snapshot.parked).releasable
+        released = blocks.cache(plan.freed - self._snapshot.off_the_gpus).releasable
         taken = sum(blocks.new_segments(plan.added, plan.freed).values())
         return released - taken
 
@@ -213,7 +213,7 @@ class Forecast:
 
     def _unexpectedly_kept(self, under_names: set[int]) -> set[int]:
         graph = self._graph
-        kept = under_names - self._plan.freed - self._snapshot.parked
+        kept = under_names - self._plan.freed - self._snapshot.off_the_gpus
         # An autograd graph also leads to the weights, which nobody expects to go with it.
         outside_graphs = graph.blocks_of(graph.below(graph.roots, avoid=graph.autograd_nodes))
         expected_to_stay = outside_graphs - graph.blocks_of(self._expected_to_go())

@@ -93,6 +93,8 @@ def _memory_freed(result: Reclaimed) -> str:
         return f"{tensors} {_given_back(result.freed, result.dry_run)}."
     if result.command == "offload" and result._parked_freed:
         return "The tensors were parked, so they used no GPU memory."
+    if result._spilled_freed:
+        return "The tensors were spilled, so they used no GPU memory."
     if result.freed:
         return f"{_given_back(result.freed, result.dry_run)} from PyTorch's cache."
     return "That frees no GPU memory."
@@ -104,6 +106,8 @@ def _cpu_ram_freed(result: Reclaimed) -> list[Text]:
         lines.append(Text(f"Freed {size(result._pinned_freed)} of pinned RAM."))
     if result._parked_freed and result.command != "offload":
         lines.append(Text(f"Freed {size(result._parked_freed)} of parked tensors."))
+    if result._spilled_freed and result.command != "offload":
+        lines.append(Text(f"Freed {size(result._spilled_freed)} of spilled tensors."))
     return lines
 
 

@@ -53,9 +53,8 @@ def place_to_park(needed: int, wording: Wording) -> Path | None:
 def check(requests: Sequence[Request]) -> None:
     """Refuse what cannot fit however it is packed. Other processes lose no room to this check."""
     for card, sizes in _sizes_by_card(requests).items():
-        allocated = 0
-        if allocator.counters():
-            allocated = runtime.loaded().cuda.memory_allocated(card)
+        levels = allocator.counters()
+        allocated = levels[card].allocated if levels else 0
         needed = sum(map(memory_map.block_size, sizes))
         if needed > allocator.capacity(card) - allocated:
             raise _no_room_for(card, sizes)

@@ -7,7 +7,7 @@ from ..errors import GpumemError
 from ..holders import snapshot as snapshots
 from ..holders import targets
 from ..holders.plans import Planner
-from ..pytorch import allocator, memory_map, moved, runtime
+from ..pytorch import allocator, memory_map, moved, runtime, spilled
 from ..results.actions import Reclaimed, Verb
 from . import forecast, messages, placing
 from .changes import Changes
@@ -22,6 +22,7 @@ def reclaim(mover: Mover, verb: Verb, names: Sequence[str], dry_run: bool) -> Re
     for name in names:
         targets.check_early(mover.roots, name)
     parked_before = moved.parked_bytes()
+    spilled_before = spilled.total_bytes()
     with Transaction(verb, mover.progress) as transaction:
         changes = Changes(mover, verb, names)
         result = _plan(mover, changes)
@@ -30,12 +31,14 @@ def reclaim(mover: Mover, verb: Verb, names: Sequence[str], dry_run: bool) -> Re
         changes.copy_out(transaction)
         transaction.commit()
         left = changes.carry_out()
+        spilled.give_back_free_ram()
         result = replace(
             result,
             dry_run=False,
             left=(*result.left, *left),
             _pinned_freed=changes.pinned_freed,
             _parked_freed=parked_before - moved.parked_bytes(),
+            _spilled_freed=spilled_before - spilled.total_bytes(),
         )
         if not allocator.why_no_counters():
             freed, allocated_freed = transaction.freed()
@@ -54,7 +57,7 @@ def _plan(mover: Mover, changes: Changes) -> Reclaimed:
         changes.add_hidden(snapshots.hidden_references_without_a_map(mover.roots, variables))
         return forecast.without_a_map(changes, freed=None)
 
-    with complete_search(mover, moved.parked()) as snapshot:
+    with complete_search(mover, moved.parked(), with_spilled=True) as snapshot:
         variables = mover.roots.variable_names()
         named = [targets.resolve(snapshot, variables, name) for name in changes.names]
         changes.add_targets(named)

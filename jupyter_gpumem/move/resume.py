@@ -1,5 +1,6 @@
-"""Run `resume`, which brings what `park` or `offload` moved back to the GPU that it came from."""
+"""Run `resume`, which brings parked, offloaded and spilled tensors back to their GPUs."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from ..holders import snapshot as snapshots
 from ..holders.clock import Clock
 from ..holders.snapshot import HeapSnapshot
 from ..interpreter import collector
-from ..pytorch import moved, tensors
+from ..pytorch import moved, spilled, tensors
 from ..pytorch.moved import Moved
 from ..results.actions import Left, Resumed
 from . import messages, placing
@@ -22,6 +23,29 @@ from .transaction import Transaction
 def resume(mover: Mover, names: Sequence[str], dry_run: bool) -> Resumed:
     for name in names:
         targets.check_early(mover.roots, name)
+    return with_spilled(_resume_moved(mover, names, dry_run), mover, names)
+
+
+def with_spilled(result: Resumed, mover: Mover, names: Sequence[str] = ()) -> Resumed:
+    """Also bring back the spilled tensors that fit, and add them to the result."""
+    if spilled.is_running or not spilled.total_bytes():
+        return result
+    with collector.first_use():
+        from ..spilling import returning
+
+    choose = None
+    if names:
+        choose = functools.partial(_blocks_named, mover=mover, names=names)
+    returned = returning.resume(mover.roots, choose, result.dry_run)
+    return replace(
+        result,
+        bytes=result.bytes + returned.by_device.total(),
+        left=(*result.left, *returned.left),
+        _cards=tuple(sorted({*result._cards, *returned.by_device})),
+    )
+
+
+def _resume_moved(mover: Mover, names: Sequence[str], dry_run: bool) -> Resumed:
     entries = moved.entries()
     has_parked_and_offloaded = 0 < len(moved.parked()) < len(entries)
     try:
@@ -76,7 +100,7 @@ def _plan(
 
     with snapshots.take_moved(mover.roots, entries, Clock(progress=mover.progress)) as snapshot:
         if names:
-            entries = {handle: entries[handle] for handle in _handles_named(snapshot, mover, names)}
+            entries = {handle: entries[handle] for handle in _blocks_named(snapshot, mover, names)}
         returns = _returns_in_place(entries)
         exported_bytes = 0
         for handle, entry in entries.items():
@@ -92,7 +116,7 @@ def _plan(
     return returns, []
 
 
-def _handles_named(snapshot: HeapSnapshot, mover: Mover, names: Sequence[str]) -> set[int]:
+def _blocks_named(snapshot: HeapSnapshot, mover: Mover, names: Sequence[str]) -> set[int]:
     """A weight that is named without its module brings the rest of its model."""
     variables = mover.roots.variable_names()
     named = [targets.resolve(snapshot, variables, name) for name in names]

@@ -105,9 +105,12 @@ class Transaction:
 
 
 @contextlib.contextmanager
-def complete_search(mover: Mover, parked: dict[int, Moved] | None = None) -> Iterator[HeapSnapshot]:
+def complete_search(
+    mover: Mover, parked: dict[int, Moved] | None = None, with_spilled: bool = False
+) -> Iterator[HeapSnapshot]:
     """Search the heap. A move could miss a tensor after a partial search, so that is refused."""
-    with snapshots.take(mover.roots, Clock(progress=mover.progress), parked=parked) as snapshot:
+    clock = Clock(progress=mover.progress)
+    with snapshots.take(mover.roots, clock, parked=parked, with_spilled=with_spilled) as snapshot:
         if not snapshot.complete:
             raise GpumemError(messages.THREAD_IN_BACKWARD)
         yield snapshot

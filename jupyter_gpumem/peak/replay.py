@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ..pytorch import memory_map, runtime
+from ..pytorch import memory_map, raw_map, runtime, spilled
 from ..pytorch.stacks import Phase, Stack, StackReader, is_on_autograds_thread
 
 Raw = dict[str, Any]  # This is an event, a segment or a block of PyTorch's snapshot.
@@ -77,11 +77,12 @@ class _Run(NamedTuple):
 
 def read() -> list["Replay"]:
     """Return a replay for each GPU. Keep the collector paused for as long as they live."""
-    with memory_map.without_importing_the_compiler():
+    with raw_map.without_importing_the_compiler():
         snapshot = runtime.loaded().cuda.memory._snapshot()
+    on_the_gpus = spilled.left_out_of(snapshot["segments"])
     replays = []
     for index, trace in enumerate(snapshot["device_traces"]):
-        segments = [segment for segment in snapshot["segments"] if segment["device"] == index]
+        segments = [segment for segment in on_the_gpus if segment["device"] == index]
         replays.append(Replay(trace, segments))
     return replays
 
@@ -90,7 +91,7 @@ def current_blocks() -> dict[int, LiveBlock]:
     """Return the blocks that are alive now on all GPUs, by address."""
     stacks = StackReader()
     blocks = {}
-    for address, block in _live_blocks(memory_map.raw_segments()).items():
+    for address, block in _live_blocks(spilled.left_out_of(raw_map.raw_segments())).items():
         blocks[address] = _block_without_events(block, stacks)
     return blocks
 

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..errors import GpumemError, first_line
-from . import cuda_driver, private_api, runtime
+from . import cuda_driver, private_api, runtime, spilled
 from .patches import original
 
 Stats = dict[str, Any]
+
+_ATTEMPTS = 3
 
 capturing: weakref.WeakSet[Any] = weakref.WeakSet()  # These CUDA graphs are being captured now.
 
@@ -25,6 +27,7 @@ class Counters(NamedTuple):
     frees: int = 0  # This many blocks have ever been freed.
     turnover: int = 0  # This many bytes have ever been allocated.
     reserved_peak: int = 0
+    spilled: int = 0  # These bytes are in CPU RAM, and are no part of the other figures.
 
     def without_peaks(self) -> "Counters":
         return self._replace(peak=0, reserved_peak=0)
@@ -80,6 +83,37 @@ def counters_in(stats: Stats) -> Counters:
 
 def counters() -> list[Counters]:
     """Return the counters of each of `devices()`, or an empty list if they cannot be read."""
+    levels = counters_with_spilled()
+    if not spilled.pools:
+        return levels
+    for _ in range(_ATTEMPTS):
+        on_the_gpus = without_spilled(levels)
+        # Another thread may have moved a tensor between the two readings.
+        earlier = levels
+        levels = counters_with_spilled()
+        if levels == earlier:
+            break
+    return on_the_gpus
+
+
+def without_spilled(levels: list[Counters]) -> list[Counters]:
+    if not spilled.pools:
+        return levels
+    return [_without(level, spilled.usage(index)) for index, level in enumerate(levels)]
+
+
+def _without(level: Counters, in_ram: spilled.Usage) -> Counters:
+    return level._replace(
+        allocated=max(0, level.allocated - in_ram.allocated),
+        reserved=max(0, level.reserved - in_ram.reserved),
+        peak=max(0, level.peak - in_ram.allocated),
+        reserved_peak=max(0, level.reserved_peak - in_ram.reserved),
+        spilled=in_ram.allocated,
+    )
+
+
+def counters_with_spilled() -> list[Counters]:
+    """Return the counters as PyTorch has them, which takes spilled tensors for GPU memory."""
     torch = runtime.started()
     if not torch or _why_no_counters(torch) or must_not_read():
         return []
@@ -162,11 +196,12 @@ def capacity(index: int) -> int:
     free, size = cuda.mem_get_info(index)
     with cuda.device(index):  # In PyTorch 2.7, this question changes the current device.
         fraction = cuda.get_per_process_memory_fraction(index)
-    return int(min(free + cuda.memory_reserved(index), size * fraction))
+    reserved = cuda.memory_reserved(index) - spilled.usage(index).reserved
+    return int(min(free + reserved, size * fraction))
 
 
 def empty_cache() -> None:
-    in_use = [index for index, level in enumerate(counters()) if level.reserved]
+    in_use = [index for index, level in enumerate(counters()) if level.reserved or level.spilled]
     if not in_use:
         return
     # Older PyTorch opens a context on the current GPU, so switch to a GPU that already has one.

@@ -48,6 +48,10 @@ class _Captures:
                 in_use.update(segment.blocks)
         return in_use
 
+    def any_may_replay(self) -> bool:
+        self._catch_up(memory_map.read())
+        return bool(allocator.capturing) or self._any_is_live()
+
     def pools(self, blocks: MemoryMap) -> list[tuple[PoolId, int]]:
         """Return the pool and the `id` of each live graph."""
         self._catch_up(blocks)

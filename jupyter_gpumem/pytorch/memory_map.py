@@ -1,11 +1,9 @@
 """Read the allocator's map: its segments, the live blocks in each, and what could be released."""
 
 import contextlib
-import ctypes
 import os
 import re
-import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,8 +11,8 @@ from typing import Any, NamedTuple
 from ..errors import GpumemError
 from ..interpreter import collector
 from ..units import MIB
-from . import allocator, private_api, runtime
-from .patches import Patch
+from . import allocator, private_api, runtime, spilled
+from .raw_map import raw_segments
 
 # These sizes are those of PyTorch's allocator.
 SMALL_BLOCK = MIB  # Blocks up to this size share small segments.
@@ -197,43 +195,15 @@ def read() -> MemoryMap:
     if reason:
         raise GpumemError(f"Cannot tell what holds the memory: {reason}.")
     with collector.paused():
-        return _parse(raw_segments())
+        return _parse(spilled.left_out_of(raw_segments()))
 
 
-def raw_segments() -> list[dict[str, Any]]:
-    snapshot = runtime.loaded().cuda.memory_snapshot
-    # PyTorch 2.14 releases a reference to its `include_traces` argument that it never took. Before
-    # Python 3.12 made False immortal, some 18,000 snapshots would abort the interpreter.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(False))
-    with without_importing_the_compiler():
-        try:
-            return list(snapshot(include_traces=False))
-        except TypeError:  # Older PyTorch always adds the recorded history.
-            return list(snapshot())
-
-
-@contextlib.contextmanager
-def without_importing_the_compiler() -> Iterator[None]:
-    """Hide `torch._inductor` from this thread, unless it has been imported already.
-
-    PyTorch asks for it whenever it reads a recorded stack, and importing it takes seconds.
-    """
-    torch = runtime.loaded()
-    our_thread = threading.get_ident()
-    if "_inductor" in vars(torch) or "__getattr__" not in vars(torch):
-        yield
-        return
-
-    def unless_it_is_the_compiler(get_attribute: Callable[[str], Any], name: str) -> Any:
-        if name == "_inductor" and threading.get_ident() == our_thread:
-            raise AttributeError(name)
-        return get_attribute(name)
-
-    patch = Patch(torch, "__getattr__", unless_it_is_the_compiler)
-    try:
-        yield
-    finally:
-        patch.remove()
+def read_spilled() -> MemoryMap:
+    """Read the map of the CPU RAM that holds spilled tensors."""
+    segments = _parse(spilled.segments()).segments
+    for segment in segments:
+        segment.pool = None  # Unlike a graph's pool, this one lets its tensors go.
+    return MemoryMap(segments)
 
 
 def _parse(snapshot: list[dict[str, Any]]) -> MemoryMap:

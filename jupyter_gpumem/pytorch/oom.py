@@ -22,7 +22,7 @@ class Request(NamedTuple):
 Listener = Callable[[Request, dict[int, int]], None]
 
 _listeners: list[Listener] = []
-_expecting: list[None] = []  # This has an entry for each open `expected()`, on any thread.
+_expecting: list[list[Request]] = []  # This has a list for each open `expected()`, on any thread.
 
 
 def listen(listener: Listener) -> None:
@@ -38,11 +38,12 @@ def stop_listening(listener: Listener) -> None:
 
 
 @contextlib.contextmanager
-def expected() -> Iterator[None]:
-    """Keep failures from the listeners, while our own trials run out of memory on purpose."""
-    _expecting.append(None)
+def expected() -> Iterator[list[Request]]:
+    """Collect failures in a list, and keep them from the listeners. Our trials fail on purpose."""
+    runtime.when_cuda_starts(_attach)
+    _expecting.append([])
     try:
-        yield
+        yield _expecting[-1]
     finally:
         _expecting.pop()
 
@@ -70,6 +71,7 @@ def _attach() -> None:
 
 def _observe(device: int, size: int, *_: int) -> None:
     if _expecting:
+        _expecting[-1].append(Request(device, size))
         return
     with contextlib.suppress(Exception):  # An error of ours would take the place of the user's.
         for listener in _listeners:

@@ -14,6 +14,7 @@ class Patch:
         functools.update_wrapper(self, self.function, updated=())
         self._owner = owner
         self._name = name
+        self._is_inherited = name not in vars(owner)
         self._around: Callable[..., Any] | None = around
         setattr(owner, name, self)
 
@@ -35,7 +36,11 @@ class Patch:
     def remove(self) -> None:
         # If someone has wrapped us since, stay in their chain and pass calls through.
         self._around = None
-        if getattr(self._owner, self._name) is self:
+        if getattr(self._owner, self._name) is not self:
+            return
+        if self._is_inherited:
+            delattr(self._owner, self._name)
+        else:
             setattr(self._owner, self._name, self.function)
 
 

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
-from . import allocator, runtime
+from . import allocator, runtime, spilled
 from .allocator import Counters, Stats
 from .patches import Patches, original
 
@@ -22,7 +22,8 @@ class PeakRecorder:
         self.highest: dict[int, Counters] = {}  # These have the peaks up to the last reset.
         self.may_repeat: set[int] = set()  # On these GPUs, the last lap's peak may be older.
         self._not_reset: set[int] = set()  # The last lap could not reset these GPUs' peaks.
-        self.before = keeper.start(self)
+        self._episodes = spilled.episodes
+        self.before = allocator.without_spilled(keeper.start(self))
 
     def before_on(self, index: int) -> Counters:
         """Return a GPU's counters at the start, which are all zero if CUDA had not started."""
@@ -32,13 +33,20 @@ class PeakRecorder:
 
     def peak(self, index: int, now: Counters) -> int | None:
         """Return a GPU's peak of allocated bytes, or None if it cannot be known."""
-        if keeper.is_installed:
-            return max(now.peak, self.highest.get(index, now).peak)
-        # Without our reset, the counter has this span's peak only if no earlier peak hides it.
         before = self.before_on(index)
+        if spilled.episodes != self._episodes or now.spilled != before.spilled:
+            return None  # PyTorch's peak does not say how much of it was in CPU RAM.
+        if keeper.is_installed:
+            return max(now.peak, self.highest.get(index, now).peak - now.spilled)
+        # Without our reset, the counter has this span's peak only if no earlier peak hides it.
         if before.peak == before.allocated or now.peak > before.peak:
             return now.peak
         return None
+
+    def peak_with_spilled(self, index: int) -> int:
+        """Return the peak of a GPU's tensors, wherever they were."""
+        now = allocator.counters_with_spilled()[index]
+        return max(now.peak, self.highest.get(index, now).peak)
 
     def lap(self) -> list[Counters]:
         """Return the counters, with the peaks since the last lap. Do not call `peak` after this."""
@@ -48,7 +56,9 @@ class PeakRecorder:
             self.highest = {}
             self.may_repeat = self._not_reset
             self._not_reset = keeper.not_reset
-        return [_with_peaks(level, earlier.get(index, level)) for index, level in enumerate(levels)]
+        for index, level in enumerate(levels):
+            levels[index] = _with_peaks(level, earlier.get(index, level))
+        return allocator.without_spilled(levels)
 
 
 def _with_peaks(level: Counters, other: Counters) -> Counters:
@@ -115,7 +125,7 @@ class _PeakKeeper:
 
     def restart(self, unless_busy: bool = True) -> list[Counters]:
         """Bring each GPU's peaks down to its levels, and return the counters from before that."""
-        levels = allocator.counters()
+        levels = allocator.counters_with_spilled()
         self.not_reset = set()
         for index, level in enumerate(levels):
             if level.peak == level.allocated and level.reserved_peak == level.reserved:
@@ -132,6 +142,16 @@ class _PeakKeeper:
             else:
                 self._reset_for_ourselves(index, stats)
         return levels
+
+    @contextlib.contextmanager
+    def uncounted(self, index: int) -> Iterator[None]:
+        """Keep what we allocate for a moment out of every peak, the user's too."""
+        with self.lock:
+            self._reset_for_ourselves(index, allocator.raw_stats(index))
+            try:
+                yield
+            finally:
+                original(runtime.loaded()._C._cuda_resetPeakMemoryStats)(index)
 
     def _reset_for_ourselves(self, index: int, stats: Stats) -> None:
         self._tell_recorders(index, allocator.counters_in(stats))
@@ -152,7 +172,7 @@ class _PeakKeeper:
 
     def _reset(self, reset: Callable[[int], None], index: int) -> None:
         with self.lock:
-            levels = allocator.counters()
+            levels = allocator.counters_with_spilled()
             reset(index)
             if 0 <= index < len(levels):
                 self._tell_recorders(index, levels[index])

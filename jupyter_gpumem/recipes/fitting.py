@@ -191,7 +191,7 @@ class _Search:
         allocator.empty_cache()
         for card in peak_by_card:
             self._model.budget[card] = allocator.capacity(card) * (1 - self._headroom)
-            self._model.resident[card] = torch.cuda.memory_allocated(card)
+            self._model.resident[card] = allocator.counters()[card].allocated
         # No batch is smaller than 1, so that size may use the headroom.
         return batch_size == 1 or self._model.is_within_budget(batch_size)
 

@@ -32,6 +32,7 @@ class DeviceAccount:
     releasable: int | None = None  # empty_cache() would give back this part of `cached`.
     notes: tuple[str, ...] = ()  # These say why a figure is unknown.
     parked: int = 0  # These bytes have left the GPU, so they are no part of the sum.
+    spilled: int = 0  # These are in CPU RAM, and are no part of it either.
 
     @property
     def label(self) -> str:

@@ -47,6 +47,7 @@ class Reclaimed:
     _stays_parked: bool = field(default=False, repr=False)  # Some of `left` is parked.
     _pinned_freed: int = field(default=0, repr=False)
     _parked_freed: int = field(default=0, repr=False)
+    _spilled_freed: int = field(default=0, repr=False)
     _notes: tuple[str, ...] = field(default=(), repr=False)
 
 

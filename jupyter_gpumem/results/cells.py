@@ -67,9 +67,10 @@ class History:
 
 @dataclass(frozen=True)
 class Footer:
-    """The GPUs that a cell changed, with what is free on each and parked from each."""
+    """The GPUs that a cell changed, with what is free on each and what has left each."""
 
     devices: tuple[CellDevice, ...]
     free: dict[int, int | None]
     parked: dict[int, int]
+    spilled: dict[int, int]
     caught_errors: int

@@ -84,7 +84,7 @@ class Unreleasable:
 
 @dataclass(frozen=True)
 class ParkedHolder:
-    """One root's tensors that are parked off one GPU until `resume`."""
+    """One root's tensors that are parked or spilled off one GPU until `resume`."""
 
     path: str
     device: int
@@ -102,4 +102,5 @@ class Holders:
     complete: bool = True
     unreleasable: tuple[Unreleasable, ...] = ()
     parked: tuple[ParkedHolder, ...] = ()
+    spilled: tuple[ParkedHolder, ...] = ()
     _name: str | None = field(default=None, repr=False)

@@ -43,7 +43,7 @@ SUBCOMMANDS = (
     Subcommand("park", "Move all tensors off the GPU until they are needed", _DRY_RUN),
     Subcommand(
         "resume",
-        "Bring back what park or offload moved",
+        "Bring back what was parked, offloaded or spilled",
         {"names": {"nargs": "*", "metavar": "NAME"}} | _DRY_RUN,
     ),
     Subcommand(
@@ -92,7 +92,7 @@ SUBCOMMANDS = (
         "run",
         "Run a script, or with -m a module, as python would, and explain its peak",
         {
-            **flags("--lines", "--layers", "-m"),
+            **flags("--lines", "--layers", "--spill", "-m"),
             "script": {"metavar": "SCRIPT"},
             "arguments": {"nargs": "*", "metavar": "ARG", "default": []},
         },

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from ..pytorch import moved
+from ..pytorch import moved, spilled
 from ..pytorch.allocator import Counters
 from ..results.cells import CellDevice, Footer
 from ..results.diagnoses import Brief, Explanation
@@ -59,8 +59,11 @@ class Reporter:
         if not self._frontend.settings.footers or self._span.prints_json or self.watch:
             return
         changed = tuple(device for device in devices if device.is_worth_a_footer)
-        if changed or self.caught_errors:
-            self._frontend.show(Footer(changed, free(), moved.parked_by_card(), self.caught_errors))
+        if not changed and not self.caught_errors:
+            return
+        parked = moved.parked_by_card()
+        in_ram = {device.index: spilled.usage(device.index).allocated for device in changed}
+        self._frontend.show(Footer(changed, free(), parked, in_ram, self.caught_errors))
 
     def warn_at_the_end(self, devices: Sequence[CellDevice]) -> None:
         self._warnings.warn_at_the_end(devices)

@@ -14,7 +14,7 @@ from ..keep import files
 from ..machine import nvml_thread, own_process
 from ..machine.nvml import Reading
 from ..move.mover import Mover
-from ..pytorch import allocator, cuda_driver, cuda_graphs, oom, peaks, runtime
+from ..pytorch import allocator, cuda_driver, cuda_graphs, oom, peaks, runtime, spilled
 from ..pytorch.allocator import Counters
 from ..pytorch.cache_calls import CacheCalls, CacheListener
 from ..pytorch.parallel import ParallelListener, Replication
@@ -125,6 +125,10 @@ class Session:
     def spans(self) -> list[Span]:
         return list(self._reporters)
 
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._watches())
+
     def own_spans(self) -> list[Span]:
         """This thread's open spans, from the outermost."""
         return [span for span in self.spans if span.thread == threading.get_ident()]
@@ -156,7 +160,7 @@ class Session:
     ) -> "Watch | None":
         """Record this span in detail, and report on it at its end."""
         reporter = self._reporters[span]
-        if reporter.watch or allocator.must_not_read():
+        if reporter.watch or allocator.must_not_read() or spilled.is_running:
             return None
         with first_use():
             from ..peak import report
@@ -187,6 +191,7 @@ class Session:
         report = None
         try:
             if not allocator.must_not_read():
+                self._give_back_spilled_ram()
                 levels = allocator.counters()
                 devices = span.devices(levels)
                 self._note_levels(levels, span.count, span.source)
@@ -213,6 +218,10 @@ class Session:
         if not self._reporters and not allocator.must_not_read():
             self._note_levels(allocator.counters(), None)
             self.origins.catch_up()
+
+    def _give_back_spilled_ram(self) -> None:
+        if spilled.pools and not allocator.capturing and not allocator.sticky_error():
+            spilled.give_back_free_ram()
 
     def _remember(self, cell: Cell) -> None:
         self.cells.append(cell)

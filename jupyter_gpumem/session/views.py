@@ -28,6 +28,7 @@ _VIEWS = {
     "Residents": ("gpus", "processes"),
     "Restored": ("keep", "restored"),
     "Resumed": ("move", "resumed"),
+    "Spilled": ("spilling", "report"),
     "Waiting": ("keep", "waiting"),
     "Watched": ("peak", "report"),
 }

@@ -35,7 +35,8 @@ def _footer_line(device: CellDevice, footer: Footer) -> str:
     parts = [f"{card_name(device.index)}  {change} in tensors"]
     if device.reserved_delta and not device.allocated_delta:
         parts.append(f"cache {signed(device.reserved_delta)}")
-    parts.append(f"peak {size(device.peak)}")
+    if device.peak is not None:
+        parts.append(f"peak {size(device.peak)}")
 
     free = footer.free.get(device.index)
     if free is None:
@@ -43,9 +44,13 @@ def _footer_line(device: CellDevice, footer: Footer) -> str:
     else:
         parts.append(f"{size(free)} free")
 
-    spilled = device.reserved - allocator.devices()[device.index].total
-    if spilled > 0:
-        parts.append(f"over {size(spilled)} has spilled into CPU RAM, which is slow")
+    # On Windows the driver itself lets PyTorch have more than the GPU does.
+    excess = device.reserved - allocator.devices()[device.index].total
+    if excess > 0:
+        parts.append(f"over {size(excess)} has spilled into CPU RAM, which is slow")
+    spilled = footer.spilled.get(device.index)
+    if spilled:
+        parts.append(f"{size(spilled)} spilled")
     parked = footer.parked.get(device.index)
     if parked:
         parts.append(f"{size(parked)} parked")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..machine import gpu_processes, host_memory, nvml_thread
 from ..machine.account import Use, balance
 from ..machine.nvml import Reading
-from ..pytorch import allocator, memory_map, moved, runtime
+from ..pytorch import allocator, memory_map, moved, runtime, spilled
 from ..pytorch.allocator import Counters
 from ..results.accounts import Account, DeviceAccount, Resident
 from .own_entry import OwnEntry
@@ -40,7 +40,8 @@ def devices(reading: Reading) -> tuple[DeviceAccount, ...]:
     accounts = []
     for account in balance(reading, own_uses, own_pid):
         if account.index is not None:
-            account = replace(account, parked=parked[account.index])
+            in_ram = spilled.usage(account.index).allocated
+            account = replace(account, parked=parked[account.index], spilled=in_ram)
         accounts.append(account)
     return tuple(accounts)
 

@@ -123,6 +123,9 @@ export class GpuStatus extends VDomRenderer<GpuModel> {
     if (state?.parked) {
       label = trans.__('%1, %2 parked', label, size(state.parked));
     }
+    if (state?.spilled) {
+      label = trans.__('%1, %2 spilled', label, size(state.spilled));
+    }
     let title = trans.__('The GPU memory of %1', views.currentName);
     if (state?.why_unknown) {
       title = `${title}. ${state.why_unknown}.`;

@@ -32,6 +32,7 @@ export interface IKernelSummary {
   idle_seconds: number;
   reserved: number;
   parked: number;
+  spilled: number;
 }
 
 /** A process has one of these entries for each GPU that it uses. */

@@ -11,7 +11,7 @@ from types import CodeType
 from ...interpreter.source import Function, Place, Source
 
 _MOST_CELLS = 400
-_HEADER = re.compile(r"(?:[ \t]*(?:%%(?:time|capture|prun|gpuwatch)\b.*)?\n)*")
+_HEADER = re.compile(r"(?:[ \t]*(?:%%(?:time|capture|prun|gpuwatch|gpuspill)\b.*)?\n)*")
 
 
 class Notebook:

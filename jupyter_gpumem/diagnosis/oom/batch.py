@@ -203,8 +203,14 @@ def _estimate(evidence: Evidence, length: int) -> int:
     spare = evidence.capacity - evidence.fixed_need
     if evidence.trains:  # The optimizer's temporaries come after the activations have gone.
         spare += evidence.step.optimizer_use.temporary
-    need = evidence.activations / _progress(evidence) + 3 * evidence.requested
-    return max(1, min(length // 2, int(length * spare / need)))
+    return max(1, min(length // 2, length * spare // activations_at_the_peak(evidence)))
+
+
+def activations_at_the_peak(evidence: Evidence) -> int:
+    """Estimate them for the whole step. A large tensor usually leads to two more of its size."""
+    if evidence.step.loads_weights:
+        return evidence.requested
+    return int(evidence.activations / _progress(evidence)) + 3 * evidence.requested
 
 
 def _progress(evidence: Evidence) -> float:

@@ -2,12 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from ...results.fixes import Fix
 from ..code.batch_size import TypedSize
 from ..code.edits import Splice
 
 NO_STEPS = Fix(())
+
+
+class Spilling(Enum):
+    """How well `%%gpuspill` answers a finding."""
+
+    HELPS = auto()
+    IS_SECOND_BEST = auto()  # A small change by hand removes the need altogether.
+    IS_NO_ANSWER = auto()  # The code is wrong, or the GPU was not full.
 
 
 @dataclass(frozen=True)
@@ -37,10 +46,11 @@ class Proposal:
     steps: Fix = NO_STEPS  # `fix` runs these first.
     batch: Batch | None = None
     steps_suffice: bool = False  # The cell is expected to run after the steps, with no edit.
+    spills: bool = False  # The cell runs again under `%%gpuspill`.
 
     @property
     def is_advice(self) -> bool:
-        return not (self.splices or self.batch or self.steps_suffice)
+        return not (self.splices or self.batch or self.steps_suffice or self.spills)
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,8 @@ class Finding:
     notes: Sequence[str] = ()
     is_a_graph: bool = False
     is_the_last_error: bool = False  # Most of it is the traceback of the previous error.
+    final_bytes: float = 0  # It would grow to this size by the loop's end. 0 means unknown.
+    spilling: Spilling = Spilling.HELPS
 
 
 def advice_last(proposals: Sequence[Proposal]) -> list[Proposal]:

@@ -3,6 +3,7 @@
 import ast
 from collections import Counter, deque
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...holders.attribution import Share
 from ...holders.members import MODULE_REGISTRIES
@@ -187,4 +188,5 @@ def _finding(growth: Growth, small: list[Growth]) -> Finding:
     proposals = growth_remedies.for_a_container(growth, small)
     amount = evidence.claim(growth.blocks)
     label = messages.kept_by(name, is_a_graph)
-    return Finding(headline, proposals, amount, label, recurs=True, is_a_graph=is_a_graph)
+    finding = Finding(headline, proposals, amount, label, recurs=True, is_a_graph=is_a_graph)
+    return replace(finding, final_bytes=growth.size_at_the_end(amount))

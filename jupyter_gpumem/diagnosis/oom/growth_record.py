@@ -112,6 +112,12 @@ class Growth:
             return total
         return self.evidence.longest_loader
 
+    def size_at_the_end(self, size_now: int) -> float:
+        """Return 0 if the number of iterations is not known."""
+        if math.isinf(self.total_iterations):
+            return 0
+        return size_now / self.count * self.total_iterations
+
     @cached_property
     def emptying(self) -> Fix:
         """The steps that free what the failed run has put in, unless the cell starts afresh."""

@@ -4,6 +4,7 @@ import ast
 import statistics
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...interpreter.objects import is_a
@@ -51,7 +52,8 @@ def find(evidence: Evidence) -> Iterator[Finding]:
         headline = messages.long_graph(name, growth.bytes)
         amount = evidence.claim(growth.blocks)
         label = messages.kept_by(name, is_a_graph=True)
-        yield Finding(headline, [proposal], amount, label, recurs=True, is_a_graph=True)
+        finding = Finding(headline, [proposal], amount, label, recurs=True, is_a_graph=True)
+        yield replace(finding, final_bytes=growth.size_at_the_end(amount))
 
 
 def _candidates(evidence: Evidence) -> Iterator[Growth]:

@@ -142,6 +142,8 @@ BACKWARD_IN_THE_LOOP = (
     "Call `backward()` on each step's loss, inside the loop. The gradients add up the same."
 )
 STORE_DETACHED = "Store the values with `.detach()`, which leaves their graphs behind."
+SPILL = "Run the cell as it is, but more slowly, with the tensors that do not fit in CPU RAM."
+RUN_WITH_SPILL = "Run the script with `gpumem run --spill`, which is slower but uses CPU RAM too."
 STORE_ON_THE_CPU = "Collect the results in CPU RAM."
 STORE_BY_HAND = (
     "Store each tensor with `.detach().cpu()`, and move it back with `.cuda()` where it is used."

@@ -20,6 +20,8 @@ from .evidence import Evidence
 from .findings import NO_STEPS, Batch, Proposal
 from .room import Room
 
+_SPILL_LINE = "%%gpuspill\n"
+
 
 class Fingerprint(NamedTuple):
     """This changes when a variable is assigned or added to."""
@@ -35,6 +37,15 @@ class Rerun:
     steps: Fix = NO_STEPS
     cells: Sequence[CellRerun] = ()
     notes: tuple[str, ...] = ()
+    spills: bool = False  # The last cell gets `%%gpuspill` as its first line.
+
+    @property
+    def new_first_line(self) -> list[Edit]:
+        if not self.spills or not self.cells:
+            return []
+        cell = self.cells[-1].cell
+        first_line = cell.typed.partition("\n")[0]
+        return [Edit(cell.count, None, 1, first_line, _SPILL_LINE + first_line)]
 
     def cells_to_run(self, changes: Sequence[Edit]) -> tuple[CellToRun, ...]:
         results = []
@@ -42,10 +53,13 @@ class Rerun:
             count = rerun.cell.count
             own = []
             for edit in changes:
-                if edit.file is None and edit.cell == count:
+                if edit.file is None and edit.cell == count and edit not in self.new_first_line:
                     own.append(edit)
             left_out = edits.lines_of(rerun.left_out) - edits.lines_of(rerun.statements)
             results.append(CellToRun(count, edits.edited(rerun.cell.typed, own, left_out)))
+        # The cell's own first line may have been left out, so this is not made as an edit.
+        if self.new_first_line:
+            results[-1] = replace(results[-1], source=_SPILL_LINE + results[-1].source)
         return tuple(results)
 
 
@@ -60,6 +74,15 @@ class Plan:
     if_resized: Rerun = Rerun()  # A new batch size may need earlier cells to run too.
     model_variables: frozenset[str] = frozenset()  # These must stay until the batch is measured.
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
+
+    @property
+    def gets_the_cell_running(self) -> bool:
+        """Whether `fix` leaves the user nothing to do but to run cells."""
+        if self.remedy._is_advice:
+            return False
+        if self.batch and not self.remedy.code and not self.splices:
+            return self.batch.typed is not None and not self.batch.obstacle
+        return True
 
 
 def fingerprint(value: object) -> Fingerprint:
@@ -82,6 +105,8 @@ def of_proposal(evidence: Evidence, space: Room, proposal: Proposal) -> Plan:
     rerun = _rerun(evidence, space, proposal.splices, proposal.steps)
     if changes is None or rerun is None:
         return of_proposal(evidence, space, Proposal(proposal.saves, proposal.text))
+    rerun = replace(rerun, spills=proposal.spills)
+    changes += rerun.new_first_line
     proposal, if_resized = _with_a_new_size(evidence, space, proposal, rerun)
     expected = rerun if proposal.steps_suffice else if_resized
     remedy = _remedy(proposal, expected, changes, evidence.wording)

@@ -14,7 +14,7 @@ from ...pytorch.stacks import Phase
 from ..code.liveness import names_assigned
 from . import messages
 from .evidence import Evidence
-from .findings import Finding, Proposal
+from .findings import Finding, Proposal, Spilling
 from .step import tensors_in
 
 Shape = tuple[int, ...]
@@ -172,7 +172,8 @@ def _combination(evidence: Evidence, first: _Operand, second: _Operand) -> Itera
     broadcast = _broadcast(first.shape, second.shape)
     if broadcast and _matches(evidence, broadcast, first):
         headline = messages.broadcast(first, second, broadcast, requested)
-        yield Finding(headline, [Proposal(requested, messages.MATCH_THE_SHAPES), in_parts])
+        proposals = [Proposal(requested, messages.MATCH_THE_SHAPES), in_parts]
+        yield Finding(headline, proposals, spilling=Spilling.IS_NO_ANSWER)
     if evidence.step.model_call:
         return
     rows = first.shape[:-1] or first.shape

@@ -21,10 +21,11 @@ from . import (
     plans,
     request,
     room,
+    spill,
     weights,
 )
 from .evidence import ACTIVATIONS, INPUTS, UNTRACED, Evidence
-from .findings import Finding, Proposal
+from .findings import Finding, Proposal, Spilling
 from .plans import Plan
 from .room import Room
 
@@ -69,14 +70,12 @@ class Verdict:
     def explain(self) -> tuple[Explanation, list[Plan]]:
         evidence = self._evidence
         cause = next(self._causes())
-        remedies = []
-        advice = list(cause.notes)
         remedy_plans = []
         for proposal in islice(self._proposals(cause), _MOST_REMEDIES):
-            plan = plans.of_proposal(evidence, self._room, proposal)
-            remedy_plans.append(plan)
-            remedies.append(plan.remedy)
-            advice.append(plan.remedy.text)
+            remedy_plans.append(plans.of_proposal(evidence, self._room, proposal))
+        remedy_plans = spill.added_to(remedy_plans, evidence, self._room, cause, self._unneeded)
+        remedies = [plan.remedy for plan in remedy_plans]
+        advice = [*cause.notes, *(remedy.text for remedy in remedies)]
         holders = self._holders.holders
         explanation = replace(
             self._without_own_context(self._from_message),
@@ -98,7 +97,8 @@ class Verdict:
         stated_cause = self._from_message.cause
         if stated_cause == "card_had_room":
             headline = messages.was_free(evidence.facts["free"])
-            yield Finding(headline, notes=self._from_message.advice)
+            advice = self._from_message.advice
+            yield Finding(headline, notes=advice, spilling=Spilling.IS_NO_ANSWER)
         if stated_cause == "limit":
             yield outside.limit(evidence)
         if self._would_suffice(self._unneeded) and not self._has_a_larger_graph():
@@ -106,7 +106,7 @@ class Verdict:
         yield from self._graphs
         for finding in self._outside:
             if evidence.least_need <= evidence.capacity + finding.bytes:
-                yield finding
+                yield replace(finding, spilling=Spilling.IS_SECOND_BEST)
         yield from request.out_of_proportion(evidence)
         if stated_cause == "fragmentation":
             yield from outside.fragmentation(evidence, self._holders)

@@ -8,7 +8,7 @@ from ...pytorch.stacks import Phase
 from ...results.holders import GRAPH, MODEL_ROLES
 from . import library_settings, messages
 from .evidence import INPUTS, Evidence
-from .findings import Finding, Proposal, advice_last
+from .findings import Finding, Proposal, Spilling, advice_last
 from .growth_record import name_of
 
 _USABLE = 0.95  # The allocator's rounding and the libraries' workspaces take the rest.
@@ -43,7 +43,7 @@ def do_not_fit(evidence: Evidence) -> Iterator[Finding]:
     optimizer_fills_it = step.phase is Phase.OPTIMIZER and has_few_activations
     if step.reads_a_checkpoint:
         proposal = Proposal(evidence.activations + evidence.requested, messages.MAP_LOCATION)
-        yield Finding(messages.FILE_GOES_TO_THE_GPU, [proposal])
+        yield Finding(messages.FILE_GOES_TO_THE_GPU, [proposal], spilling=Spilling.IS_SECOND_BEST)
     elif step.loads_weights:
         may_be_more = evidence.fixed_need <= evidence.capacity
         headline = messages.weights_do_not_fit(evidence.weights, may_be_more)

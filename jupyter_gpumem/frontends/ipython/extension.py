@@ -68,7 +68,8 @@ def unload(shell: Any) -> None:
     frontend.panel.state.stop()
     frontend.session.stop()
     shell.magics_manager.registry.pop(GpuMemMagics.__name__, None)
-    for kind, name in (("line", "gpumem"), ("cell", "gpumem"), ("cell", "gpuwatch")):
-        shell.magics_manager.magics[kind].pop(name, None)
+    for kind, table in magics.magics.items():
+        for name in table:
+            shell.magics_manager.magics[kind].pop(name, None)
     ours = (frontend.settings, magics)
     shell.configurables[:] = [other for other in shell.configurables if other not in ours]

@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import logging_our_faults
 from ...session.frontend import Detail
 from ...tracking.span import Span
-from . import command_output, running, watch
+from . import command_output, running, spill_hook, watch
 from .frontend import ShellFrontend
 from .wake_hook import WakeHook
 
@@ -25,6 +25,7 @@ class Hooks:
         self._shell = frontend.shell
         self._error_before_the_cell = _last_error_id()
         self.waking = WakeHook(frontend, self.own_span, self._begin_again)
+        self._spilling = spill_hook.SpillHook(frontend)
         self._events: dict[str, Callable[..., None]] = {
             "pre_execute": self._before_any_execution,
             "post_execute": frontend.idle.end,
@@ -35,7 +36,7 @@ class Hooks:
     def install(self) -> None:
         for event, hook in self._events.items():
             self._shell.events.register(event, hook)
-        self._shell.input_transformers_cleanup.append(self._strip_gpuwatch)
+        self._shell.input_transformers_cleanup.append(self._strip_our_magic)
         with logging_our_faults():
             self._track_the_rest_of_this_cell()
 
@@ -43,8 +44,9 @@ class Hooks:
         for event, hook in self._events.items():
             self._shell.events.unregister(event, hook)
         with contextlib.suppress(ValueError):
-            self._shell.input_transformers_cleanup.remove(self._strip_gpuwatch)
+            self._shell.input_transformers_cleanup.remove(self._strip_our_magic)
         self.waking.remove()
+        self._spilling.remove()
 
     def own_span(self) -> Span | None:
         """Return the span of the cell that this thread is running."""
@@ -58,6 +60,11 @@ class Hooks:
         if span:
             span.prints_json |= options.json
             self._session.watch(span, Detail(options.lines, options.layers))
+
+    def spill(self, flags: str) -> None:
+        span = self.own_span()
+        if span:
+            self._spilling.before_cell(span, flags)
 
     def _track_the_rest_of_this_cell(self) -> None:
         """The cell that loads the extension may go on to use the GPU."""
@@ -88,28 +95,32 @@ class Hooks:
             if not running.is_inside_a_cell() and self._is_a_cell(info):
                 self.waking.before_cell(info.raw_cell)
                 self._begin(info)
-            self._watch_if_asked(info.raw_cell)
+            self._follow_the_first_line(info.raw_cell)
 
-    def _watch_if_asked(self, source: str) -> None:
+    def _follow_the_first_line(self, source: str) -> None:
         options = watch.options_of(source)
         if options:
             self.watch(options)
+        flags = spill_hook.flags_of(source)
+        if flags is not None:
+            self.spill(flags)
 
     def _begin_again(self) -> None:
         """Start the span anew, so that tensors resumed for a cell do not count as its own."""
         result = running.execution()
         if result and not running.is_inside_a_cell():
             self._begin(result.info)
-            self._watch_if_asked(result.info.raw_cell)
+            self._follow_the_first_line(result.info.raw_cell)
 
     def _is_a_cell(self, info: Any) -> bool:
         """VS Code's hidden executions are not silent, and differ only in leaving no history."""
         is_hidden = hasattr(self._shell, "kernel") and not info.store_history
-        return not is_hidden or watch.options_of(info.raw_cell) is not None
+        return not is_hidden or _starts_with_our_magic(info.raw_cell)
 
     def _begin(self, info: Any) -> None:
         unfinished = self.own_span()
         if unfinished:
+            self._spilling.after_cell(unfinished, KeyboardInterrupt())
             self._session.abandon(unfinished)
         self._error_before_the_cell = _last_error_id()
         count = running.count_of(running.execution())
@@ -127,7 +138,11 @@ class Hooks:
             self._frontend.idle.end_all()
             span.count = running.count_of(result)
             succeeded = bool(result and result.success)
-            cell = self._session.end(span, succeeded, self._error_of(result))
+            error = self._error_of(result)
+            try:
+                self._spilling.after_cell(span, error)
+            finally:
+                cell = self._session.end(span, succeeded, error)
             panel = self._frontend.panel
             panel.state.note_cell(cell)
             if panel.widget:
@@ -144,21 +159,22 @@ class Hooks:
             return None
         return error
 
-    def _strip_gpuwatch(self, lines: list[str]) -> list[str]:
-        """Take `%%gpuwatch` off a cell, so that the rest runs exactly as a plain cell does."""
-        if not lines:
-            return lines
-        options = watch.options_of(lines[0])
-        if options is None:
+    def _strip_our_magic(self, lines: list[str]) -> list[str]:
+        """Take `%%gpuwatch` or `%%gpuspill` off a cell, so that the rest runs as a plain cell."""
+        if not lines or not _starts_with_our_magic(lines[0]):
             return lines
         if running.is_inside_a_cell():
             # A magic such as `%%time` is about to run these lines, and no hook will be called.
-            self.watch(options)
+            self._follow_the_first_line(lines[0])
         body = lines[1:] or ["\n"]
         # The earlier transformers have not seen the body as a cell. It may be indented.
         for transform in self._shell.input_transformers_cleanup:
             body = transform(body)
         return body
+
+
+def _starts_with_our_magic(source: str) -> bool:
+    return watch.options_of(source) is not None or spill_hook.flags_of(source) is not None
 
 
 def _last_error_id() -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""`%gpumem` and `%%gpuwatch`."""
+"""`%gpumem`, `%%gpuwatch` and `%%gpuspill`."""
 
 import re
 from typing import Any
@@ -12,7 +12,7 @@ from ...holders.path_syntax import BRACKETS
 from ...interpreter.collector import first_use
 from ...session import commands
 from .. import parsing
-from . import watch
+from . import spill_hook, watch
 from .frontend import ShellFrontend
 from .hooks import Hooks
 
@@ -26,7 +26,8 @@ from the gentlest, `clean`, to `release`. `%%gpumem explain` explains an error t
 below it.
 
 Every command is also a function of `jupyter_gpumem`.
-See `%%gpuwatch?` for one cell in detail, and `%config GpuMem` for settings.
+See `%%gpuwatch?` for one cell in detail, `%%gpuspill?` for a cell that needs more than the GPU
+has, and `%config GpuMem` for settings.
 """
 
 
@@ -132,4 +133,25 @@ class GpuMemMagics(Magics):
         except GpumemError as error:
             raise UsageError(str(error)) from None
         self._hooks.watch(options)
+        self.shell.run_cell(cell).raise_error()
+
+    @no_var_expand
+    @cell_magic
+    def gpuspill(self, line: str, cell: str) -> None:
+        """Run a cell that needs more than the GPU has, by keeping some tensors in CPU RAM.
+
+        %%gpuspill [--json]
+
+        The cell runs unchanged, but more slowly once the GPU is full. The report says how much it
+        needed. Afterwards, what does not fit stays in CPU RAM and still works. It is experimental.
+        """
+        # A well-formed first line never gets here: the hooks have taken it out.
+        try:
+            spill_hook.wants_json(line)
+        except parsing.HelpWanted as wanted:
+            print(wanted)
+            return
+        except GpumemError as error:
+            raise UsageError(str(error)) from None
+        self._hooks.spill(line)
         self.shell.run_cell(cell).raise_error()

@@ -76,11 +76,12 @@ class Panel:
             self._session.refresh()
 
     def resume(self) -> object:
-        """Undo only a park. Tensors that the user offloaded stay on the CPU."""
+        """Bring back what is parked or spilled. Tensors that the user offloaded stay on the CPU."""
         with first_use():
-            from ...move.resume import resume_among
+            from ...move.resume import resume_among, with_spilled
 
-        return resume_among(self._session.mover, moved.parked())
+        mover = self._session.mover
+        return with_spilled(resume_among(mover, moved.parked()), mover)
 
     def note_action(self) -> None:
         """Update both the sidebar and the widget after a click in either."""

@@ -17,7 +17,7 @@ import psutil
 
 from ...machine import nvml_thread
 from ...machine.account import Use
-from ...pytorch import allocator, moved
+from ...pytorch import allocator, moved, spilled
 from ...results.accounts import DeviceAccount
 from ...results.cells import Cell
 from ...results.diagnoses import Explanation
@@ -41,6 +41,7 @@ class _Flags(NamedTuple):
 
     running: bool
     parked: int
+    spilled: int
     has_kept: bool
     diagnosis_id: int
 
@@ -121,6 +122,7 @@ class PanelState:
         return _Flags(
             running=bool(self._session.spans),
             parked=moved.parked_bytes(),
+            spilled=spilled.total_bytes(),
             has_kept=bool(self._session.kept_files),
             diagnosis_id=id(self.diagnosis),
         )
@@ -140,6 +142,7 @@ class PanelState:
             written=time.time(),
             running=flags.running,
             parked=flags.parked,
+            spilled=flags.spilled,
             has_kept=flags.has_kept,
             notice=self._session.notices.given,
             revision=self.revision,

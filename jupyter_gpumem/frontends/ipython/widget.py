@@ -16,7 +16,7 @@ from ...gpus import messages as gpu_messages
 from ...holders.messages import holder_table
 from ...keep.keeping import WouldLoseData
 from ...machine import nvml_thread
-from ...pytorch import moved
+from ...pytorch import moved, spilled
 from ...results.accounts import DeviceAccount
 from ...results.actions import Release, Skipped
 from ...results.cells import History
@@ -111,8 +111,8 @@ class MemoryWidget:
         self._status.value = ""
         # A cell can rename tensors and leave memory as it is.
         may_have_renamed = any(level.allocated for level in self._session.levels)
-        is_or_was_parked = bool(moved.parked()) or not self._resume.disabled
-        if has_changed or may_have_renamed or is_or_was_parked:
+        can_or_could_resume = _can_resume() or not self._resume.disabled
+        if has_changed or may_have_renamed or can_or_could_resume:
             self._refresh(_SEARCH_AFTER_A_CELL)
 
     def retire(self, last_words: Document | None = None) -> None:
@@ -124,7 +124,7 @@ class MemoryWidget:
             self._live_output.update(_EMPTY_OUTPUT, raw=True)
 
     def _refresh(self, search_seconds: float) -> None:
-        self._resume.disabled = not moved.parked()
+        self._resume.disabled = not _can_resume()
         self._set_report(_memory_report(self._frontend, search_seconds))
 
     def _set_report(self, document: Document) -> None:
@@ -273,6 +273,10 @@ def _gpu_blocks(frontend: ShellFrontend, nvml_timeout: float) -> list[Block]:
     for account in used or accounts:
         blocks += gpu_messages.card(account, frontend.wording)
     return blocks
+
+
+def _can_resume() -> bool:
+    return moved.has_parked() or spilled.total_bytes() > 0
 
 
 def _is_used(account: DeviceAccount) -> bool:

@@ -138,9 +138,11 @@ def _process_entry(resident: Resident, kernels: Kernels) -> dict[str, Any]:
 def _kernel_summary(kernel: Kernel) -> dict[str, Any]:
     reserved = 0
     parked = 0
+    spilled = 0
     if kernel.state:
         reserved = sum(use.reserved or 0 for use in kernel.state.uses)
         parked = kernel.state.parked
+        spilled = kernel.state.spilled
     return {
         "id": kernel.id,
         "path": kernel.path,
@@ -151,6 +153,7 @@ def _kernel_summary(kernel: Kernel) -> dict[str, Any]:
         "idle_seconds": kernel.idle_seconds,
         "reserved": reserved,
         "parked": parked,
+        "spilled": spilled,
     }
 
 

@@ -95,8 +95,8 @@ export function ParkOrResume(
     return null;
   }
   const offers = [];
-  if (kernel.parked) {
-    const title = trans.__('Move the parked tensors of %1 back to the GPU', name);
+  if (kernel.parked || kernel.spilled) {
+    const title = trans.__('Move the tensors of %1 back to the GPU', name);
     offers.push({ command: COMMANDS.resume, label: trans.__('Resume'), title });
   }
   if (!kernel.parked || kernel.reserved) {

@@ -65,6 +65,9 @@ function Summary(props: IKernelProps): JSX.Element {
   if (state.parked) {
     facts.push(trans.__('%1 parked', size(state.parked)));
   }
+  if (state.spilled) {
+    facts.push(trans.__('%1 spilled into CPU RAM', size(state.spilled)));
+  }
   return (
     <div className="gpumem-summary">
       {state.status !== 'remote' && <div>{facts.join(' · ')}</div>}

@@ -53,7 +53,7 @@ function rowsOf({ processes, kernels }: IOverview, trans: TranslationBundle): IR
   }
   // A kernel that has tensors gets a row even if the driver does not list it.
   for (const kernel of kernels) {
-    if (kernel.parked || kernel.reserved) {
+    if (kernel.parked || kernel.spilled || kernel.reserved) {
       rowOfKernel(kernel);
     }
   }
@@ -163,6 +163,9 @@ function describeKernel(kernel: IKernelSummary, trans: TranslationBundle): strin
   const details = [];
   if (kernel.parked) {
     details.push(trans.__('%1 parked', size(kernel.parked)));
+  }
+  if (kernel.spilled) {
+    details.push(trans.__('%1 spilled', size(kernel.spilled)));
   }
   if (kernel.closed) {
     details.push(trans.__('tab closed'));
