@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from .errors import GpumemError
 from .interpreter.collector import first_use
-from .machine import gpu_processes, nvml_thread
+from .machine import nvml_thread
 from .pytorch import allocator, moved, spilled
 from .results.cells import History
 from .results.diagnoses import Explanation
@@ -292,6 +292,9 @@ def spill() -> SpillBlock:
 
 def processes() -> Residents:
     """Who is on the GPUs."""
+    with first_use():
+        from .machine import gpu_processes
+
     reading = nvml_thread.read()
     return gpu_processes.identify(reading, own_account.aliases(reading))
 

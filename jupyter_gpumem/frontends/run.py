@@ -30,8 +30,8 @@ _RUNPY: Any = runpy
 _NEEDED_AT_THE_END = (
     "diagnosis.diagnoser",
     "diagnosis.messages",
+    "machine.gpu_processes",
     "peak.messages",
-    "warnings.messages",
 )
 
 

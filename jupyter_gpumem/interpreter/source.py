@@ -112,7 +112,7 @@ def _is_too_deep(tree: ast.AST) -> bool:
     return bool(level)
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     """One line of the user's code."""
 
     source: Source

@@ -8,14 +8,13 @@ from ..holders.paths import without_internals
 from ..holders.plans import Plan, Planner
 from ..holders.roots import Root, Source
 from ..holders.snapshot import HeapSnapshot
-from ..holders.targets import Target, nodes_of
+from ..holders.targets import Target, nodes_of, other_values
 from ..interpreter.objects import own_attributes
 from ..pytorch import runtime
 from ..results.actions import NO_OBJECT, Left, Reclaimed, StillHeld
 from ..units import MIB
 from . import messages
 from .changes import Changes, has_a_traceback
-from .other_values import other_values
 
 _MOST_OTHER_HOLDERS = 200
 

@@ -24,11 +24,7 @@ def can_detach(detachment: Detachment) -> bool:
     if owner is not None and not (reader.is_ordinary(owner) and _are_alike(tensor, owner)):
         return False
     # The hook of `retain_grad()` refers to the TensorImpl that would be swapped out.
-    return (
-        hasattr(runtime.loaded()._C, "_swap_tensor_impl")
-        and reader.is_ordinary(tensor)
-        and not reader.retains_grad(tensor)
-    )
+    return reader.is_ordinary(tensor) and not reader.retains_grad(tensor)
 
 
 def _are_alike(first: Any, second: Any) -> bool:

@@ -27,10 +27,7 @@ def owns_its_block(storage: Any) -> bool:
     """A storage does not own a block that came through DLPack, or that another process shares."""
     if not storage.resizable():
         return False
-    has_standard_deleter = getattr(runtime.loaded()._C, "_has_Standard_Deleter", None)
-    if has_standard_deleter is None:
-        return True
-    return bool(has_standard_deleter(storage._cdata))
+    return bool(runtime.loaded()._C._has_Standard_Deleter(storage._cdata))
 
 
 def without_data(device: Any, size: int) -> Any:

@@ -23,6 +23,7 @@ _FOR_THE_SEARCH = (
     "_C._DisableTorchDispatch",
     "_C._autograd.SavedTensor",
     "_C._cuda_clearCublasWorkspaces",
+    "_C._has_Standard_Deleter",
     "_C._host_emptyCache",
     "_C._storage_Use_Count",
     "_C._swap_tensor_impl",

@@ -27,7 +27,7 @@ def block_of(tensor: Any) -> int | None:
     """Return the address of a tensor's GPU block, if the block can be watched."""
     reader = tensors.reader()
     storage = reader.gpu_storage(tensor)
-    if storage is None or not reader.weak_reference:
+    if storage is None:
         return None
     # A parked storage has address 0. In older PyTorch, watching it would keep its copy in CPU RAM.
     return reader.address(storage) or None

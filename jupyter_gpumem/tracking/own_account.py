@@ -3,7 +3,8 @@
 import os
 from dataclasses import replace
 
-from ..machine import gpu_processes, host_memory, nvml_thread
+from ..interpreter.collector import first_use
+from ..machine import host_memory, nvml_thread
 from ..machine.account import Use, balance
 from ..machine.nvml import Reading
 from ..pytorch import allocator, memory_map, moved, runtime, spilled
@@ -74,6 +75,9 @@ def aliases(reading: Reading) -> dict[int, int]:
 
 def neighbours(device: int, reading: Reading) -> list[Resident]:
     """Return the other processes on one of our GPUs, with the largest first."""
+    with first_use():
+        from ..machine import gpu_processes
+
     gpu = reading.card(allocator.devices()[device].uuid)
     if gpu is None:
         return []

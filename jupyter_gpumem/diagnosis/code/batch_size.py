@@ -5,7 +5,15 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...interpreter.source import Function, Loop, Place, Source, called_name, identifier, words_in
+from ...interpreter.source import (
+    Function,
+    Loop,
+    Source,
+    SourceLine,
+    called_name,
+    identifier,
+    words_in,
+)
 from . import edits
 from .edits import Splice
 from .flow import Site, parameter_names
@@ -79,13 +87,15 @@ def obstacle(sites: Sequence[Site], running: Sequence[Site], size: TypedSize, tr
         if not isinstance(node, ast.Constant) or node.value != value or node in changing:
             continue
         if _may_count_samples(source, node, sliced):
-            place = Place(source, node.lineno)
+            place = SourceLine(source, node.lineno)
             return f"{place} also has {value:,}, which may have to change with it."
 
     for source, node in reversed(running):
         if isinstance(node, ast.For):
             if _would_cover_fewer_samples(sites, node, size, trains):
-                return f"The loop on {Place(source, node.lineno)} would then cover fewer samples."
+                return (
+                    f"The loop on {SourceLine(source, node.lineno)} would then cover fewer samples."
+                )
             break
     return ""
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...interpreter.source import Function, Place, Source, called_name, words_in
+from ...interpreter.source import Function, Source, SourceLine, called_name, words_in
 from . import liveness
 from .liveness import Access, Mention, UserCode
 from .notebook import Notebook
@@ -180,7 +180,7 @@ class History:
         self,
         notebook: Notebook,
         user_code: UserCode,
-        failed_at: Place | None,
+        failed_at: SourceLine | None,
         stateful: Collection[str],
     ) -> None:
         self.failed_cell = notebook.running

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Container, Iterator, Sequence
 from types import CodeType
 
-from ...interpreter.source import Function, Place, Source
+from ...interpreter.source import Function, Source, SourceLine
 
 _MOST_CELLS = 400
 _HEADER = re.compile(r"(?:[ \t]*(?:%%(?:time|capture|prun|gpuwatch|gpuspill)\b.*)?\n)*")
@@ -38,14 +38,14 @@ class Notebook:
             if cell is not self.running and cell.count not in self._failed_counts:
                 yield cell
 
-    def place(self, code: CodeType, line: int) -> Place | None:
+    def place(self, code: CodeType, line: int) -> SourceLine | None:
         """Translate a line of compiled code into the line that the editor shows."""
         source = self._source_of(code)
         if source is None:
             return None
-        return Place(source, line + _header_length(source))
+        return SourceLine(source, line + _header_length(source))
 
-    def end_of(self, code: CodeType) -> Place | None:
+    def end_of(self, code: CodeType) -> SourceLine | None:
         last_line = max(line or 0 for _, _, line in code.co_lines())
         return self.place(code, last_line)
 
@@ -84,7 +84,7 @@ class Notebook:
             if code.co_name.startswith("<"):
                 return cell if cell is self.running else None
             first_line_of_body = code.co_firstlineno + _header_length(cell) + 1
-            for statement in Place(cell, first_line_of_body).statements:
+            for statement in SourceLine(cell, first_line_of_body).statements:
                 if isinstance(statement, Function) and statement.name == code.co_name:
                     return cell
         return None

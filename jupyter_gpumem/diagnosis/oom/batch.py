@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ...interpreter.objects import own_attributes
-from ...interpreter.source import Place, words_in
+from ...interpreter.source import SourceLine, words_in
 from ...pytorch import models, tensors
 from ...results.holders import GRAPH, OPTIMIZER_STATE, TENSORS
 from ..code import batch_size
@@ -110,7 +110,7 @@ def _name_of(evidence: Evidence, batch: Batch) -> str:
     """Give the batch's size, with where it was typed or the variable that goes in whole."""
     if batch.typed:
         number = batch.typed.numbers[0]
-        place = Place(number.source, number.node.lineno)
+        place = SourceLine(number.source, number.node.lineno)
         return messages.typed_batch(number.value, number.label, place)
     for place in evidence.step.outer_places:
         for code, value in evidence.stack.values_in(place.source, place.statement):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...interpreter.objects import class_name, is_a, own_attributes
-from ...interpreter.source import Place, Source, called_name, identifier
+from ...interpreter.source import Source, SourceLine, called_name, identifier
 from ...pytorch import tensors
 from ...pytorch.stacks import Phase
 from ..code import edits
@@ -159,7 +159,7 @@ def _graphs(evidence: Evidence) -> Iterator[_Graph]:
                 yield _Graph(f"`{ast.unparse(target)}`", statement, evidence.graph.below(nodes))
 
 
-def _assignments(place: Place) -> Iterator[ast.Assign]:
+def _assignments(place: SourceLine) -> Iterator[ast.Assign]:
     for node in ast.walk(place.function or place.source.tree):
         if isinstance(node, ast.Assign) and place.source.function_of(node) is place.function:
             yield node

@@ -9,7 +9,7 @@ from ...holders.attribution import Share
 from ...holders.members import MODULE_REGISTRIES
 from ...holders.roots import Source
 from ...interpreter.objects import is_a, items_of, own_attributes
-from ...interpreter.source import Place
+from ...interpreter.source import SourceLine
 from ...pytorch import tensors
 from ...pytorch.stacks import Phase
 from ...results.holders import GRAPH, MODEL_ROLES
@@ -74,7 +74,7 @@ def in_an_unfinished_list(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-def _builds_a_list(place: Place) -> bool:
+def _builds_a_list(place: SourceLine) -> bool:
     for node in place.nodes:
         is_a_map = isinstance(node, ast.Call) and ast.unparse(node.func) == "map"
         if is_a_map or isinstance(node, _COMPREHENSIONS):

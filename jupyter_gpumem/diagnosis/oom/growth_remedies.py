@@ -10,7 +10,7 @@ from types import CodeType
 from ...holders.members import members
 from ...holders.removals import is_metric
 from ...interpreter.objects import MISSING, is_a
-from ...interpreter.source import Place, called_name, identifier, words_in
+from ...interpreter.source import SourceLine, called_name, identifier, words_in
 from ...machine import host_memory
 from ...pytorch import tensors
 from ...results.fixes import Command, Fix
@@ -43,7 +43,7 @@ def for_a_container(growth: Growth, small: list[Growth]) -> list[Proposal]:
 
 
 def for_a_comprehension(
-    evidence: Evidence, place: Place, amount: int, count: int
+    evidence: Evidence, place: SourceLine, amount: int, count: int
 ) -> Proposal | None:
     """Return None if a backward pass needs the items."""
     lists = []
@@ -196,7 +196,7 @@ def _will_be_on_the_gpu(evidence: Evidence, name: str) -> bool:
     return False
 
 
-def _gives_a_tensor(evidence: Evidence, place: Place, item: ast.expr) -> bool:
+def _gives_a_tensor(evidence: Evidence, place: SourceLine, item: ast.expr) -> bool:
     """A comprehension leaves no item to look at, so its code must show that it gives tensors."""
     if not isinstance(item, ast.Call):
         is_sliced = isinstance(item, ast.Subscript) and isinstance(item.slice, ast.Tuple)
@@ -222,7 +222,7 @@ def removal_of_edited_hooks(
 
     Return None if the old one cannot be removed, or the new one would not be registered.
     """
-    places = {Place(splice.source, splice.line) for splice in splices}
+    places = {SourceLine(splice.source, splice.line) for splice in splices}
     if not _hooks_at(evidence, places):
         return ()
     for place in places:
@@ -241,11 +241,11 @@ def _hooks_are_forgotten(growth: Growth) -> bool:
     return words.isdisjoint({*growth.names, growth.root.label, "register_forward_hook"})
 
 
-def _places_of(growth: Growth) -> set[Place]:
-    return {Place(source, getattr(node, "lineno", 0)) for source, node in growth.mentions}
+def _places_of(growth: Growth) -> set[SourceLine]:
+    return {SourceLine(source, getattr(node, "lineno", 0)) for source, node in growth.mentions}
 
 
-def _hooks_at(evidence: Evidence, places: set[Place]) -> list[CodeType]:
+def _hooks_at(evidence: Evidence, places: set[SourceLine]) -> list[CodeType]:
     hooks = []
     for hook in evidence.step.forward_hooks:
         if evidence.stack.places_of(hook) & places:
@@ -253,7 +253,7 @@ def _hooks_at(evidence: Evidence, places: set[Place]) -> list[CodeType]:
     return hooks
 
 
-def _hook_removal(evidence: Evidence, places: set[Place]) -> tuple[str, ...]:
+def _hook_removal(evidence: Evidence, places: set[SourceLine]) -> tuple[str, ...]:
     """The statement removes all of the model's hooks, so there is none if some must stay."""
     model = evidence.code_for(evidence.step.main_model)
     if not model or len(_hooks_at(evidence, places)) < len(evidence.step.forward_hooks):

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from ...holders.roots import Source
-from ...interpreter.source import Place, spans
+from ...interpreter.source import SourceLine, spans
 from ...results.fixes import Command, Fix
 from ...results.holders import GRADIENTS, PARAMETERS, Holder
 from ...units import listed
@@ -172,7 +172,7 @@ def of_the_handled_error(evidence: Evidence, handled: BaseException | None) -> I
     yield Finding(headline, proposals, amount, messages.HANDLED_ERROR_LABEL, recurs=True)
 
 
-def _handlers_around(place: Place) -> Iterator[ast.ExceptHandler]:
+def _handlers_around(place: SourceLine) -> Iterator[ast.ExceptHandler]:
     for node in place.source.parents:
         if not isinstance(node, ast.ExceptHandler):
             continue
@@ -189,7 +189,7 @@ def of_this_run(evidence: Evidence) -> Iterator[Finding]:
     yield from _garbage_of_the_loop(evidence)
 
 
-def _finished_variables(evidence: Evidence, call: Call, place: Place) -> Iterator[Finding]:
+def _finished_variables(evidence: Evidence, call: Call, place: SourceLine) -> Iterator[Finding]:
     position = place.body.index(place.statements_in_scope[0])
     unused: set[str] = set()
     if call.name == "<module>":
@@ -209,13 +209,13 @@ def _finished_variables(evidence: Evidence, call: Call, place: Place) -> Iterato
         yield _no_longer_used(evidence, place, finished_with)
 
 
-def _about_to_be_replaced(place: Place, rest: Liveness) -> set[str]:
+def _about_to_be_replaced(place: SourceLine, rest: Liveness) -> set[str]:
     lines = {}
     for name, line in rest.replaced.items():
         if line >= place.line:
             lines[name] = line
     for line in range(place.line, max(lines.values(), default=0) + 1):
-        for node in Place(place.source, line).nodes:
+        for node in SourceLine(place.source, line).nodes:
             if isinstance(node, ast.Break | ast.Continue):
                 return set()  # The loop could end with the variable still empty.
     return set(lines)
@@ -241,7 +241,7 @@ def _claim_variables(evidence: Evidence, call: Call, names: set[str], kept: set[
     return _Variables(large, evidence.claim(blocks), has_weights)
 
 
-def _old_values(place: Place, variables: _Variables) -> Finding:
+def _old_values(place: SourceLine, variables: _Variables) -> Finding:
     names, amount, has_weights = variables
     code = " = ".join([*names, "None"])
     if has_weights:  # Optimizers and trainers are in reference cycles.
@@ -254,7 +254,7 @@ def _old_values(place: Place, variables: _Variables) -> Finding:
     return Finding(messages.old_value(names, amount), [proposal], amount, label, recurs=True)
 
 
-def _no_longer_used(evidence: Evidence, place: Place, variables: _Variables) -> Finding:
+def _no_longer_used(evidence: Evidence, place: SourceLine, variables: _Variables) -> Finding:
     names, amount, _ = variables
     code = evidence.wording.code(Fix((Command("offload", tuple(names)),)))
     splices = edits.add_before(place.source, place.statements[0], code)

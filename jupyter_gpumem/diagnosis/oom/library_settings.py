@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from ...interpreter.objects import MISSING, class_attribute, descends_from, own_attributes
-from ...interpreter.source import Place
+from ...interpreter.source import SourceLine
 from ...machine import host_memory
 from ..code import edits
 from ..code.edits import Splice
@@ -188,7 +188,9 @@ def _turning_on(evidence: Evidence, setting: _Setting, owner: Any) -> list[Splic
     return []
 
 
-def _where_to_add(evidence: Evidence, place: Place, statement: ast.stmt, owner: str) -> ast.stmt:
+def _where_to_add(
+    evidence: Evidence, place: SourceLine, statement: ast.stmt, owner: str
+) -> ast.stmt:
     """Choose the line's first statement, unless that line is the one that makes the owner."""
     if evidence.stack.on_a_rerun.replaced.get(owner) == statement.lineno:
         return statement

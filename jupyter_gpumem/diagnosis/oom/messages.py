@@ -6,7 +6,7 @@ table of what was on the GPU. The libraries' settings have their sentences in `l
 
 from collections.abc import Sequence
 
-from ...interpreter.source import Place
+from ...interpreter.source import SourceLine
 from ...results.fixes import Fix, Wording
 from ...units import counted, listed, size
 
@@ -33,7 +33,7 @@ def summary(headline: str) -> str:
     return f"Out of GPU memory: {headline}"
 
 
-def request_label(place: Place | None, free: int | None) -> str:
+def request_label(place: SourceLine | None, free: int | None) -> str:
     if place is None:
         return f"requested, with {size(free)} free"
     return f"requested by {place}, with {size(free)} free"
@@ -102,7 +102,7 @@ def retry_in_except(amount: int) -> str:
     return f"the retry runs inside `except`, where the first attempt's error holds {size(amount)}."
 
 
-def run_before(code: str, place: Place) -> str:
+def run_before(code: str, place: SourceLine) -> str:
     return f"Run `{code}` before {place}."
 
 
@@ -176,7 +176,7 @@ def kept_by(name: str, is_a_graph: bool) -> str:
     return f"kept by {name}"
 
 
-def comprehension(place: Place, has_graphs: bool, amount: int) -> str:
+def comprehension(place: SourceLine, has_graphs: bool, amount: int) -> str:
     what = "every result"
     if has_graphs:
         what += " with its autograd graph"
@@ -372,7 +372,7 @@ def smaller_batch_with(accumulation: str) -> str:
     return f"{SMALLER_BATCH} `{accumulation}` can make up for it."
 
 
-def typed_batch(value: int, label: str, place: Place) -> str:
+def typed_batch(value: int, label: str, place: SourceLine) -> str:
     if label.isidentifier():
         return f"{value:,} (`{label}`, {place})"
     return f"{value:,} ({place})"

@@ -12,7 +12,7 @@ from ...holders.snapshot import HeapSnapshot
 from ...interpreter import libraries
 from ...interpreter.frame_locals import first_argument, local_variables
 from ...interpreter.objects import MISSING
-from ...interpreter.source import Place, Source, identifier
+from ...interpreter.source import Source, SourceLine, identifier
 from ...tracking.failure import Failure, Position, position_of
 from ..code import liveness
 from ..code.flow import Flow, Site, is_a_target
@@ -25,7 +25,7 @@ class Call(NamedTuple):
 
     position: Position
     frame: FrameType | None  # The frames of an error that was caught have gone.
-    place: Place | None  # Only the user's own calls have a place.
+    place: SourceLine | None  # Only the user's own calls have a place.
 
     @property
     def name(self) -> str:
@@ -75,8 +75,8 @@ class Stack:
         self.user_code = UserCode(self.namespace, notebook)
         self._callbacks = snapshot.callbacks()
         self.calls: list[Call] = []
-        self.user_calls: list[tuple[Call, Place]] = []
-        self.places: list[Place] = []
+        self.user_calls: list[tuple[Call, SourceLine]] = []
+        self.places: list[SourceLine] = []
         for position, frame in _positions_and_frames(errors, failure):
             call = Call(position, frame, self._users_place(position))
             self.calls.append(call)
@@ -84,7 +84,7 @@ class Stack:
                 self.user_calls.append((call, call.place))
                 self.places.append(call.place)
 
-    def _users_place(self, position: Position) -> Place | None:
+    def _users_place(self, position: Position) -> SourceLine | None:
         if libraries.is_library_file(position.code.co_filename):
             return None
         place = self.notebook.place(position.code, position.line)
@@ -97,7 +97,7 @@ class Stack:
         return bool(self.calls and self.calls[-1].frame)
 
     @property
-    def innermost_place(self) -> Place | None:
+    def innermost_place(self) -> SourceLine | None:
         return self.places[-1] if self.places else None
 
     def calls_of(self, *functions: str) -> list[Call]:
@@ -114,7 +114,7 @@ class Stack:
         return [call.owner for call in self.calls]
 
     @cached_property
-    def cell(self) -> Place | None:
+    def cell(self) -> SourceLine | None:
         """The line of the running cell, or of the script."""
         for call, place in self.user_calls:
             if call.name == "<module>":
@@ -161,7 +161,7 @@ class Stack:
                 yield ast.unparse(part), value
             yield from self.values_in(source, part)
 
-    def places_of(self, code: CodeType) -> set[Place]:
+    def places_of(self, code: CodeType) -> set[SourceLine]:
         places = set()
         for _, _, line in code.co_lines():
             place = line and self.notebook.place(code, line)
@@ -207,7 +207,7 @@ class Stack:
         return mentions
 
 
-def running_statements(places: Sequence[Place]) -> list[Site]:
+def running_statements(places: Sequence[SourceLine]) -> list[Site]:
     """List the statements that these lines are in, each before those inside it."""
     sites = []
     for place in places:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...holders.snapshot import HeapSnapshot
 from ...interpreter.objects import is_a, items_of, own_attributes, sequence_items
-from ...interpreter.source import Loop, Place
+from ...interpreter.source import Loop, SourceLine
 from ...pytorch import models, tensors
 from ...pytorch.models import OptimizerUse
 from ...pytorch.stacks import Phase
@@ -64,7 +64,7 @@ class Step:
         return self._stack.calls[: len(self._stack.calls) - len(self.inner_calls)]
 
     @cached_property
-    def outer_places(self) -> list[Place]:
+    def outer_places(self) -> list[SourceLine]:
         """The user's lines that were running, outside the model."""
         places = []
         for call in self.outer_calls:

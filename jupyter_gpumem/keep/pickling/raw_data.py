@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from ...machine.spill_file import Extent
-from ...pytorch import moved, tensors, transfers
+from ...pytorch import moved, transfers
 from ...pytorch.transfers import PIECE, Advance
 from . import archive
 from .arrays import Buffer, in_pieces
@@ -87,18 +87,10 @@ def _pieces(source: Any) -> Iterator[memoryview]:
         return in_pieces(source.raw())
     entry = moved.entry_of(source)
     if entry is None or not entry.is_parked:
-        return _pieces_of_storage(source)
+        return transfers.pieces_on_cpu(source)
     if isinstance(entry.copy, Extent):
         return _pieces_on_disk(entry.copy, source.nbytes())
-    return _pieces_of_storage(entry.copy)
-
-
-def _pieces_of_storage(storage: Any) -> Iterator[memoryview]:
-    for start in range(0, storage.nbytes(), PIECE):
-        with tensors.undisturbed():
-            on_cpu = transfers.as_bytes(storage)[start : start + PIECE].cpu()
-            piece = transfers.as_buffer(on_cpu)
-        yield piece
+    return transfers.pieces_on_cpu(entry.copy)
 
 
 def _pieces_on_disk(extent: Extent, size: int) -> Iterator[memoryview]:
