@@ -289,6 +289,12 @@ def parked_tensors_wait(shortage: str, wording: Wording) -> str:
     )
 
 
+def no_room_to_restore(shortage: Exception, can_spill: bool) -> str:
+    if can_spill:
+        return f"{shortage} Under `%%gpuspill`, what does not fit is restored into CPU RAM."
+    return str(shortage)
+
+
 def gpu_is_missing(gpu: int, visible_gpus: int) -> str:
     return f"it was on cuda:{gpu}, and this process sees {counted(visible_gpus, 'GPU')}"
 

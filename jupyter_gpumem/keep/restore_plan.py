@@ -15,6 +15,7 @@ from ..interpreter.objects import MISSING
 from ..move import placing
 from ..pytorch import allocator, runtime
 from ..pytorch.card_names import card_name
+from ..spilling import support
 from . import messages
 from .pickling import raw_data
 from .pickling.archive import Index, ModuleValue, Storage, Variable
@@ -134,6 +135,9 @@ class Room:
                 continue
             try:
                 self._take_on(gpu, numbers, dry_run)
+            except placing.NoRoom as error:
+                can_spill = support.why_not() is None
+                self._leave_out(numbers, messages.no_room_to_restore(error, can_spill))
             except GpumemError as error:
                 self._leave_out(numbers, str(error))
             except (ImportError, RuntimeError, AssertionError) as error:

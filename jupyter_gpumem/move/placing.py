@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import GpumemError
 from ..holders.plans import Plan
 from ..machine import folders, host_memory, nvml_thread
-from ..pytorch import allocator, memory_map, oom, runtime, transfers
+from ..pytorch import allocator, memory_map, oom, runtime, spilled, transfers
 from ..pytorch.memory_map import MemoryMap
 from ..results.fixes import Wording
 from ..tracking import own_account
@@ -52,6 +52,8 @@ def place_to_park(needed: int, wording: Wording) -> Path | None:
 
 def check(requests: Sequence[Request]) -> None:
     """Refuse what cannot fit however it is packed. Other processes lose no room to this check."""
+    if spilled.running:
+        return
     for card, sizes in _sizes_by_card(requests).items():
         levels = allocator.counters()
         allocated = levels[card].allocated if levels else 0
@@ -70,6 +72,8 @@ def check_copies(blocks: MemoryMap, plan: Plan) -> None:
 
 def allocate(requests: Sequence[Request]) -> list[Any]:
     """Return an empty storage for each request, in the same order."""
+    if spilled.running:
+        return [spilled.running.new_storage(card, size) for card, size in requests]
     storages = {}
     for card, sizes in _sizes_by_card(requests).items():
         storages[card] = iter(_allocate_on(card, sizes))

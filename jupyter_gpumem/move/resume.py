@@ -28,7 +28,7 @@ def resume(mover: Mover, names: Sequence[str], dry_run: bool) -> Resumed:
 
 def with_spilled(result: Resumed, mover: Mover, names: Sequence[str] = ()) -> Resumed:
     """Also bring back the spilled tensors that fit, and add them to the result."""
-    if spilled.is_running or not spilled.total_bytes():
+    if spilled.running or not spilled.total_bytes():
         return result
     with collector.first_use():
         from ..spilling import returning

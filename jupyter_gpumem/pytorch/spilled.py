@@ -3,14 +3,21 @@
 PyTorch counts these pools as GPU memory, so every figure of ours has them taken out.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from . import runtime
 from .raw_map import raw_segments
 
 pools: set[tuple[int, int]] = set()  # A spilled tensor may be in these.
-is_running = False  # A spill is under way, and needs the free parts of its pools.
+running: "Spill | None" = None
 episodes = 0  # Tensors have gone to CPU RAM or come back on this many occasions.
+
+
+class Spill(Protocol):
+    """What other features need of the spill that is under way."""
+
+    def new_storage(self, index: int, size: int) -> Any:
+        """Allocate on this GPU if it has room, and otherwise in CPU RAM."""
 
 
 class Usage(NamedTuple):
@@ -61,7 +68,7 @@ def pinned_bytes() -> int:
 
 def give_back_free_ram() -> None:
     """Free the RAM of spilled tensors that have gone. PyTorch would keep it in its cache."""
-    if is_running or not pools:
+    if running or not pools:
         return
     empty = [segment for segment in segments() if not segment["active_size"]]
     if empty:

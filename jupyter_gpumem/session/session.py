@@ -160,7 +160,7 @@ class Session:
     ) -> "Watch | None":
         """Record this span in detail, and report on it at its end."""
         reporter = self._reporters[span]
-        if reporter.watch or allocator.must_not_read() or spilled.is_running:
+        if reporter.watch or allocator.must_not_read() or spilled.running:
             return None
         with first_use():
             from ..peak import report

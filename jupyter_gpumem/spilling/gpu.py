@@ -107,11 +107,20 @@ class Gpu:
         return torch.cuda.mem_get_info(self.index)[0] < wanted
 
     def move_out(self, storage: Any) -> None:
-        self._ask_for_ram(memory_map.reserved_for([storage.nbytes()]))
+        with self._in_ram(storage.nbytes()):
+            move(storage)
+
+    def new_storage_anywhere(self, size: int) -> Any:
+        if not size or self.has_room(size):
+            return self._new_storage(size)
+        with self._in_ram(size):
+            return self._new_storage(size)
+
+    def _in_ram(self, size: int) -> contextlib.AbstractContextManager[None]:
+        self._ask_for_ram(memory_map.reserved_for([size]))
         if self._pool is None:
             self._pool = ram.new_pool()
-        with ram.allocating_from(self._pool):
-            move(storage)
+        return ram.allocating_from(self._pool)
 
     def move_in(self, storage: Any) -> None:
         move(storage)

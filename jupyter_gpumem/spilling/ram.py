@@ -84,10 +84,10 @@ def allocating_from(pool: Any) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError:
-            raise CannotPin("The CUDA driver would not pin any more CPU RAM.") from None
+            raise OutOfRamError("The CUDA driver would not pin any more CPU RAM.") from None
 
 
-class CannotPin(GpumemError, MemoryError):
+class OutOfRamError(GpumemError, MemoryError):
     """There is no more CPU RAM to spill into."""
 
 
@@ -112,8 +112,8 @@ class Cap:
         free_now = host_memory.available().bytes - self._left_free
         return max(0, min(free_now, self._most - spilled.pinned_bytes()))
 
-    def error(self, wanted: int) -> CannotPin:
-        return CannotPin(
+    def error(self, wanted: int) -> OutOfRamError:
+        return OutOfRamError(
             f"Out of CPU RAM: spilling has taken {size(spilled.pinned_bytes())} and needs "
             f"{size(wanted)} more, but only {size(self.remaining())} is safely free "
             f"{host_memory.available().limit}."

@@ -22,6 +22,7 @@ from .ledger import SMALLEST
 from .spiller import Spiller
 
 _LOG_ONLY_ERRORS = 2
+_ONE_LOADING_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 class Spill:
@@ -38,7 +39,7 @@ class Spill:
         movable, fixed = self._survey()
         with contextlib.ExitStack() as undo:
             undo.callback(self._give_back_ram)
-            spilled.is_running = True
+            spilled.running = self
             undo.enter_context(peaks.keeper.installed())
             undo.enter_context(_without_allocator_warnings())
             failed_requests = undo.enter_context(oom.expected())
@@ -69,6 +70,14 @@ class Spill:
             need, room, shelf.moved, still_out, shelf.seconds, batch_size, device, has_finished
         )
 
+    def new_storage(self, index: int, size: int) -> Any:
+        gpu = self._gpus.open(index)
+        with gpu.moving():
+            storage = gpu.new_storage_anywhere(size)
+        if gpu.is_out(storage):
+            self._spiller.shelf.note_that_some_are_out()
+        return storage
+
     def _survey(self) -> survey.Survey:
         if not runtime.started():
             return survey.Survey({}, {})
@@ -89,6 +98,7 @@ class Spill:
         undo.callback(Patch(torch.cuda.CUDAGraph, "capture_begin", _refuse_a_capture).remove)
         # The backward pass then runs on this thread, so that only one thread ever moves tensors.
         undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+        undo.enter_context(_loading_on_one_thread())
         undo.enter_context(self._spiller)
 
     def _note_first_move(self) -> None:
@@ -120,13 +130,35 @@ class Spill:
         shelf.seconds += time.perf_counter() - started
 
     def _give_back_ram(self) -> None:
-        spilled.is_running = False
+        spilled.running = None
         if not allocator.sticky_error():
             spilled.give_back_free_ram()
 
 
 def _refuse_a_capture(*_: object, **__: object) -> NoReturn:
     raise GpumemError("A CUDA graph cannot be captured while spilling, since tensors may move.")
+
+
+@contextlib.contextmanager
+def _loading_on_one_thread() -> Iterator[None]:
+    """`transformers` would put a model on the GPU from other threads, which cannot spill."""
+    if _ONE_LOADING_THREAD in os.environ:
+        yield
+        return
+    os.environ[_ONE_LOADING_THREAD] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_ONE_LOADING_THREAD, None)
+
+
+def _step_aside_in_a_fork() -> None:
+    """A data loader's worker inherits the dispatch mode, and must not call CUDA."""
+    if isinstance(spilled.running, Spill):
+        spilled.running._spiller.is_off = True
+
+
+os.register_at_fork(after_in_child=_step_aside_in_a_fork)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ def require_working_moves(index: int) -> None:
             problem = _problem(torch.device("cuda", index))
     except torch.OutOfMemoryError:
         problem = "it is too full even for a test of a few kilobytes. Free a little memory first"
-    except ram.CannotPin:
+    except ram.OutOfRamError:
         problem = "its driver gives no CPU RAM that the GPU can address"
     except RuntimeError as error:
         problem = f"a test on CPU RAM failed with {first_line(error)!r}"

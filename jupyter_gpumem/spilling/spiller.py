@@ -32,6 +32,7 @@ class Spiller(TorchDispatchMode):
         self.ledger = Ledger(machine.memory_of, machine.must_stay)
         self.batches = BatchEstimate(self.ledger)
         self.shelf = Shelf(self.ledger, machine, on_first_move, self.batches.note_shortage)
+        self.is_off = False
         self._machine = machine
         self._result_sizes: dict[tuple[object, ...], int] = {}
         self._loaded: set[Operation] = set()  # These have run since the GPU filled.
@@ -42,7 +43,7 @@ class Spiller(TorchDispatchMode):
         __tracebackhide__ = True
         kwargs = kwargs or {}
         operation = describe(operator)
-        if operation.ignores_the_data:
+        if operation.ignores_the_data or self.is_off:
             return operator(*args, **kwargs)
 
         ledger = self.ledger

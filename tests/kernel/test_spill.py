@@ -20,6 +20,7 @@ SETTINGS = """[
     ctypes.c_int.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_log_level").value,
     len(get_ipython().ast_transformers),
     gc.isenabled(),
+    sorted(os.environ),
 ]"""
 
 
@@ -124,11 +125,14 @@ def test_park_offload_and_free(tight):
 
 
 @pytest.mark.long
+@pytest.mark.simulated
 def test_keep_and_restore(machine):
-    kernel = make_tight(machine.kernel(), room=100)
+    kernel = machine.kernel(SIMGPU_MIB=656)
+    kernel.run(HELPERS)
     assert spill(kernel, "outs = fill(10)")["spilled"]
-    kernel.run("del leave_room, cudart")
-    kernel, _ = restart(machine, kernel)
+    kernel, said = restart(machine, kernel, SIMGPU_MIB=656)
+    assert "Under `%%gpuspill`" in said
+    assert spill(kernel, "%gpumem restore")["spilled"]
     assert kernel.value("intact(outs) and len(outs) == 10 and all(t.is_cuda for t in outs)")
 
 
@@ -179,6 +183,20 @@ def test_nothing_moves_while_an_extension_is_calling(tight, tmp_path):
         len(outs), address(x) == before, intact(outs)
     """)
     assert output.result == "(40, True, True)"
+
+
+def test_a_data_loaders_workers_stay_off_the_gpu(tight):
+    report = spill(
+        tight,
+        """
+        class Noise(torch.utils.data.Dataset):
+            def __len__(self): return 4
+            def __getitem__(self, _): return torch.rand(3, 256, 256)
+        loader = torch.utils.data.DataLoader(Noise(), 2, num_workers=1, pin_memory=True)
+        for batch in loader: batch.cuda(non_blocking=True); fill()
+        """,
+    )
+    assert report["moved"]
 
 
 def test_a_side_stream_gets_room(tight):

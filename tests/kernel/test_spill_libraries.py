@@ -37,6 +37,12 @@ class Tuner(lightning.LightningModule):
 fitter = lightning.Trainer(max_epochs=1, devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False, precision="16-mixed")
 fitter.fit(Tuner(), torch.utils.data.DataLoader(tokens, 8, num_workers=1))
 """,
+    "from_pretrained": """
+import transformers
+earlier = mib(800); earlier.data_ptr()
+model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", device_map="cuda")
+model(torch.ones(1, 16, dtype=torch.long, device="cuda"));
+""",
     "diffusers": """
 import diffusers
 with torch.device("meta"):
@@ -54,7 +60,7 @@ Learner(DataLoaders.from_dsets(data, data[:8], bs=128, num_workers=0, device="cu
 @pytest.fixture(scope="module")
 def _kernel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("spill")
-    machine = Machine(folder, SIMGPU_STALE_ADDRESSES=1, SIMGPU_MIB=1200, **LIBRARY_SETTINGS)
+    machine = Machine(folder, SIMGPU_STALE_ADDRESSES=1, SIMGPU_MIB=1500, **LIBRARY_SETTINGS)
     yield machine.kernel()
     machine.close()
 
@@ -72,12 +78,12 @@ WIDE = "nn.Sequential(*[nn.Linear(4096, 4096, device='cuda') for _ in range({})]
 @pytest.mark.parametrize(
     "cells",
     [
-        [f"model = {WIDE.format(12)}\nout = model(torch.empty(1, 4096, device='cuda'))"],
+        [f"model = {WIDE.format(16)}\nout = model(torch.empty(1, 4096, device='cuda'))"],
         [
-            f"model = {WIDE.format(4)}; optimizer = torch.optim.AdamW(model.parameters())",
+            f"model = {WIDE.format(5)}; optimizer = torch.optim.AdamW(model.parameters())",
             "%%time\nfor _ in range(2):\n    model(torch.empty(1, 4096, device='cuda')).sum().backward()\n    optimizer.step()",
         ],
-        ["points = torch.empty(14000, 8, device='cuda')", "out = torch.cdist(points, points)"],
+        ["points = torch.empty(17000, 8, device='cuda')", "out = torch.cdist(points, points)"],
     ],
     ids=["weights", "optimizer", "all pairs"],
 )
@@ -105,7 +111,7 @@ def test_it_comes_after_a_remedy_that_fix_can_carry_out(tight):
 @pytest.mark.parametrize(
     "cell",
     [
-        "guess, truth = torch.empty(15000, 1, device='cuda'), torch.empty(15000, device='cuda')\nerrors = guess - truth",
+        "guess, truth = torch.empty(17000, 1, device='cuda'), torch.empty(17000, device='cuda')\nerrors = guess - truth",
         "mib(2**24)",
         "outs = []\nfor step in range(100_000): outs.append(mib(16))",
     ],
@@ -117,7 +123,7 @@ def test_it_is_not_offered_for_a_mistake_or_beyond_the_ram(tight, cell):
 
 
 @pytest.mark.parametrize(
-    "library", ["Trainer", "Lightning", "diffusers", pytest.param("fastai", marks=pytest.mark.slow)]
+    "library", [*list(CELLS)[:-1], pytest.param("fastai", marks=pytest.mark.slow)]
 )
 def test_a_library_runs_unchanged(tight, library):
     report = spill(tight, CELLS[library])

@@ -35,7 +35,7 @@ def added_to(
 
 
 def _can_help(evidence: Evidence, cause: Finding) -> bool:
-    if spilled.is_running or support.why_not():
+    if spilled.running or support.why_not():
         return False
     # A mistaken request rules it out even where something else is named as the cause.
     for finding in (cause, *request.out_of_proportion(evidence)):

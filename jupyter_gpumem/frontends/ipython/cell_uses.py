@@ -15,7 +15,7 @@ Transform = Callable[[str], str]  # It turns a cell's text into Python.
 _SHELL_CALLS = ("system", "getoutput")
 _MAGIC_CALLS = ("run_line_magic", "run_cell_magic")
 # These magics run their argument as Python.
-_TAKE_CODE = {"capture", "gpuwatch", "pinfo", "pinfo2", "time", "timeit"}
+_TAKE_CODE = {"capture", "gpuspill", "gpuwatch", "pinfo", "pinfo2", "time", "timeit"}
 # These magics use a variable only where their line has `{name}` or `$name`.
 _TAKE_TEXT = {
     *("bash", "cat", "cd", "conda", "cp", "env", "ls", "mkdir", "mv", "pip", "pwd", "rm", "sh"),
