@@ -149,7 +149,7 @@ def _caveats(result: Reclaimed) -> list[Text]:
 # What will no longer work after an offload
 
 OPTIMIZER_OFFLOADED = "The optimizer cannot step until its state is back on the GPU."
-MODEL_SPLIT = "The model is split over two devices, so it cannot run until all of it is on one."
+MODEL_SPLIT = "The model is now on two devices, so it cannot run until all of it is on one."
 DEVICE_REMEMBERED = "A library still expects the model on the GPU, and may send its inputs there."
 VIEW_COPIED = "A view becomes a separate copy on the CPU, so it no longer follows its base tensor."
 
