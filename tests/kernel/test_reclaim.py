@@ -98,7 +98,9 @@ def test_the_wording_of_the_reports(kernel):
         *("offload net[0]", "offload gradient", "resume", "park", "park", "resume part", "resume"),
     ):
         output = kernel.run(f"%gpumem {command}", check=False)
-        transcript.append(f"> %gpumem {command}\n{(output.shown or [output.stderr])[0].strip()}\n")
+        # A slow machine shows a line of progress before the report.
+        reports = [text for text in output.shown if not text.endswith("…")] or [output.stderr]
+        transcript.append(f"> %gpumem {command}\n{reports[0].strip()}\n")
     varying = {r"GPU \d+( \(cuda:\d\))?": "GPU N", r"(?<=unchanged: ).*": "REASON"}
     snapshots.check("moves", "\n".join(transcript), varying)
 
