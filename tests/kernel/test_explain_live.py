@@ -179,7 +179,8 @@ def test_no_remedy_takes_what_the_cell_goes_on_to_use(kernel, use):
     _, found = fail(kernel, use)
     assert found["remedies"]
     for number in range(len(found["remedies"])):
-        assert "other" not in kernel.run(f"%gpumem fix {number + 1} --dry-run").text
+        preview = kernel.run(f"%gpumem fix {number + 1} --dry-run").text
+        assert "other" not in preview.partition("+ %%gpuspill")[0]
 
 
 @pytest.mark.needs(mib=7000)

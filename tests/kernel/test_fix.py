@@ -107,7 +107,8 @@ def test_no_edit_moves_what_is_later_used_on_the_gpu(kernel, use):
     kernel.run(f"kept = []\nfor n in range(12): kept.append(rows(1000)[:, 0])\n{use}", check=False)
     found = kernel.json("explain")
     assert "`kept`" in found["summary"]
-    assert [each["edits"] for each in found["remedies"] if each["edits"]] == []
+    edits = [edit["new"] for remedy in found["remedies"] for edit in remedy["edits"]]
+    assert set(edits) <= {"%%gpuspill\nkept = []"}
 
 
 @pytest.mark.parametrize("loop", ["for n in range(10**6)", "while True", "for n in iter(int, 1)"])

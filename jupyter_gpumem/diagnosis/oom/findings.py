@@ -65,7 +65,7 @@ class Finding:
     notes: Sequence[str] = ()
     is_a_graph: bool = False
     is_the_last_error: bool = False  # Most of it is the traceback of the previous error.
-    final_bytes: float = 0  # It would grow to this size by the loop's end. 0 means unknown.
+    final_bytes: float = 0  # It would grow to this size by the loop's end.
     spilling: Spilling = Spilling.HELPS
 
 

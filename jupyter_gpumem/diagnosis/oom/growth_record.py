@@ -113,9 +113,7 @@ class Growth:
         return self.evidence.longest_loader
 
     def size_at_the_end(self, size_now: int) -> float:
-        """Return 0 if the number of iterations is not known."""
-        if math.isinf(self.total_iterations):
-            return 0
+        """It is infinite if the number of iterations is not known."""
         return size_now / self.count * self.total_iterations
 
     @cached_property

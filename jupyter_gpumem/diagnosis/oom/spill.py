@@ -19,7 +19,7 @@ def added_to(
     shortfall = _whole_need(evidence, unneeded) - evidence.capacity
     if shortfall > support.ram_to_spill_into():
         return others
-    saves = max(shortfall, evidence.requested)
+    saves = max(int(shortfall), evidence.requested)
     if evidence.wording.unit != "cell":
         advice = Proposal(saves, messages.RUN_WITH_SPILL)
         return [*others, plans.of_proposal(evidence, room, advice)]
@@ -27,10 +27,9 @@ def added_to(
     plan = plans.of_proposal(evidence, room, Proposal(saves, messages.SPILL, spills=True))
     if not plan.gets_the_cell_running:
         return others
-    if any(other.gets_the_cell_running for other in others):
+    has_a_simple_cure = cause.spilling is Spilling.IS_SECOND_BEST or cause.is_a_graph
+    if has_a_simple_cure or any(other.gets_the_cell_running for other in others):
         return [*others, plan]
-    if cause.spilling is Spilling.IS_SECOND_BEST or cause.is_a_graph:
-        return [*others[:1], plan, *others[1:]]
     return [plan, *others]
 
 
@@ -45,9 +44,9 @@ def _can_help(evidence: Evidence, cause: Finding) -> bool:
     return "%%gpuspill" not in header and "%%gpuwatch" not in header
 
 
-def _whole_need(evidence: Evidence, unneeded: list[Finding]) -> int:
+def _whole_need(evidence: Evidence, unneeded: list[Finding]) -> float:
     """Estimate the need at the cell's peak. The failure shows only how far the cell had got."""
     at_the_failure = sum(evidence.failure.sizes.values()) + evidence.requested
-    still_to_grow = sum(max(0, int(finding.final_bytes) - finding.bytes) for finding in unneeded)
+    still_to_grow = sum(max(0, finding.final_bytes - finding.bytes) for finding in unneeded)
     whole_step = evidence.fixed_need + batch.activations_at_the_peak(evidence)
     return max(at_the_failure, whole_step) + still_to_grow

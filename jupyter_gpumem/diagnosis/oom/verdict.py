@@ -73,6 +73,8 @@ class Verdict:
         remedy_plans = []
         for proposal in islice(self._proposals(cause), _MOST_REMEDIES):
             remedy_plans.append(plans.of_proposal(evidence, self._room, proposal))
+        if cause.spilling is Spilling.HELPS and outside.freer_gpu(evidence, self._gpus):
+            cause = replace(cause, spilling=Spilling.IS_SECOND_BEST)
         remedy_plans = spill.added_to(remedy_plans, evidence, self._room, cause, self._unneeded)
         remedies = [plan.remedy for plan in remedy_plans]
         advice = [*cause.notes, *(remedy.text for remedy in remedies)]
