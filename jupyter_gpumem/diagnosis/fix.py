@@ -45,7 +45,15 @@ class Mender:
             notes.append(messages.WOULD_MEASURE)
         changes = plan.remedy.edits
         cells = rerun.cells_to_run(changes)
-        return Fixed(plan.remedy, None, changes, cells, dry_run=True, _notes=(*notes, *rerun.notes))
+        return Fixed(
+            plan.remedy,
+            None,
+            changes,
+            cells,
+            dry_run=True,
+            _notes=(*notes, *rerun.notes),
+            _is_new=edits.change_a_cell(changes),
+        )
 
     def carry_out(self, number: int) -> Fixed:
         return self._carry_out(self._plan(number), [])

@@ -193,6 +193,8 @@ def _next_step(result: Fixed) -> Iterator[Block]:
     names = listed([cell_name(cell.count) or "the cell" for cell in result.cells], 99)
     if not result.cells:
         yield Text(f"The rest is a change that only you can make. {result.remedy.text}", "strong")
+    elif result.dry_run and result._is_new:
+        yield Text(f"You would then run a new cell, in place of {names}.")
     elif result.dry_run:
         yield Text(f"You would then run {names}.")
     elif result._is_new:

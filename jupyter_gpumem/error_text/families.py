@@ -53,6 +53,7 @@ _HOST_OOM = Family(
         "out of memory: kill(?:ed)? process",
         r"unable to allocate [\d.]{1,12} [kmgtpe]ib for an array",
         "is killed by signal: killed",
+        "out of cpu ram: spilling",
         "paging file is too small",
         r"(?:\[?errno 12\]?|oserror:) cannot allocate memory",
         "oom[-_]kill event",

@@ -256,7 +256,7 @@ class HolderSummary:
         what = self._describe_tensors(node, count)
         if self.roles.get(GRAPH, 0) < self.bytes / 10:
             return what
-        if count == 1:
+        if count == 1 or node in self._snapshot.index.tensors:
             return f"{what} with its autograd graph"
         return f"{what} with their autograd graphs"
 

@@ -10,7 +10,7 @@ from ..machine.host_memory import Room
 from ..pytorch import allocator, guards
 from ..pytorch.card_names import card_name
 from ..results.accounts import Resident
-from ..results.actions import NO_OBJECT, Left, Parked, Reclaimed, Resumed
+from ..results.actions import NO_OBJECT, SPILLED_TENSORS, Left, Parked, Reclaimed, Resumed
 from ..results.fixes import Wording
 from ..units import MIB, counted, duration, listed, size
 
@@ -230,8 +230,8 @@ def _resumed_headline(result: Resumed) -> str:
         gpus = listed(list(map(card_name, result._cards)), _MOST_NAMES)
         return f"{_did('bring', result.dry_run)} {size(result.bytes)} back to {gpus}."
     if result._still_parked or result._still_offloaded:
-        return "Nothing that you named is parked or offloaded."
-    return "Nothing is parked or offloaded."
+        return "Nothing that you named is parked, offloaded or spilled."
+    return "Nothing is parked, offloaded or spilled."
 
 
 # Parked tensors that other code needs
@@ -398,6 +398,8 @@ def _what_was_left(left: Sequence[Left], dry_run: bool) -> list[Text]:
         owner = f"of `{place.path}`"
         if place.path == NO_OBJECT:
             owner = "that no variable holds"
+        elif place.path == SPILLED_TENSORS:
+            owner = f"of {SPILLED_TENSORS}"
         lines.append(Text(f"{verb} {size(place.bytes)} {owner} unchanged: {place.reason}."))
     rest = left[_MOST_NAMES:]
     if rest:

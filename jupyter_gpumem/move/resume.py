@@ -36,7 +36,7 @@ def with_spilled(result: Resumed, mover: Mover, names: Sequence[str] = ()) -> Re
     choose = None
     if names:
         choose = functools.partial(_blocks_named, mover=mover, names=names)
-    returned = returning.resume(mover.roots, choose, result.dry_run)
+    returned = returning.resume(mover.roots, mover.origins, choose, result.dry_run)
     return replace(
         result,
         bytes=result.bytes + returned.by_device.total(),

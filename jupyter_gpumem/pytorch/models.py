@@ -69,6 +69,13 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
+def optimized_weights(optimizer: Any) -> list[Any]:
+    trained: list[Any] = []
+    for group in sequence_items(own_attributes(optimizer).get("param_groups")):
+        trained += group["params"]
+    return trained
+
+
 def state_tensors(optimizer: Any) -> list[Any]:
     state = []
     for of_one_weight in list(own_attributes(optimizer).get("state", {}).values()):

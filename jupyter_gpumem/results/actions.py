@@ -5,6 +5,7 @@ from typing import Literal
 
 Verb = Literal["clean", "free", "detach", "offload", "compact"]
 NO_OBJECT = "no Python object"  # This is the path of memory that has no name.
+SPILLED_TENSORS = "spilled tensors"
 
 
 @dataclass(frozen=True)

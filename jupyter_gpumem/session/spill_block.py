@@ -65,7 +65,9 @@ class SpillBlock:
         with first_use():
             from ..spilling.run import Spill
 
-        spill = Spill(self._session.frontend.roots, self._say_that_it_has_begun)
+        spill = Spill(
+            self._session.frontend.roots, self._session.origins, self._say_that_it_has_begun
+        )
         spill.begin()
         self._spill = spill
         SpillBlock._running = self

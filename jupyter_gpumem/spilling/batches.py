@@ -4,8 +4,10 @@ At each moment of shortage, the memory in use is a fixed part and a part that fo
 batch has to be small enough for the worst of those moments.
 """
 
+import itertools
 import math
 import sys
+from collections import Counter
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -22,6 +24,7 @@ from .memory import Memory
 _WORTH_A_LOOK = MIB
 # The allocator cannot fill the room to the last byte, and a peak may fall between two shortages.
 _USABLE = 0.85
+_MUCH_COLLECTED = 1 / 8
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 
 
@@ -29,6 +32,7 @@ _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 class _Batch:
     """The input of one call of a model."""
 
+    number: int  # This many calls came before it.
     size: int
     weight_shapes: set[tuple[int, ...]] = field(default_factory=set)
 
@@ -49,6 +53,7 @@ class BatchEstimate:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._latest: _Batch | None = None
+        self._numbers = itertools.count()
         self._largest = math.inf
 
     @property
@@ -64,7 +69,7 @@ class BatchEstimate:
         large = list(filter(_is_a_large_tensor, results))
         call = _outermost_model_call()
         if call is not None and not frames.seen_before(call):
-            self._latest = _batch_of(call)
+            self._latest = _batch_of(call, next(self._numbers))
         batch = self._latest
         if batch is None:
             return
@@ -80,11 +85,22 @@ class BatchEstimate:
         excess = in_use + request - _USABLE * memory.room
         if excess <= 0:
             return
-        following = sum(entry.size for entry in self._ledger.entries() if entry.batch is batch)
-        if batch is None or following == 0:
+        by_age = self._bytes_by_age()
+        following = by_age[0]
+        # The last step's outputs often linger. What is older has been collected.
+        collected = by_age.total() - by_age[0] - by_age[1]
+        if batch is None or following == 0 or collected > _MUCH_COLLECTED * memory.room:
             self._largest = 0
             return
         self._largest = min(self._largest, batch.size * (1 - excess / (following + request)))
+
+    def _bytes_by_age(self) -> Counter[int]:
+        """The key is how many calls of a model have begun since the call that made them."""
+        by_age: Counter[int] = Counter()
+        for entry in self._ledger.entries():
+            if self._latest and isinstance(entry.batch, _Batch):
+                by_age[self._latest.number - entry.batch.number] += entry.size
+        return by_age
 
 
 def _is_a_large_tensor(value: object) -> bool:
@@ -104,7 +120,7 @@ def _outermost_model_call() -> FrameType | None:
     return outermost
 
 
-def _batch_of(call: FrameType) -> _Batch | None:
+def _batch_of(call: FrameType, number: int) -> _Batch | None:
     """The batch is the first dimension of the call's first tensor."""
     variables: dict[str, Any] = local_variables(call)
     model = variables["self"]
@@ -112,5 +128,5 @@ def _batch_of(call: FrameType) -> _Batch | None:
     arguments = torch.utils._pytree.tree_leaves((variables["args"], variables["kwargs"]))
     for value in arguments:
         if isinstance(value, torch.Tensor) and not value.is_nested and value.dim() > 0:
-            return _Batch(len(value), weight_shapes) if len(value) else None
+            return _Batch(number, len(value), weight_shapes) if len(value) else None
     return None

@@ -9,6 +9,8 @@ HAS_BEGUN = "The GPU is full. Tensors are now spilling into CPU RAM, so this wil
 
 
 def report(result: Spilled, wording: Wording) -> Document:
+    if not result.moved and not result._has_finished:
+        return Document([Text("Nothing was spilled before the code stopped.", "muted")])
     if result.device is None:
         return Document([Text("Nothing was spilled, because the code hardly used a GPU.", "muted")])
     if not result.moved and not result.spilled:

@@ -14,11 +14,12 @@ from ..holders.clock import Clock
 from ..holders.roots import RootProvider
 from ..holders.snapshot import HeapSnapshot
 from ..pytorch import allocator, memory_map, oom, peaks, spilled
-from ..results.actions import Left
-from . import ram, survey, threads
+from ..results.actions import SPILLED_TENSORS, Left
+from ..tracking.origins import Origins
+from . import dating, ram, survey, threads
 from .gpu import Gpu, move, moving_on
 
-_NO_ROOM = "the GPU has no room for them"
+_NO_ROOM = "the GPU has no room for them, beside the fifth that stays free for computing"
 # If not all fits, this share of the GPU stays free, so that later cells can still compute.
 _WORKING_ROOM = 1 / 5
 # The allocator cannot fill a GPU to its last byte.
@@ -36,7 +37,8 @@ def settle(gpu: Gpu, movable: list[Any]) -> int:
     """Give the GPU to the first of these storages that fit. Return how many bytes moved."""
     here = _on(gpu.index, movable)
     resident = [storage for storage in here if not ram.holds(storage)]
-    wanted = _first_that_fit(here, _room_to_spare(gpu.index) + _bytes_of(resident))
+    spare = _room_to_spare(gpu.index, _bytes_of(here) - _bytes_of(resident))
+    wanted = _first_that_fit(here, spare + _bytes_of(resident))
     leaving = [storage for storage in resident if storage not in wanted]
     with gpu.moving():
         for storage in leaving:
@@ -46,7 +48,10 @@ def settle(gpu: Gpu, movable: list[Any]) -> int:
 
 
 def resume(
-    roots: RootProvider, choose: Callable[[HeapSnapshot], set[int]] | None, dry_run: bool
+    roots: RootProvider,
+    origins: Origins,
+    choose: Callable[[HeapSnapshot], set[int]] | None,
+    dry_run: bool,
 ) -> Returned:
     """`choose` gives the blocks that are wanted. Without it, all are."""
     with snapshots.take_spilled(roots, Clock()) as snapshot:
@@ -65,24 +70,25 @@ def resume(
     returned: Counter[int] = Counter()
     for index in {storage.device.index for storage in storages}:
         here = _on(index, storages)
-        coming = list(_first_that_fit(here, _room_to_spare(index)))
+        coming = list(_first_that_fit(here, _room_to_spare(index, _bytes_of(here))))
         if dry_run:
             returned[index] = _bytes_of(coming)
         else:
             returned[index] = _move_in(coming, index)
         staying[_NO_ROOM] += _bytes_of(here) - returned[index]
-    left = [Left("spilled tensors", size, reason) for reason, size in staying.items() if size]
+    if not dry_run:
+        dating.tell(origins, storages)
+    left = [Left(SPILLED_TENSORS, size, reason) for reason, size in staying.items() if size]
     return Returned(+returned, left)
 
 
-def _room_to_spare(index: int) -> int:
-    """Return how much more may come back. It is negative if the GPU lacks its working room."""
+def _room_to_spare(index: int, waiting: int) -> int:
+    """Return how many of the waiting bytes may come back. A shortage makes that negative."""
     capacity = allocator.capacity(index)
-    level = allocator.counters()[index]
-    free = capacity - level.allocated
+    free = capacity - allocator.counters()[index].allocated
     in_gaps = memory_map.read().cache(device=index).unreleasable
-    if level.spilled <= _USABLE * (free - in_gaps):
-        return level.spilled
+    if waiting <= _USABLE * (free - in_gaps):
+        return waiting
     return int(free - _WORKING_ROOM * capacity)
 
 

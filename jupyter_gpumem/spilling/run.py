@@ -16,7 +16,8 @@ from ..holders.roots import RootProvider
 from ..pytorch import allocator, oom, peaks, runtime, spilled
 from ..pytorch.patches import Patch
 from ..results.spills import Spilled
-from . import addresses, returning, survey, threads
+from ..tracking.origins import Origins
+from . import addresses, dating, returning, survey, threads
 from .gpus import Gpus
 from .ledger import SMALLEST
 from .spiller import Spiller
@@ -28,14 +29,16 @@ _ONE_LOADING_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 class Spill:
     """From `begin` to `end`, this thread's operations make room for themselves."""
 
-    def __init__(self, roots: RootProvider, on_first_move: Callable[[], None]) -> None:
+    def __init__(
+        self, roots: RootProvider, origins: Origins, on_first_move: Callable[[], None]
+    ) -> None:
         self._roots = roots
+        self._origins = origins
         self._on_first_move = on_first_move
         self._undo = contextlib.ExitStack()
 
     def begin(self) -> None:
         """If this raises, nothing has been changed."""
-        threads.require_none_on_the_gpu()
         movable, fixed = self._survey()
         with contextlib.ExitStack() as undo:
             undo.callback(self._give_back_ram)
@@ -84,7 +87,9 @@ class Spill:
         with snapshots.take(self._roots, Clock(), with_spilled=True) as snapshot:
             if not snapshot.complete:
                 raise GpumemError("Cannot spill while another thread is in a backward pass.")
-            return survey.of(snapshot)
+            found = survey.of(snapshot)
+        dating.remember(self._origins, found.movable)
+        return found
 
     def _adopt(self, storages: list[Any]) -> None:
         """The tensors of earlier cells can make room too, although no operation has used them."""
@@ -115,9 +120,10 @@ class Spill:
 
     def _settle(self) -> None:
         """Leave on each GPU what fits and is most wanted there."""
-        if not allocator.total(allocator.counters()).spilled or allocator.sticky_error():
-            return
         shelf = self._spiller.shelf
+        has_some_out = allocator.total(allocator.counters()).spilled > 0
+        if not (shelf.has_moved or has_some_out) or allocator.sticky_error():
+            return
         started = time.perf_counter()
         # Beside another thread, or without more RAM, every tensor is still valid where it is.
         with contextlib.suppress(GpumemError):
@@ -127,6 +133,7 @@ class Spill:
             movable = list(self._survey().movable.values())
             for gpu in self._gpus.opened.values():
                 shelf.moved += returning.settle(gpu, movable)
+            dating.tell(self._origins, movable)
         shelf.seconds += time.perf_counter() - started
 
     def _give_back_ram(self) -> None:

@@ -8,6 +8,7 @@ from ..machine import host_memory
 from ..machine.torch_build import installed_build
 from ..pytorch import allocator, cuda_graphs, runtime
 from ..units import MIB
+from . import threads
 
 # From this version on, a pool can catch failures and can stand beside expandable segments.
 _OLDEST_PYTORCH = (2, 10)
@@ -56,6 +57,9 @@ def _why_not_with_pytorch() -> str | None:
     error = allocator.sticky_error()
     if error:
         return f"this process can no longer use the GPU ({error})"
+    thread = threads.one_that_may_use_the_gpu()
+    if thread:
+        return f"{thread} may be using the GPU. Stop it first"
     if cuda_graphs.captures.any_may_replay():
         return "a CUDA graph is alive, and would go on using the tensors' old addresses"
     for index in allocator.cards_in_use():

@@ -11,6 +11,8 @@ from typing import Any
 from ..errors import GpumemError
 from ..interpreter import frames, libraries
 from ..interpreter.frame_locals import local_variables
+from ..interpreter.objects import is_a
+from ..pytorch import tensors
 
 # PyTorch's own threads in these packages load data or compile, and launch no kernels.
 _HELPERS = ("torch.utils.data", "torch._inductor.compile_worker", "torch.multiprocessing")
@@ -19,12 +21,18 @@ _MOST_ITEMS = 100
 
 
 def require_none_on_the_gpu() -> None:
+    thread = one_that_may_use_the_gpu()
+    if thread:
+        raise GpumemError(f"Cannot spill: {thread} may be using the GPU. Stop it first.")
+
+
+def one_that_may_use_the_gpu() -> str | None:
+    """Return the name of such a thread, as it would stand in a sentence."""
     for ident, innermost in frames.of_other_threads().items():
         stack = list(frames.outwards(innermost))
         if not _is_a_helper(stack) and any(map(_may_use_tensors, stack)):
-            raise GpumemError(
-                f"Cannot spill, because {_name_of(ident)} may be using the GPU. Stop it first."
-            )
+            return _name_of(ident)
+    return None
 
 
 def _name_of(ident: int) -> str:
@@ -44,9 +52,13 @@ def _is_a_helper(stack: list[types.FrameType]) -> bool:
 
 
 def _may_use_tensors(frame: types.FrameType) -> bool:
-    if not frames.is_users(frame):
-        return "torch" in frame.f_globals
     values = list(local_variables(frame).values())
+    if not frames.is_users(frame):
+        # A library's thread that only draws a progress bar or sends logs has none of these.
+        reader = tensors.reader()
+        kinds = (reader.tensor_type, reader.module_type, reader.optimizer_type)
+        is_pytorchs = str(frame.f_globals.get("__name__")).startswith("torch.")
+        return is_pytorchs or any(is_a(value, *kinds) for value in values)
     for name in frame.f_code.co_names:
         values.append(frame.f_globals.get(name))
     return not all(map(_is_inert, values))

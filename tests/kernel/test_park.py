@@ -285,7 +285,7 @@ def test_resume_undoes_an_offload(kernel):
     kernel.run("model(x).sum().backward(); optimizer.step()")
     assert "offload" not in kernel.run("x + expected", check=False).text
     assert kernel.json("resume")["bytes"] == 4 * MIB
-    assert "Nothing is parked or offloaded" in kernel.run("%gpumem resume").text
+    assert "Nothing is parked, offloaded or spilled" in kernel.run("%gpumem resume").text
 
 
 @pytest.mark.simulated

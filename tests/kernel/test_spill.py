@@ -105,9 +105,22 @@ def test_resume_brings_back_what_fits(tight):
 
 
 def test_weights_get_the_gpu_afterwards(tight):
-    tight.run("model = nn.Sequential(*[nn.Linear(2048, 2048, device='cuda') for _ in range(4)])")
+    made = tight.run(
+        "model = nn.Sequential(*[nn.Linear(2048, 2048, device='cuda') for _ in range(4)])"
+    )
     spill(tight, "outs = fill()")
-    assert [holder["path"] for holder in tight.json("why")["spilled"]] == ["outs"]
+    why = tight.json("why")
+    assert [holder["path"] for holder in why["spilled"]] == ["outs"]
+    assert {holder["path"]: holder["origin"] for holder in why["holders"]}["model"] == made.count
+
+
+def test_no_batch_is_suggested_for_results_that_are_collected(tight):
+    cell = """
+        layer = nn.Linear(1024, 1024, device="cuda").requires_grad_(False)
+        everything = torch.cat([layer(rows(16)) for _ in range(16)])
+    """
+    report = spill(tight, cell)
+    assert report["moved"] and report["batch_size"] is None
 
 
 def test_park_offload_and_free(tight):
@@ -277,6 +290,7 @@ def test_every_setting_is_put_back(tight, ending):
 def test_a_request_that_no_ram_can_meet(tight):
     error = tight.run("%%gpuspill\nx = marked(0)\nmib(2**24)", check=False).error
     assert "Out of CPU RAM" in error and tight.value("intact([x])")
+    assert tight.json("explain")["family"] == "host_oom"
 
 
 @pytest.mark.long

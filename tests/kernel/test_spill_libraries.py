@@ -34,7 +34,7 @@ class Tuner(lightning.LightningModule):
     def __init__(self): super().__init__(); self.model = model
     def training_step(self, tokens, _): return self.model(tokens, labels=tokens).loss
     def configure_optimizers(self): return torch.optim.AdamW(self.parameters())
-fitter = lightning.Trainer(max_epochs=1, devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False, precision="16-mixed")
+fitter = lightning.Trainer(max_epochs=1, devices=1, logger=False, enable_checkpointing=False, precision="16-mixed")
 fitter.fit(Tuner(), torch.utils.data.DataLoader(tokens, 8, num_workers=1))
 """,
     "from_pretrained": """
@@ -94,6 +94,23 @@ def test_fix_spills_when_it_knows_nothing_better(tight, cells):
     fixed, output = follow(tight)
     assert [cell["source"] for cell in fixed["cells"]] == [f"%%gpuspill\n{cells[-1]}"]
     assert output.status == "ok" and "Spilled into CPU RAM" in output.text
+
+
+def test_a_rerun_collects_nothing_twice_and_adds_no_gradient_twice(tight):
+    tight.run("layer, seen = nn.ReLU(), {'a': []}")
+    tight.run("layer.register_forward_hook(lambda _, __, out: seen['a'].append(out));")
+    tight.run(
+        "for _ in range(8): layer(rows(150))\ntorch.cat(seen['a'][:1]) + rows(150);", check=False
+    )
+    assert follow(tight, offers(tight).index(True) + 1)[1].status == "ok"
+    assert tight.value("len(seen['a'])") == 8
+    tight.run("%gpumem free seen")
+
+    tight.run(f"model = {WIDE.format(5)}; optimizer = torch.optim.Adam(model.parameters())")
+    step = "model(rows(1).view(-1, 4096)).sum().backward(); optimizer.step(); optimizer.zero_grad()"
+    tight.run(step, check=False)
+    tight.run("%gpumem fix")
+    assert tight.value("all(weight.grad is None for weight in model.parameters())")
 
 
 def offers(kernel):

@@ -66,6 +66,7 @@ class Finding:
     is_a_graph: bool = False
     is_the_last_error: bool = False  # Most of it is the traceback of the previous error.
     final_bytes: float = 0  # It would grow to this size by the loop's end.
+    emptying: Fix = NO_STEPS  # This takes out what the failed run has put in.
     spilling: Spilling = Spilling.HELPS
 
 

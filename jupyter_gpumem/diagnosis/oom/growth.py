@@ -189,4 +189,4 @@ def _finding(growth: Growth, small: list[Growth]) -> Finding:
     amount = evidence.claim(growth.blocks)
     label = messages.kept_by(name, is_a_graph)
     finding = Finding(headline, proposals, amount, label, recurs=True, is_a_graph=is_a_graph)
-    return replace(finding, final_bytes=growth.size_at_the_end(amount))
+    return replace(finding, final_bytes=growth.size_at_the_end(amount), emptying=growth.emptying)

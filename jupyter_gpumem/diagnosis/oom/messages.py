@@ -144,6 +144,9 @@ BACKWARD_IN_THE_LOOP = (
 STORE_DETACHED = "Store the values with `.detach()`, which leaves their graphs behind."
 SPILL = "Run the cell as it is, but more slowly, with the tensors that do not fit in CPU RAM."
 RUN_WITH_SPILL = "Run the script with `gpumem run --spill`, which is slower but uses CPU RAM too."
+HALF_MADE_STATE = (
+    "The optimizer failed half way through one weight's state. Any rerun needs that removed first."
+)
 STORE_ON_THE_CPU = "Collect the results in CPU RAM."
 STORE_BY_HAND = (
     "Store each tensor with `.detach().cpu()`, and move it back with `.cuda()` where it is used."
@@ -503,7 +506,7 @@ def makes_new_models(cell: str, models: Sequence[str]) -> str:
 
 
 def leaves_out(last_line: int | None) -> str:
-    return f"The rerun leaves out the work that the cell had finished, up to line {last_line}."
+    return f"The rerun leaves out the work that the cell had finished, which ends with line {last_line}."
 
 
 def _holds(is_plural: bool) -> str:

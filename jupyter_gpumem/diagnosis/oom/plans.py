@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...holders import targets
 from ...interpreter.objects import items_of
 from ...interpreter.source import Source, words_in
+from ...pytorch import models, tensors
 from ...results.diagnoses import CellToRun, Edit, Remedy
 from ...results.fixes import CLEAN, Fix, Wording
 from ...units import listed
@@ -159,11 +160,15 @@ def _rerun(evidence: Evidence, space: Room, splices: Sequence[Splice], steps: Fi
         if splices:
             steps = NO_STEPS
         return Rerun(room.merged([Fix((CLEAN,)), steps]), (), (messages.restore_first(impossible),))
-    undoing = Fix((CLEAN,), (*unhooking, *resets.values(), *_half_made_state(evidence)))
+    mending = list(_half_made_state(evidence))
+    zeroing = _stale_gradients(evidence, cells[-1])
+    undoing = Fix((CLEAN,), (*unhooking, *resets.values(), *zeroing, *mending))
     making_room = room.without(space.steps_before(cells), resets)
     steps = room.merged([undoing, making_room, room.without(steps, resets)])
 
     notes = [*_notes_on_files(splices), *_notes_on_cells(evidence, cells)]
+    if mending:
+        notes.append(messages.HALF_MADE_STATE)
     logs = reruns.training_logs(space.history, evidence.stack.namespace, evidence.start_lengths)
     if logs:
         notes.append(messages.training_goes_on(logs))
@@ -176,6 +181,19 @@ def _half_made_state(evidence: Evidence) -> Iterator[str]:
         optimizer = evidence.code_for(call.owner)
         if optimizer:
             yield f"{optimizer}.state.popitem();"
+
+
+def _stale_gradients(evidence: Evidence, rerun: CellRerun) -> Iterator[str]:
+    """A rerun would add its gradients to those that the failed run has left."""
+    step = evidence.step
+    may_skip_the_backward_pass = rerun.left_out and not step.outer_loops
+    if not evidence.trains or step.library_trains or may_skip_the_backward_pass:
+        return
+    for optimizer in step.optimizers:
+        code = evidence.code_for(optimizer)
+        gradients = map(tensors.reader().grad, models.optimized_weights(optimizer))
+        if code and evidence.graph.blocks_of(map(id, gradients)) & evidence.new:
+            yield f"{code}.zero_grad()"
 
 
 def _can_be_cut(rerun: CellRerun) -> bool:

@@ -50,8 +50,10 @@ def out_of_proportion(evidence: Evidence) -> Iterator[Finding]:
     if evidence.step.phase not in (Phase.FORWARD, Phase.OTHER):
         return
     operands = _operands(evidence)
-    for first, second in combinations(operands, 2):
-        yield from _combination(evidence, first, second)
+    # Beside an operand of its own size, the request is not out of proportion.
+    if all(operand.bytes < evidence.requested / 2 for operand in operands):
+        for first, second in combinations(operands, 2):
+            yield from _combination(evidence, first, second)
     if not evidence.step.model_call:
         for operand in operands:
             yield from _copy(evidence, operand)

@@ -1,6 +1,8 @@
 """Decide whether to offer `%%gpuspill` for a failure, and at which place among the remedies."""
 
+from ...holders import targets
 from ...pytorch import spilled
+from ...results.fixes import Fix
 from ...spilling import support
 from ..code.notebook import split_header
 from . import batch, messages, plans, request
@@ -24,7 +26,11 @@ def added_to(
         advice = Proposal(saves, messages.RUN_WITH_SPILL)
         return [*others, plans.of_proposal(evidence, room, advice)]
 
-    plan = plans.of_proposal(evidence, room, Proposal(saves, messages.SPILL, spills=True))
+    emptying = _emptying(evidence, room, unneeded)
+    if emptying is None:
+        return others
+    proposal = Proposal(saves, messages.SPILL, steps=emptying, spills=True)
+    plan = plans.of_proposal(evidence, room, proposal)
     if not plan.gets_the_cell_running:
         return others
     has_a_simple_cure = cause.spilling is Spilling.IS_SECOND_BEST or cause.is_a_graph
@@ -42,6 +48,18 @@ def _can_help(evidence: Evidence, cause: Finding) -> bool:
             return False
     header, _ = split_header(evidence.stack.notebook.running.typed)
     return "%%gpuspill" not in header and "%%gpuwatch" not in header
+
+
+def _emptying(evidence: Evidence, room: Room, unneeded: list[Finding]) -> Fix | None:
+    """Return None if a rerun would collect some items twice. A training loop goes on instead."""
+    statements: list[str] = []
+    for finding in unneeded:
+        statements += finding.emptying.statements
+        for command in finding.emptying.commands:
+            variable = targets.start_of(str(command.targets[0]))
+            if variable not in room.resets.statements and not evidence.trains:
+                return None
+    return Fix((), tuple(statements))
 
 
 def _whole_need(evidence: Evidence, unneeded: list[Finding]) -> float:

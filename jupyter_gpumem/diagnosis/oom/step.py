@@ -221,8 +221,7 @@ class Step:
 def ids_of_trained_weights(optimizers: Iterable[Any]) -> list[int]:
     ids: list[int] = []
     for optimizer in optimizers:
-        for group in sequence_items(own_attributes(optimizer).get("param_groups")):
-            ids += map(id, group["params"])
+        ids += map(id, models.optimized_weights(optimizer))
     return ids
 
 
