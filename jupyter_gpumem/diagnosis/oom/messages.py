@@ -506,7 +506,7 @@ def makes_new_models(cell: str, models: Sequence[str]) -> str:
 
 
 def leaves_out(last_line: int | None) -> str:
-    return f"The rerun leaves out the work that the cell had finished, which ends with line {last_line}."
+    return f"The rerun leaves out the finished work, which ends with line {last_line}."
 
 
 def _holds(is_plural: bool) -> str:
