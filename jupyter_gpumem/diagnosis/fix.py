@@ -70,7 +70,7 @@ class Mender:
                 rerun = plan.if_resized
             elif not plan.remedy.code:  # The cell would only fail again.
                 spill = self._plan_to_spill()
-                if spill and plan.gets_the_cell_running:
+                if spill:
                     return self._carry_out(spill, notes)
                 rerun = replace(rerun, cells=())
         self._run(rerun.steps)

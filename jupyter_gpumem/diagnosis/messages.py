@@ -38,7 +38,8 @@ def brief(result: Brief, wording: Wording) -> Document:
     diagnosis = result.explanation
     most = _MOST_ADVICE_IN_BRIEF
     if diagnosis.remedies:
-        most = _MOST_REMEDIES_IN_BRIEF
+        # Spilling cures nothing, so it must not push a cure out of sight.
+        most = _MOST_REMEDIES_IN_BRIEF + diagnosis.remedies[0]._spills
     blocks = _diagnosis(diagnosis, most, wording)
     if len(diagnosis.remedies or diagnosis.advice) > most:
         blocks.append(Text(f"{wording.mention('explain')} has more.", "muted"))

@@ -31,6 +31,7 @@ class Remedy:
     edits: tuple[Edit, ...] = ()
     _outcome: str = field(default="", repr=False)  # This says what `fix` would do.
     _is_advice: bool = field(default=False, repr=False)  # Only the user can make the change.
+    _spills: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)

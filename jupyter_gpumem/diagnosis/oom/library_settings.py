@@ -3,6 +3,7 @@
 import ast
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from ...interpreter.objects import MISSING, class_attribute, descends_from, own_attributes
@@ -145,7 +146,9 @@ def predictions_of_a_trainer(evidence: Evidence) -> Iterator[Finding]:
                 proposals.insert(0, proposal)
         headline = messages.trainer_keeps_logits(amount)
         label = messages.PREDICTIONS_LABEL
-        yield Finding(headline, proposals, amount, label, recurs=True, notes=notes)
+        finding = Finding(headline, proposals, amount, label, recurs=True, notes=notes)
+        # Each join holds the old logits beside the new.
+        yield replace(finding, final_bytes=2 * final_amount)
 
 
 def _running_instance(evidence: Evidence, owner: str) -> Any:

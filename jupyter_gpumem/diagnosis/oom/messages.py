@@ -142,7 +142,7 @@ BACKWARD_IN_THE_LOOP = (
     "Call `backward()` on each step's loss, inside the loop. The gradients add up the same."
 )
 STORE_DETACHED = "Store the values with `.detach()`, which leaves their graphs behind."
-SPILL = "Run the cell as it is, but more slowly, with the tensors that do not fit in CPU RAM."
+SPILL = "Run the cell as it is, but more slowly, by letting its tensors spill into CPU RAM."
 RUN_WITH_SPILL = "Run the script with `gpumem run --spill`, which is slower but uses CPU RAM too."
 HALF_MADE_STATE = (
     "The optimizer failed half way through one weight's state. Any rerun needs that removed first."

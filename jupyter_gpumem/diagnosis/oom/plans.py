@@ -77,13 +77,8 @@ class Plan:
     fingerprints: dict[str, Fingerprint] = field(default_factory=dict)
 
     @property
-    def gets_the_cell_running(self) -> bool:
-        """Whether `fix` leaves the user nothing to do but to run cells."""
-        if self.remedy._is_advice:
-            return False
-        if self.batch and not self.remedy.code and not self.splices:
-            return self.batch.typed is not None and not self.batch.obstacle
-        return True
+    def can_be_carried_out(self) -> bool:
+        return not self.remedy._is_advice
 
 
 def fingerprint(value: object) -> Fingerprint:
@@ -232,7 +227,9 @@ def _remedy(proposal: Proposal, rerun: Rerun, changes: list[Edit], wording: Word
         outcome = _outcome(effects, proposal.batch, changes, is_advice)
     if not proposal.is_advice:
         outcome = " ".join([outcome, *rerun.notes])
-    return Remedy(proposal.saves, proposal.text, code, tuple(changes), outcome, is_advice)
+    return Remedy(
+        proposal.saves, proposal.text, code, tuple(changes), outcome, is_advice, rerun.spills
+    )
 
 
 def _outcome(effects: list[str], batch: Batch | None, changes: list[Edit], is_advice: bool) -> str:

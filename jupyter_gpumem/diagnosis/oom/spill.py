@@ -31,10 +31,10 @@ def added_to(
         return others
     proposal = Proposal(saves, messages.SPILL, steps=emptying, spills=True)
     plan = plans.of_proposal(evidence, room, proposal)
-    if not plan.gets_the_cell_running:
+    if not plan.can_be_carried_out:
         return others
     has_a_simple_cure = cause.spilling is Spilling.IS_SECOND_BEST or cause.is_a_graph
-    if has_a_simple_cure or any(other.gets_the_cell_running for other in others):
+    if has_a_simple_cure or any(other.can_be_carried_out for other in others):
         return [*others, plan]
     return [plan, *others]
 
