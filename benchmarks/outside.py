@@ -49,6 +49,10 @@ def _row(label: str, ms: float, base: float, of: str, limit: float) -> list[str]
     return [label, f"{ms:.1f} ms", f"{ms / base:.2f}× {of}", verdict(ms, limit)]
 
 
+def _ratio_row(label: str, ms: float, base: float, of: str, limit: float) -> list[str]:
+    return [label, f"{ms:.1f} ms", f"{ms / base:.2f}× {of}", verdict(ms / base, limit, "×")]
+
+
 def run(machine: Machine) -> Rows:
     yield ["Measure", "Result", "Against", "Target"]
     for measure in (_loading, _idling, _hung_nvml, _terminal, _server, _history):
@@ -69,7 +73,7 @@ def _loading(machine: Machine) -> Rows:
             )
         )
     ours, builtin = map(median, zip(*times, strict=True))
-    yield _row("`%load_ext`", ours, builtin, "autoreload's", 50)
+    yield _ratio_row("`%load_ext`", ours, builtin, "autoreload's", 2)
 
 
 def _idling(machine: Machine) -> Rows:
@@ -129,7 +133,7 @@ def _terminal(machine: Machine) -> Rows:
     base = _ms(lambda: machine.run(sys.executable, "-c", "pass"), 7)
     for words in ((), ("processes",)):
         ms = _ms(lambda words=words: machine.gpumem(*words), 7)
-        yield _row(f"`{' '.join(['gpumem', *words])}`", ms, base, "Python's start", 300)
+        yield _ratio_row(f"`{' '.join(['gpumem', *words])}`", ms, base, "Python's start", 5.6)
 
 
 def _server(machine: Machine) -> Rows:

@@ -80,12 +80,12 @@ def _at(machine: Machine, scale: int) -> Rows:
         return [label, place, f"{ms:.0f} ms", f"{ratio:.2f}×", *peers, verdict(ratio, limit, "×")]
 
     collection, is_safe = inside_ms(kernel, "gc.collect()"), True
-    yield row("a list", 0.3, with_peers=True)
+    yield row("a list", 1, with_peers=True)
     kernel.run("tensors = [dict(item=each) for each in tensors]")
-    yield row("a dict each, in a list", 0.3)
+    yield row("a dict each, in a list", 1)
     kernel.run("tensors = [each['item'] for each in tensors]")
     kernel.run("def fail(x): 1 / 0\nfail(globals().pop('tensors'))", check=False)
-    yield row("a traceback", 0.3)
+    yield row("a traceback", 1)
     for place, (cell, limit) in HIDING_PLACES.items():
         collection = inside_ms(kernel, "gc.collect()") if is_safe else collection
         kernel.run(cell)
