@@ -220,7 +220,7 @@ def prepare_release(
         together = frontend.wording.mention("release", "--keep", "--force")
         raise GpumemError(f"Nothing was released: to force a keep, run {together}.")
     result = releasing.plan(frontend.roots, dry_run)
-    result = with_changes(result, waiting=session.look_for_kept_files().files)
+    result = with_changes(result, waiting=session.waiting_files().files)
     if not dry_run:
         releasing.flush_files(frontend.roots)
     if not keep:
@@ -260,15 +260,11 @@ def restore(
         )
     if list:
         return waiting.everyones()
-    session = current_session()
-    frontend = session.frontend
+    frontend = current_session().frontend
     request = restoring.Request(
         frontend.roots, frontend.identity(), frontend.wording, dry_run, replace
     )
-    try:
-        return restoring.restore(path, request, frontend.show_progress)
-    finally:
-        session.look_for_kept_files()
+    return restoring.restore(path, request, frontend.show_progress)
 
 
 def watch(*, lines: bool = False, layers: bool = False) -> Watcher:
@@ -339,6 +335,18 @@ def _explain_the_last_error(session: Session) -> Explanation:
 def fix(number: int = 1, *, dry_run: bool = False) -> Fixed:
     """Carry out a remedy of the last diagnosis. It changes none of your cells or files."""
     with first_use():
+        from .diagnosis.fix import as_one_cell
+
+    result = prepare_fix(number, dry_run)
+    if result.cells and result._is_new and not dry_run:
+        current_session().frontend.offer_cell(as_one_cell(result.cells))
+    return result
+
+
+@_leaving_no_trace
+def prepare_fix(number: int, dry_run: bool) -> Fixed:
+    """Do all of a fix but put the corrected cell into the notebook."""
+    with first_use():
         from .diagnosis import fix as fixing
 
     session = current_session()
@@ -346,10 +354,7 @@ def fix(number: int = 1, *, dry_run: bool = False) -> Fixed:
     mender = fixing.Mender(session.diagnoser, frontend.roots.namespace, _run, frontend.wording)
     if dry_run:
         return mender.preview(number)
-    result = mender.carry_out(number)
-    if result.cells and result._is_new:
-        frontend.offer_cell(fixing.as_one_cell(result.cells))
-    return result
+    return mender.carry_out(number)
 
 
 def _run(command: Command) -> object:

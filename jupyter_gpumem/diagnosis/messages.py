@@ -30,6 +30,7 @@ MOVE_BACK = "Move them back to the GPU."
 NOTHING_HAS_FAILED = "Nothing has failed with a GPU error, so there is nothing to fix."
 HAS_RUN_SINCE = "The cell has run since the error, so there is nothing to fix."
 WOULD_MEASURE = "It would measure the largest batch that fits."
+PASTE_THIS = "A widget cannot add a cell, so copy this into a new one:"
 NO_BATCH_FITS = "Not even a batch of 1 fits. Use smaller inputs, or a smaller model."
 ONLY_ONE_FITS = "Only a batch of 1 fits."
 
@@ -213,14 +214,18 @@ def _next_step(result: Fixed) -> Iterator[Block]:
 
 def _diffs(edits: Sequence[Edit]) -> Iterator[Block]:
     for edit in edits:
-        where = cell_name(edit.cell) or "The cell"
-        if edit.file:
-            where = os.path.basename(edit.file)
-        yield Text(f"{where}, line {edit.line}:", "muted", indented=True)
-        yield Code("\n".join(_diff(edit)))
+        yield Text(f"{place_of(edit)}:", "muted", indented=True)
+        yield Code("\n".join(diff(edit)), is_a_diff=True)
 
 
-def _diff(edit: Edit) -> list[str]:
+def place_of(edit: Edit) -> str:
+    source = cell_name(edit.cell) or "The cell"
+    if edit.file:
+        source = os.path.basename(edit.file)
+    return f"{source}, line {edit.line}"
+
+
+def diff(edit: Edit) -> list[str]:
     old = edit.old.split("\n")
     new = edit.new.split("\n")
     without_header = list(difflib.unified_diff(old, new, lineterm="", n=len(old)))[3:]

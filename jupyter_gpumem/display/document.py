@@ -22,9 +22,19 @@ class Text(NamedTuple):
 
 
 class Code(NamedTuple):
-    """Lines of code that the user can copy and run."""
+    """Lines of code that the user can copy and run, or a diff."""
 
     text: str
+    is_a_diff: bool = False
+
+
+class Entry(NamedTuple):
+    """The first line about something that takes memory. Indented blocks may follow it."""
+
+    size: str
+    name: str  # This is code, and is empty for memory that has no name.
+    description: str
+    origin: str = ""
 
 
 class Table(NamedTuple):
@@ -79,7 +89,7 @@ class Chart(NamedTuple):
         return list(range(0, highest + step, step))
 
 
-Block = Text | Code | Table | Bar | Chart
+Block = Text | Code | Entry | Table | Bar | Chart
 
 
 class Document(NamedTuple):

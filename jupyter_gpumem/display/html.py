@@ -10,7 +10,7 @@ from html import escape
 from typing import NamedTuple
 
 from ..units import round_size, size
-from .document import Bar, Block, Chart, Code, Document, Series, Style, Table, Text, thinned
+from .document import Bar, Block, Chart, Code, Document, Entry, Series, Style, Table, Text, thinned
 from .text import printable
 
 _COLOURS = {
@@ -42,6 +42,8 @@ _ALIGNMENTS = {
 }
 _LONGEST_UNBROKEN = 36  # Inline code with more characters than this may wrap.
 _IN_BACKTICKS = re.compile(r"`([^`]+)`")
+_SIZE = re.compile(r"[-+]?\d[\d.,]* (?:[KMGT]i)?B\b")
+_DIFF_COLOURS = {"-": "rgba(229,57,53,0.18)", "+": "rgba(67,160,71,0.2)"}
 
 _CHART_HEIGHT = 130  # This is in pixels.
 _MOST_COLUMNS = 300
@@ -65,11 +67,13 @@ class _ChartBox(NamedTuple):
 
 def render(document: Document) -> str:
     style = "font-size:13px;line-height:1.55"
+    # These classes keep MathJax from reading two dollar signs in someone's names as a formula.
+    classes = "gpumem tex2jax_ignore mathjax_ignore"
     if document.is_warning:
+        classes += " gpumem-alert"
         style = f"border-left:3px solid #e8913a;padding-left:10px;{style}"
     body = "".join(_block(block) for block in document.blocks)
-    # The classes keep MathJax from reading two dollar signs in someone's names as a formula.
-    return f'<div class="gpumem tex2jax_ignore mathjax_ignore" style="{style}">{body}</div>'
+    return f'<div class="{classes}" style="{style}">{body}</div>'
 
 
 def _block(block: Block) -> str:
@@ -77,6 +81,8 @@ def _block(block: Block) -> str:
         return _paragraph(block)
     if isinstance(block, Code):
         return _code_block(block)
+    if isinstance(block, Entry):
+        return _entry(block)
     if isinstance(block, Table):
         return _table(block)
     if isinstance(block, Bar):
@@ -86,6 +92,11 @@ def _block(block: Block) -> str:
 
 def _safe(text: str) -> str:
     return escape(printable(text))
+
+
+def _prose(text: str) -> str:
+    """Escape the text, and keep each size in it on one line."""
+    return _SIZE.sub(r'<span style="white-space:nowrap">\g<0></span>', _safe(text))
 
 
 def _div(style: str, html: str = "", tooltip: str = "") -> str:
@@ -109,14 +120,33 @@ def _paragraph(paragraph: Text) -> str:
         style += "margin-left:12px;"
     if paragraph.spaced:
         style += "margin-top:8px"
-    html = _IN_BACKTICKS.sub(lambda match: _inline_code(match[1]), _safe(paragraph.text))
-    return _div(style, html)
+    return _div(style, _with_inline_code(paragraph.text))
+
+
+def _entry(entry: Entry) -> str:
+    pieces = [f"<b>{_prose(entry.size)}</b>"]
+    if entry.name:
+        pieces.append(f"<b>{_inline_code(_safe(entry.name))}</b>")
+    pieces.append(_with_inline_code(entry.description))
+    pieces.append(f'<span style="{_TONES["muted"]}">{_safe(entry.origin)}</span>')
+    rule = f"margin-top:6px;padding-top:4px;border-top:1px solid {_GRID_COLOUR}"
+    return _div(rule, "&ensp;".join(pieces))
+
+
+def _with_inline_code(text: str) -> str:
+    return _IN_BACKTICKS.sub(lambda match: _inline_code(match[1]), _prose(text))
 
 
 def _code_block(code: Code) -> str:
-    lines = "\n".join(_safe(line) for line in code.text.split("\n"))
+    show = _diff_line if code.is_a_diff else _safe
+    lines = "\n".join(show(line) for line in code.text.split("\n"))
     style = f"{_CODE};padding:4px 8px;margin:2px 0 4px 28px;width:fit-content;max-width:90%"
     return f'<pre style="{style};white-space:pre-wrap">{lines}</pre>'
+
+
+def _diff_line(line: str) -> str:
+    colour = _DIFF_COLOURS.get(line[:1], "none")
+    return f'<span style="display:inline-block;width:100%;background:{colour}">{_safe(line)}</span>'
 
 
 def _table(table: Table) -> str:
@@ -129,7 +159,7 @@ def _table(table: Table) -> str:
             if style == "code":
                 cells.append(_inline_code(_safe(text)))
             else:
-                cells.append(_safe(text))
+                cells.append(_prose(text))
         rows.append(_row("td", cells, table.styles))
     return _table_of_rows(rows, top_margin=8 if table.titles else 2)
 

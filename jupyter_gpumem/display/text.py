@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..units import round_size, size
-from .document import Bar, Block, Chart, Code, Document, Table, Text, thinned
+from .document import Bar, Block, Chart, Code, Document, Entry, Table, Text, thinned
 
 _BAR_WIDTH = 60
 _FILLS = {
@@ -64,6 +64,10 @@ def _lines(block: Block) -> Iterator[str]:
     elif isinstance(block, Code):
         for line in block.text.split("\n"):
             yield f"     {printable(line)}"
+    elif isinstance(block, Entry):
+        name = f"`{block.name}`: " if block.name else ""
+        yield ""
+        yield printable(f"{block.size}  {name}{block.description}  {block.origin}")
     elif isinstance(block, Table):
         yield from _table(block)
     elif isinstance(block, Bar):

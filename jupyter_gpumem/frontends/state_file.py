@@ -89,9 +89,10 @@ class Holders(msgspec.Struct):
 
 class Diagnosis(msgspec.Struct):
     cell: int | None
+    cell_id: str | None
     summary: str
     remedy: str
-    code: str | None
+    can_be_fixed: bool
 
 
 class SidebarState(msgspec.Struct, kw_only=True):
@@ -103,7 +104,6 @@ class SidebarState(msgspec.Struct, kw_only=True):
     revision: int = 0  # This rises whenever the holders may have changed.
     holders: Holders | None = None
     diagnosis: Diagnosis | None = None
-    has_kept: bool = False  # Kept variables are waiting for `restore`.
 
 
 class State(SidebarState, kw_only=True):
@@ -114,6 +114,7 @@ class State(SidebarState, kw_only=True):
     started: float  # The process began at this time, so a reused pid can be told apart.
     written: float = 0.0
     nvml_pid: int | None = None  # In a container, NVML lists the process under another pid.
+    kept_folder: str | None = None
     running: bool = False
     parked: int = 0
     spilled: int = 0

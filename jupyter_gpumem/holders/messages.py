@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from ..display.document import Block, Document, Table, Text, cell_name
+from ..display.document import Block, Document, Entry, Table, Text, cell_name
 from ..pytorch.card_names import card_name
 from ..results.fixes import ENDS_THE_KERNEL, Command, Fix, Wording
 from ..results.holders import (
@@ -20,7 +20,7 @@ from ..units import MIB, counted, listed, size
 _MOST_HOLDERS = 12
 _MOST_OTHER_VALUES = 4
 
-_Entry = TypeVar("_Entry", bound=Holder | ParkedHolder | Unexplained | Unreleasable)
+_Sized = TypeVar("_Sized", bound=Holder | ParkedHolder | Unexplained | Unreleasable)
 
 # These say what a fix does.
 CLEAN = "None of your variables holds this memory."
@@ -248,20 +248,20 @@ def _on_one_gpu(
     small = holders[len(large) :]
     if small:
         paths = [holder.path for holder in small]
-        yield Text(f"{_in_smaller_places(small)}: {listed(_quoted(paths))}.", "muted")
+        yield Text(f"{_in_smaller_places(small)}: {listed(_quoted(paths))}.", "muted", spaced=True)
 
     for part in unexplained:
         origin = cell_name(part.origin, part.before_tracking)
-        yield Text(f"{size(part.bytes)}  {part.description}  {origin}")
+        yield Entry(size(part.bytes), "", part.description, origin)
         yield from _fix(part.fix, "", part.advice)
     for unused in unreleasable:
-        yield Text(f"{size(unused.bytes)}  unused and {unused.description}")
+        yield Entry(size(unused.bytes), "", f"unused and {unused.description}")
         yield from _fix(unused.fix, "", unused.advice)
 
 
 def _holder_in_full(holder: Holder) -> Iterator[Block]:
     origin = cell_name(holder.origin, holder.before_tracking)
-    yield Text(f"{_size(holder)}  `{holder.path}`: {_description(holder)}  {origin}")
+    yield Entry(_size(holder), holder.path, _description(holder), origin)
     if holder.deleted:
         deleted = f"You deleted `{holder.deleted}`, but `{holder.path}` still refers to it."
         yield Text(deleted, indented=True)
@@ -298,8 +298,8 @@ def _table_of_paths(entries: Sequence[Content | ParkedHolder]) -> Table:
     return Table(("number", "code", "text"), rows)
 
 
-def _by_gpu(entries: Sequence[_Entry]) -> dict[int, list[_Entry]]:
-    groups: dict[int, list[_Entry]] = {}
+def _by_gpu(entries: Sequence[_Sized]) -> dict[int, list[_Sized]]:
+    groups: dict[int, list[_Sized]] = {}
     for entry in entries:
         groups.setdefault(entry.device, []).append(entry)
     return dict(sorted(groups.items()))

@@ -1,7 +1,7 @@
 """Where the files of kept variables are, whose each is, which are trusted, and when they go.
 
-A file that has not been restored is never removed. `%load_ext` and the server import this module,
-so it imports little.
+Only the user can remove a file that has not been restored. `%load_ext` and the server import this
+module, so it imports little.
 """
 
 import contextlib
@@ -72,10 +72,10 @@ class Doubt(NamedTuple):
     command: str | None = None
 
 
-def everyones() -> list[KeptFile]:
+def everyones(folder: Path | None = None) -> list[KeptFile]:
     """Return the files of all notebooks, from the newest."""
     files = []
-    for path in folders.own().glob("*.kept"):
+    for path in (folder or folders.own()).glob("*.kept"):
         name = _NAME.fullmatch(path.name)
         if name is None:
             continue
@@ -85,9 +85,9 @@ def everyones() -> list[KeptFile]:
     return sorted(files, reverse=True)
 
 
-def of(identity: Identity) -> list[KeptFile]:
+def of(identity: Identity, folder: Path | None = None) -> list[KeptFile]:
     """Return this notebook's files, from the newest. The kernel's id finds them after a rename."""
-    files = everyones()
+    files = everyones(folder)
     of_this_kernel = []
     if identity.kernel:
         of_this_kernel = [file for file in files if file.kernel_key == identity.kernel_key]
@@ -172,6 +172,12 @@ def mark_restored(path: Path) -> None:
         with contextlib.suppress(OSError):
             if file.path.samefile(path):
                 file.mark.write_text("all", encoding="ascii")
+
+
+def delete(file: KeptFile) -> None:
+    """Delete a file that the user no longer wants. Unlike the clean-ups below, this can fail."""
+    file.path.unlink()
+    _remove(file.mark)
 
 
 def remove_spent() -> None:

@@ -12,7 +12,7 @@ from .pickling import archive
 
 def everyones() -> Waiting:
     """Return the waiting files of all notebooks, for `restore --list`."""
-    return Waiting(tuple(_describe(file) for file in files.everyones() if file.is_waiting))
+    return Waiting(tuple(describe(file) for file in files.everyones() if file.is_waiting))
 
 
 def for_this_notebook(identify: Callable[[], Identity], but_not: Path | None = None) -> Waiting:
@@ -25,14 +25,14 @@ def for_this_notebook(identify: Callable[[], Identity], but_not: Path | None = N
     others_bytes = 0
     for file in waiting:
         if file in own_files:
-            described.append(_describe(file))
+            described.append(describe(file))
         else:
             others_bytes += file.bytes
     newest = str(own_files[0].path) if own_files else None
     return Waiting(tuple(described), _newest=newest, _others_bytes=others_bytes)
 
 
-def _describe(file: KeptFile) -> WaitingFile:
+def describe(file: KeptFile) -> WaitingFile:
     """Read only the index, and unpickle nothing. A file that cannot be read is listed too."""
     try:
         with file.path.open("rb") as opened:

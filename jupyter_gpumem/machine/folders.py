@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import platformdirs
@@ -14,9 +15,9 @@ FOLDER = "JUPYTER_GPUMEM_DIR"
 _FILE_SYSTEMS_IN_RAM = ("tmpfs", "ramfs")
 
 
-def own() -> Path:
+def own(environment: Mapping[str, str] = os.environ) -> Path:
     """Return the package's own folder, which may not exist yet."""
-    chosen = os.environ.get(FOLDER)
+    chosen = environment.get(FOLDER)
     if not chosen:
         chosen = platformdirs.user_cache_dir("jupyter-gpumem")
     return Path(chosen).expanduser().absolute()

@@ -5,6 +5,7 @@ open. Those forks are its keepers.
 """
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -107,12 +108,48 @@ def _find_keepers(dead: set[int], unlisted: list[psutil.Process], listed: set[in
         else:
             unlinked.append(process)
 
-    # If one dead process and one family of forks are left over, they belong together. That does
-    # not follow in a container, where the pid may be that of a live process outside.
     unexplained = dead - keepers.keys()
-    families = {lineage.leaders_of(fork.pid) for fork in unlinked}
-    if len(families) == len(unexplained) == 1 and procfs.sees_host_pids():
-        keepers[unexplained.pop()] = unlinked
+    if len(_families(unlinked)) > len(unexplained):
+        unlinked = _add_siblings(keepers, unlinked)
+    if procfs.sees_host_pids():  # In a container, the pid may be that of a live process outside.
+        keepers |= _match_by_elimination(unexplained, _families(unlinked))
+    return keepers
+
+
+def _add_siblings(keepers: _Keepers, unlinked: list[psutil.Process]) -> list[psutil.Process]:
+    """Add each fork to the keepers that have its command line, and return the other forks."""
+    others = []
+    for fork in unlinked:
+        command = processes.arguments(fork)
+        matches = [forks for forks in keepers.values() if processes.arguments(forks[0]) == command]
+        if len(matches) == 1:
+            matches[0].append(fork)
+        else:
+            others.append(fork)
+    return others
+
+
+def _families(forks: list[psutil.Process]) -> list[list[psutil.Process]]:
+    """Siblings share a process group or, if they have left it, a command line."""
+    by_group = defaultdict(list)
+    by_command = defaultdict(list)
+    for fork in sorted(forks, key=lambda fork: fork.pid):
+        by_group[lineage.leaders_of(fork.pid)].append(fork)
+        by_command[tuple(processes.arguments(fork))].append(fork)
+    return min(list(by_group.values()), list(by_command.values()), key=len)
+
+
+def _match_by_elimination(dead: set[int], families: list[list[psutil.Process]]) -> _Keepers:
+    """Give a family to a dead process if no other can be its parent, which has the lower pid."""
+    if len(families) != len(dead):
+        return {}
+    keepers: _Keepers = {}
+    for family in families:
+        candidates = dead - keepers.keys()
+        if len(candidates) > 1:
+            candidates = {pid for pid in candidates if pid < family[0].pid}
+        if len(candidates) == 1:
+            keepers[candidates.pop()] = family
     return keepers
 
 

@@ -43,10 +43,17 @@ class IdleParking:
     starting while the kernel is being parked.
     """
 
-    def __init__(self, session: Kernel, waker: Waker, minutes: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        session: Kernel,
+        waker: Waker,
+        minutes: Callable[[], float],
+        note_parked: Callable[[], None],
+    ) -> None:
         self._session = session
         self._waker = waker
         self._minutes = minutes
+        self._note_parked = note_parked
         self._lock = threading.RLock()
         self._executions: Counter[int] = Counter()  # This counts the running ones by thread.
         self._is_user_executing = False
@@ -159,6 +166,7 @@ class IdleParking:
             self._has_parked = True
             if result.bytes:
                 self._waker.idle_seconds = self._period
+                self._note_parked()
         self._session.refresh()
 
 

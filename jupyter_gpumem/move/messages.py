@@ -368,7 +368,9 @@ def users_of_a_gpu(own_bytes: int, processes: Sequence[Resident]) -> str:
 
 
 def _process_name(process: Resident) -> str:
-    details = [process.notebook or process.name]
+    details = [process.name]
+    if process.notebook:
+        details = [Path(process.notebook).name]
     if not process.mine:
         details.append(process.user)
     if process.kind == "orphan":

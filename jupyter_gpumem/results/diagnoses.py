@@ -39,7 +39,9 @@ class CellToRun:
     """A cell, with a remedy's edits made."""
 
     count: int | None
-    source: str
+    source: str  # This lacks any statement that must not run again.
+    _typed: str = field(default="", repr=False)  # This is the cell as it ran.
+    _whole: str = field(default="", repr=False)  # This has the edits, and every statement.
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,10 @@ class Explanation:
     _findings: tuple[str, ...] = field(default=(), repr=False)  # These precede the remedies.
     # Each row has the bytes and the label of something that was on the GPU.
     _account: tuple[tuple[int, str], ...] = field(default=(), repr=False)
+
+    @property
+    def _can_be_fixed(self) -> bool:
+        return bool(self.remedies) and not self.remedies[0]._is_advice
 
 
 @dataclass(frozen=True)

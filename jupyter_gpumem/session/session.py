@@ -55,7 +55,6 @@ class Session:
         self.levels: list[Counters] = []  # A span's own thread last read these.
         self.changes = 0  # This counts how often the levels have changed.
         self.begun = 0  # This counts the spans that have begun.
-        self.kept_files: list[str] = []  # These wait for this notebook, and the newest is first.
         self.origins = Origins(lambda: frontend.roots.namespace, self._running_count)
         self.finder = HolderFinder(frontend.roots, self.origins, frontend.wording)
         self.mover = Mover(frontend.roots, self.origins, frontend.wording, frontend.show_progress)
@@ -109,17 +108,15 @@ class Session:
         with logging_our_faults():
             files.remove_spent()
             if files.everyones():
-                waiting = self.look_for_kept_files()
+                waiting = self.waiting_files()
                 if waiting.files:
                     self.frontend.show(waiting)
 
-    def look_for_kept_files(self) -> "Waiting":
+    def waiting_files(self) -> "Waiting":
         with first_use():
             from ..keep import waiting
 
-        found = waiting.for_this_notebook(self.frontend.identity)
-        self.kept_files = [file.path for file in found.files]
-        return found
+        return waiting.for_this_notebook(self.frontend.identity)
 
     @property
     def spans(self) -> list[Span]:

@@ -1,10 +1,12 @@
 /** Sizes, times and names, as the user reads them. */
 import type { TranslationBundle } from '@jupyterlab/translation';
 
-import type { Bytes, IGpu, IKernelState, IProcess } from './server';
+import type { Bytes, IGpu, IKeptFile, IKernelState, IProcess } from './server';
 
 const UNITS = ['KiB', 'MiB', 'GiB', 'TiB'];
 const MAX_NAMES = 20;
+const MAX_KEPT_NAMES = 8;
+const SIZE = /([-+]?\d[\d.,]* (?:[KMGT]i)?B\b)/;
 const MINUTE = 60;
 const HOUR = 3600;
 
@@ -31,6 +33,20 @@ function decimalsFor(value: number): number {
     return 0;
   }
   return value >= 9.995 ? 1 : 2;
+}
+
+/** Every second piece is a size. */
+export function splitAtSizes(text: string): string[] {
+  return text.split(SIZE);
+}
+
+/** A notification takes no markup, so its sizes are held together by spaces that do not break. */
+export function asPlainText(message: string): string {
+  const pieces = splitAtSizes(message.replace(/`/g, '')).map((piece, index) => {
+    const isSize = index % 2 === 1;
+    return isSize ? piece.replace(' ', '\u00a0') : piece;
+  });
+  return pieces.join('');
 }
 
 export function signedSize(bytes: number): string {
@@ -70,6 +86,27 @@ export function idleFor(seconds: number, trans: TranslationBundle): string {
   return trans.__('idle %1 h', Math.round(seconds / HOUR));
 }
 
+export function cellName(count: number | null): string {
+  return `In[${count ?? ' '}]`;
+}
+
+export function dateAndTime(seconds: number): string {
+  const date = new Date(seconds * 1000);
+  return date.toLocaleString(undefined, { dateStyle: 'medium', timeStyle: 'short' });
+}
+
+export function describeVariables(file: IKeptFile, trans: TranslationBundle): string {
+  if (file.variable_count === 0) {
+    return trans.__('no variables that can be read');
+  }
+  return listed(file.variables.slice(0, MAX_KEPT_NAMES), trans, file.variable_count);
+}
+
+export function describeFile(file: IKeptFile, trans: TranslationBundle): string {
+  const variables = describeVariables(file, trans);
+  return trans.__('Kept on %1 (%2): %3.', dateAndTime(file.time), size(file.bytes), variables);
+}
+
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }
@@ -102,10 +139,11 @@ export function processName(process: IProcess, trans: TranslationBundle): string
   return process.notebook.replace(/^.*[/\\]/, '');
 }
 
-export function listed(names: string[], trans: TranslationBundle): string {
-  const shown = names.slice(0, MAX_NAMES).join(', ');
-  if (names.length > MAX_NAMES) {
-    return trans.__('%1 and %2 more', shown, names.length - MAX_NAMES);
+/** `count` is the number of all names, if only the first are given. */
+export function listed(names: string[], trans: TranslationBundle, count = names.length): string {
+  const shown = names.slice(0, MAX_NAMES);
+  if (count > shown.length) {
+    return trans.__('%1 and %2 more', shown.join(', '), count - shown.length);
   }
-  return shown;
+  return shown.join(', ');
 }

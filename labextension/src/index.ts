@@ -11,11 +11,14 @@ import { ISettingRegistry } from '@jupyterlab/settingregistry';
 import { IStatusBar } from '@jupyterlab/statusbar';
 import { ITranslator, nullTranslator } from '@jupyterlab/translation';
 
-import { clean, load, park, restore, resume } from './actions/kernel';
+import { fix } from './actions/fix';
+import { discard, replace, restore } from './actions/kept';
+import { clean, load, park, resume } from './actions/kernel';
 import { endOrphan } from './actions/orphans';
 import { release } from './actions/release';
 import { Task } from './actions/task';
 import { COMMANDS, type IProps } from './components/common';
+import { addFixBars } from './fixbars';
 import { GpuModel } from './model';
 import { GpuPanel, GpuStatus } from './panel';
 import { Server } from './server';
@@ -23,10 +26,15 @@ import { ViewTracker } from './views';
 
 const PLUGIN = 'jupyter-gpumem:plugin';
 
+type Args = Readonly<Record<string, unknown>>;
+
 function addCommands(app: JupyterFrontEnd, { model, trans }: IProps, panelId: string): void {
   const { commands } = app;
-  const runTask = (action: (task: Task) => Promise<void>) =>
-    Task.run(model, app.serviceManager, trans, action);
+  const kernelOf = (args: Args) => (args.kernel as string | undefined) ?? model.kernel?.id;
+  const start = (action: (task: Task) => Promise<void>) =>
+    new Task(model, app.serviceManager, trans).run(action);
+  const startIfFree = (action: (task: Task) => Promise<void>) =>
+    model.pending ? undefined : start(action);
 
   commands.addCommand(COMMANDS.open, {
     label: trans.__('Show GPU Memory'),
@@ -37,24 +45,48 @@ function addCommands(app: JupyterFrontEnd, { model, trans }: IProps, panelId: st
     [COMMANDS.load, trans.__('Track GPU Memory in This Kernel'), load],
     [COMMANDS.clean, trans.__('Clean GPU Memory…'), clean],
     [COMMANDS.park, trans.__("Park the Kernel's GPU Tensors"), park],
-    [COMMANDS.resume, trans.__("Resume the Kernel's Parked GPU Tensors"), resume],
-    [COMMANDS.release, trans.__("Release the Kernel's GPU Memory…"), release],
-    [COMMANDS.restore, trans.__('Restore Kept Variables'), restore]
+    [COMMANDS.resume, trans.__("Resume the Kernel's Parked GPU Tensors"), resume]
   ] as const;
   for (const [command, label, action] of kernelCommands) {
     commands.addCommand(command, {
       label,
-      isEnabled: args => !!(args.kernel ?? model.kernel),
-      execute: args => {
-        const kernelId = (args.kernel as string | undefined) ?? model.kernel?.id;
-        return runTask(async task => action(task, await task.target(kernelId)));
-      }
+      isEnabled: args => !!kernelOf(args),
+      execute: args => startIfFree(async task => action(task, await task.target(kernelOf(args))))
+    });
+  }
+
+  // Release is the way out when another action waits for a kernel that hangs.
+  commands.addCommand(COMMANDS.release, {
+    label: trans.__("Release the Kernel's GPU Memory…"),
+    isEnabled: args => !!kernelOf(args),
+    execute: args => start(async task => release(task, await task.target(kernelOf(args))))
+  });
+
+  commands.addCommand(COMMANDS.fix, {
+    label: trans.__('Fix the Last GPU Error…'),
+    isEnabled: args => !!kernelOf(args),
+    execute: args =>
+      startIfFree(async task =>
+        fix(task, await task.target(kernelOf(args)), args.count as number | undefined)
+      )
+  });
+
+  const fileCommands = [
+    [COMMANDS.restore, trans.__('Restore Kept Variables'), restore],
+    [COMMANDS.replace, trans.__('Replace Variables with Kept Ones…'), replace],
+    [COMMANDS.discard, trans.__('Delete Kept Variables…'), discard]
+  ] as const;
+  for (const [command, label, action] of fileCommands) {
+    commands.addCommand(command, {
+      label,
+      execute: args =>
+        startIfFree(task => action(task, kernelOf(args), args.path as string | undefined))
     });
   }
 
   commands.addCommand(COMMANDS.end, {
     label: trans.__('End an Orphaned GPU Process…'),
-    execute: args => runTask(task => endOrphan(task, args.pid as number | undefined))
+    execute: args => startIfFree(task => endOrphan(task, args.pid as number | undefined))
   });
 }
 
@@ -103,6 +135,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     restorer?.add(panel, panel.id);
 
     addCommands(app, props, panel.id);
+    addFixBars(props);
     for (const command of Object.values(COMMANDS)) {
       palette?.addItem({ command, category: trans.__('GPU Memory') });
     }

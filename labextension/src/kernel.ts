@@ -1,6 +1,7 @@
 /** Requests to a kernel. Each one follows a click or a cell, so an idle kernel stays idle. */
 import type { Kernel } from '@jupyterlab/services';
 
+import type { ICellReference } from './cells';
 import type { Bytes } from './server';
 
 export interface ICleaned {
@@ -16,6 +17,33 @@ export interface IKept {
   lost: { name: string; reason: string }[];
 }
 
+export interface IKeepPreview extends IKept {
+  kept_names: string[];
+}
+
+export interface IDiff {
+  place: string;
+  lines: string[];
+}
+
+export interface ICellChange extends ICellReference {
+  as_it_ran: string;
+  corrected: string;
+}
+
+/** `frontends/ipython/corrections.py` describes these keys. */
+export interface ICorrection {
+  remedy: string;
+  code: string | null;
+  outcome: string;
+  notes: string[];
+  diffs: IDiff[];
+  edits_a_file: boolean;
+  cells: ICellChange[];
+  as_one_cell: string;
+  is_partial: boolean;
+}
+
 interface IReport {
   /** This is the report that a cell would show. */
   text: string;
@@ -26,17 +54,20 @@ export interface IRestored extends IReport {
   has_remarks: boolean;
 }
 
-interface IAnswers {
+export interface IAnswers {
   holders: { revision: number };
   preview: ICleaned;
   clean: ICleaned;
   park: IReport & { bytes: number; freed: Bytes; left: object[] };
   resume: IReport;
-  keep_preview: IKept;
+  keep_preview: IKeepPreview;
   keep: IKept;
   is_kept: { is_kept: boolean };
   discard: { is_kept: boolean };
   restore: IRestored;
+  replace: IRestored;
+  fix_preview: ICorrection;
+  fix: ICorrection;
 }
 
 type ExpressionResult =
@@ -51,6 +82,9 @@ class KernelError extends Error {
   }
 }
 
+/** The kernel ended, or the connection to it did, before the reply. */
+export class NoReply extends Error {}
+
 /** Evaluates Python code without leaving a cell, an output or a stored traceback behind. */
 async function evaluate(kernel: Kernel.IKernelConnection, expression: string): Promise<unknown> {
   const request = {
@@ -59,7 +93,9 @@ async function evaluate(kernel: Kernel.IKernelConnection, expression: string): P
     stop_on_error: false,
     user_expressions: { expression }
   };
-  const { content } = await kernel.requestExecute(request).done;
+  const { content } = await kernel.requestExecute(request).done.catch((cause: unknown) => {
+    throw new NoReply('The kernel did not answer.', { cause });
+  });
   if (content.status !== 'ok') {
     throw new KernelError('Aborted', 'The kernel did not run the request. Try again.');
   }

@@ -7,6 +7,7 @@ import { messageOf } from './format';
 import { ask } from './kernel';
 import {
   type IGpu,
+  type IKeptFile,
   type IKernelState,
   type IOverview,
   type IProcess,
@@ -31,22 +32,37 @@ export interface IFailure {
 
 /** These notes are about one process. A restart drops them, although the kernel's id stays. */
 export interface IProcessNotes {
-  loadAttempt?: { at: number; error?: Error };
+  loadAttempt?: { at: number; error?: string };
   /** The holders were last requested for this revision of the kernel's state. */
   requestedRevision?: number;
   holdersError?: string;
 }
 
+/** What an action is doing. It has `cancel` only while it can be stopped. */
+export interface IProgress {
+  text: string;
+  cancel?: () => void;
+}
+
+/** A fix that has been carried out, for the cell with this count. */
+export interface IFixDone {
+  count: number;
+  sentences: string[];
+  isUndone(): boolean;
+}
+
 export class GpuModel extends VDomModel {
   overview: IOverview | null = null;
   failure: IFailure | null = null;
-  /** While an action is under way, this says what it is doing. */
-  pending: string | null = null;
+  /** The keys are the ids of kernels. */
+  readonly fixes = new Map<string, IFixDone>();
   processNotes: IProcessNotes = {};
   settings = { showInStatusBar: true, timelineMinutes: 3 };
   hasStatusBar = false;
+  isPanelVisible = false;
 
-  private isPanelVisible = false;
+  private readonly progress = new Map<object, IProgress>();
+  private overviewsNotebook = '';
   private activeUntil = 0;
   private refreshedAt = 0;
   private lastRequestSent = 0;
@@ -80,6 +96,16 @@ export class GpuModel extends VDomModel {
     return null;
   }
 
+  /** This is the progress of the newest action, since a Release can start beside another. */
+  get pending(): IProgress | undefined {
+    return [...this.progress.values()].pop();
+  }
+
+  get keptFiles(): IKeptFile[] {
+    const isCurrent = this.overviewsNotebook === this.views.currentPath;
+    return isCurrent ? (this.overview?.kept ?? []) : [];
+  }
+
   /** After the page is reloaded, only the server knows that a cell is still running. */
   get isBusy(): boolean {
     return this.kernel?.status === 'busy' || !!this.kernelState?.busy;
@@ -109,6 +135,21 @@ export class GpuModel extends VDomModel {
     return this.gpus[0]?.notes[0] ?? null;
   }
 
+  /** A note that repeats the problem with the GPUs is left out, because that is shown at the top. */
+  isNews(note: string | null): note is string {
+    const problem = this.gpuProblem;
+    return !!note && !(problem && note.toLowerCase().includes(problem.toLowerCase()));
+  }
+
+  setProgress(action: object, progress: IProgress | null): void {
+    if (progress) {
+      this.progress.set(action, progress);
+    } else {
+      this.progress.delete(action);
+    }
+    this.notifyViews();
+  }
+
   setPanelVisible(isVisible: boolean): void {
     this.isPanelVisible = isVisible;
     void this.poll.refresh();
@@ -121,10 +162,11 @@ export class GpuModel extends VDomModel {
   async refresh(): Promise<void> {
     this.lastRequestSent += 1;
     const request = this.lastRequestSent;
+    const notebook = this.views.currentPath;
     let overview: IOverview | null = null;
     let failure: IFailure | null = null;
     try {
-      overview = await this.server.overview(this.kernel?.id);
+      overview = await this.server.overview(this.kernel?.id, notebook);
     } catch (error) {
       failure = failureOf(error);
     }
@@ -133,7 +175,10 @@ export class GpuModel extends VDomModel {
       return; // The reply to a later request has overtaken this one.
     }
     this.lastRequestShown = request;
-    this.overview = overview ?? this.overview;
+    if (overview) {
+      this.overview = overview;
+      this.overviewsNotebook = notebook;
+    }
     this.failure = failure;
     this.dropOutdatedNotes();
     void this.requestHolders();
@@ -172,6 +217,7 @@ export class GpuModel extends VDomModel {
     const status = this.kernel?.status;
     if (status === 'restarting' || status === 'autorestarting') {
       this.processNotes = {};
+      this.fixes.delete(this.kernel?.id ?? '');
     }
     this.notifyViews();
   };

@@ -4,10 +4,11 @@ import { LabIcon, VDomRenderer } from '@jupyterlab/ui-components';
 import type { Message } from '@lumino/messaging';
 import * as React from 'react';
 
-import { COMMANDS, type IProps, Note, Section } from './components/common';
+import { Action, COMMANDS, type IProps, Section } from './components/common';
 import { Gpus } from './components/gpus';
 import { CurrentNotebook } from './components/notebook';
 import { Processes } from './components/processes';
+import { Note } from './components/text';
 import { kernelSize, size } from './format';
 import type { GpuModel, IFailure } from './model';
 
@@ -30,7 +31,7 @@ export class GpuPanel extends VDomRenderer<GpuModel> {
   }
 
   protected render(): JSX.Element {
-    const { failure, overview } = this.model;
+    const { failure, overview, pending } = this.model;
     const { trans } = this.props;
     if (failure) {
       return this.renderNote(explainFailure(failure, trans));
@@ -41,11 +42,14 @@ export class GpuPanel extends VDomRenderer<GpuModel> {
     return (
       <>
         <div className="gpumem-pending" role="status">
-          {this.model.pending}
+          {pending && <span className="gpumem-name">{pending.text}</span>}
+          {pending?.cancel && (
+            <Action label={trans.__('Cancel')} title={pending.text} onClick={pending.cancel} />
+          )}
         </div>
         <Gpus {...this.props} />
         <CurrentNotebook {...this.props} />
-        {!overview.problem && <Processes {...this.props} overview={overview} />}
+        {!this.model.gpuProblem && <Processes {...this.props} overview={overview} />}
       </>
     );
   }

@@ -28,6 +28,8 @@ export interface IKernelSummary {
   /** Only a kernel that is `loaded` may be sent requests. */
   status: 'loaded' | 'outdated' | 'unloaded' | 'remote';
   busy: boolean;
+  /** A kernel can also be busy with a request that the user has not made. */
+  in_a_cell: boolean;
   closed: boolean;
   idle_seconds: number;
   reserved: number;
@@ -83,9 +85,10 @@ export interface IHolders {
 
 export interface IDiagnosis {
   cell: number | null;
+  cell_id: string | null;
   summary: string;
   remedy: string;
-  code: string | null;
+  can_be_fixed: boolean;
 }
 
 export interface IKernelState extends IKernelSummary {
@@ -99,10 +102,22 @@ export interface IKernelState extends IKernelSummary {
   revision: number;
   holders: IHolders | null;
   diagnosis: IDiagnosis | null;
-  has_kept: boolean;
+}
+
+export interface IKeptFile {
+  path: string;
+  /** This is in seconds since 1970. */
+  time: number;
+  bytes: number;
+  variable_count: number;
+  /** These are the first of the names. */
+  variables: string[];
 }
 
 export interface IOverview {
+  /** The GPUs were read this many seconds ago. */
+  age: number;
+  kept: IKeptFile[];
   problem: string | null;
   notes: string[];
   cards: IGpu[];
@@ -119,13 +134,17 @@ export interface IReleased {
 export class Server {
   constructor(private readonly settings: ServerConnection.ISettings) {}
 
-  overview(kernel?: string): Promise<IOverview> {
-    const query = URLExt.objectToQueryString({ no_track_activity: 1, kernel: kernel ?? '' });
+  overview(kernel = '', notebook = ''): Promise<IOverview> {
+    const query = URLExt.objectToQueryString({ no_track_activity: 1, kernel, notebook });
     return this.request(`state${query}`, {});
   }
 
   endDescendants(kernel: string): Promise<IReleased> {
     return this.post('release', { kernel });
+  }
+
+  discard(path: string, notebook: string, kernel = ''): Promise<unknown> {
+    return this.post('discard', { path, notebook, kernel });
   }
 
   kill({ pid, started }: IProcess): Promise<{ freed: Bytes }> {

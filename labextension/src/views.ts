@@ -1,7 +1,7 @@
-/** Follows the notebook or console that the user works in, and moves among its cells. */
+/** Follows the notebook or console that the user works in. */
 import type { ILabShell } from '@jupyterlab/application';
 import type { ISessionContext } from '@jupyterlab/apputils';
-import { type INotebookTracker, NotebookActions, NotebookPanel } from '@jupyterlab/notebook';
+import { type INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import { Signal } from '@lumino/signaling';
 
 /** A notebook or a console. */
@@ -50,6 +50,12 @@ export class ViewTracker {
     return this.current?.title.label ?? '';
   }
 
+  /** This is empty for a console. */
+  get currentPath(): string {
+    const view = this.current;
+    return view instanceof NotebookPanel ? view.context.localPath : '';
+  }
+
   get isCurrentInFront(): boolean {
     return !this.shell || asKernelView(this.shell.currentWidget) === this.current;
   }
@@ -63,6 +69,16 @@ export class ViewTracker {
     }
     const view = views.find(view => view?.sessionContext.session?.kernel?.id === kernelId);
     return view?.sessionContext;
+  }
+
+  /** Several notebooks can share a kernel, and then the current one is meant. */
+  notebookOf(kernelId: string): NotebookPanel | undefined {
+    const usesIt = (view: KernelView) => view.sessionContext.session?.kernel?.id === kernelId;
+    const current = this.current;
+    if (current instanceof NotebookPanel && usesIt(current)) {
+      return current;
+    }
+    return this.notebooks.find(usesIt);
   }
 
   private readonly follow = (): void => {
@@ -80,35 +96,4 @@ export class ViewTracker {
   }
 
   private readonly emitChanged = (): void => this.changed.emit();
-}
-
-/** Finds the cell by its id, which survives a move. Returns false if the cell has been deleted. */
-export function goToCell(view: KernelView, cellId: string | null): boolean {
-  if (view instanceof NotebookPanel) {
-    const notebook = view.content;
-    const index = notebook.widgets.findIndex(cell => cell.model.id === cellId);
-    if (index < 0) {
-      return false;
-    }
-    notebook.deselectAll();
-    notebook.activeCellIndex = index;
-    void notebook.scrollToItem(index);
-  }
-  view.activate();
-  return true;
-}
-
-/** Adds the code below the active cell, or at a console's prompt, without running it. */
-export function insertCode(view: KernelView, code: string): void {
-  if (view instanceof NotebookPanel) {
-    const notebook = view.content;
-    NotebookActions.insertBelow(notebook);
-    if (notebook.activeCell?.model.type !== 'code') {
-      NotebookActions.changeCellType(notebook, 'code');
-    }
-    notebook.activeCell?.model.sharedModel.setSource(code);
-  } else {
-    view.console?.replaceSelection(code);
-  }
-  view.activate();
 }

@@ -106,8 +106,7 @@ def test_a_reload_during_a_cell_and_a_request_that_fails(machine, browser):
     widths = [float(width) for width in re.findall(r"V0h([\d.]+)", watched)]
     assert starts[-1] - starts[0] > sum(widths[:-1]) + 3
     page.panel.get_by_role("button", name="Clean", exact=True).dblclick()
-    expect(page.panel.locator(".gpumem-pending")).to_contain_text("A cell is running. Waiting")
-    page.screenshot("waiting")
+    expect(page.panel.locator(".gpumem-pending")).to_contain_text("Waiting for the running cell")
     (machine.folder / "end").touch()
     expect(page.dialog).to_contain_text("This drops Out[1]")
     page.answer("Cancel")
@@ -139,7 +138,6 @@ def test_two_gpus_a_job_and_a_console(machine, browser):
         in machine.gpumem("processes", SIMGPU_MIB="8192,8192").stdout
     )
     assert page.panel.locator(".gpumem-cells code").first.bounding_box()["width"] > 120
-    page.command("apputils:change-theme", theme="JupyterLab Dark")
     page.screenshot("two-gpus")
 
     page.command("console:create", kernelPreference={"name": "python3"})
@@ -171,7 +169,8 @@ def test_a_lost_gpu(machine, browser):
     page = Page(browser, Lab(machine, SIMGPU_NVML_ERROR=15))
     page.command("gpumem:open")
     page.press("Load the extension")
-    expect(page.panel.get_by_label("GPU processes")).to_contain_text("the GPU is lost")
+    expect(page.panel).to_contain_text("No tensors are on a GPU.")
+    assert page.panel.inner_text().count("the GPU is lost") == 1
     expect(page.panel).not_to_contain_text("lists no process")
     page.press("Clean")
     page.expect_report("Nothing to clean: the NVIDIA driver reports that the GPU is lost")

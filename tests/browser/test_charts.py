@@ -47,6 +47,4 @@ def test_the_charts_survive_sanitising(machine, browser):
         assert middle(tallest) == pytest.approx(middle(mark), abs=8)
         assert output.evaluate("node => node.scrollWidth <= node.clientWidth")
     page.page.evaluate("jupyterapp.shell.collapseLeft()")
-    page.screenshot("charts-light")
-    page.command("apputils:change-theme", theme="JupyterLab Dark")
-    page.screenshot("charts-dark")
+    page.screenshot("charts")

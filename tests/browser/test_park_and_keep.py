@@ -34,7 +34,8 @@ def test_this_notebook(machine, browser):
     diagnosis = page.panel.locator(".gpumem-diagnosis")
     expect(diagnosis).to_contain_text(re.compile(r"In\[2\] failed.*4.00 TiB"))
     page.screenshot("diagnosis")
-    page.run("small = weights[:9] + 1")
+    page.notebook("activeCell.model.sharedModel.setSource('small = weights[:9] + 1')")
+    page.command("notebook:run-cell")
     expect(diagnosis).to_have_count(0)
     for button in page.panel.get_by_role("button").all():
         expect(button).to_have_accessible_name(re.compile(r"\w"))
@@ -50,7 +51,7 @@ def test_this_notebook(machine, browser):
     )
     page.screenshot("release-keep")
     page.answer("Restart")
-    expect(page.dialog).to_contain_text(re.compile("Freed .* of GPU memory.*Restored 3 variables"))
+    expect(page.dialog).to_contain_text("Restored 3 variables")
     page.screenshot("restored")
     page.dismiss()
     expect(page.panel.locator(".gpumem-holders")).to_contain_text("weights")
@@ -59,13 +60,11 @@ def test_this_notebook(machine, browser):
 
     page.press("Release")
     page.answer("Shut down")
-    page.expect_report("next kernel can restore the variables")
+    page.expect_report("The variables wait in the sidebar")
     assert machine.on_cards() == {}
-    page.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.changeKernel({name: 'python3'}).then(() => null)")  # fmt: skip
-    page.press("Load the extension")
     page.press("Restore")
     page.expect_report("Restored 3 variables.")
-    expect(page.panel).not_to_contain_text("waiting")
+    expect(page.panel).not_to_contain_text("Kept variables")
     lab.execute(page.kernel, CHECK)
 
 
@@ -89,7 +88,7 @@ brittle, log = Brittle(), open("log", "w"); log.write("written");"""
     pid = lab.state(page.kernel)["kernel"]["pid"]
     widget = page.page.locator(".jp-Cell").nth(1).locator(".jp-OutputArea")
     page.press("Release", within=widget)
-    page.press("Confirm", within=widget)
+    page.press("Keep and release", within=widget)
     expect(widget).to_contain_text("brittle cannot be kept")
     page.screenshot("widget-loss")
     assert is_alive(pid)

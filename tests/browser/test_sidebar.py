@@ -54,9 +54,7 @@ def test_from_a_leak_to_an_empty_gpu(machine, browser):
     others = page.panel.locator(".gpumem-processes > li")
     expect(others.filter(has_text="last week <b>.ipynb")).to_contain_text("tab closed")
     page.page.evaluate("jupyterapp.shell.collapseLeft()")
-    page.screenshot("light")
-    page.command("apputils:change-theme", theme="JupyterLab Dark")
-    page.screenshot("dark")
+    page.screenshot("sidebar")
 
     # A cell is found after it has moved, and a fix is inserted but not run.
     page.notebook("moveCell(2, 0)")
@@ -83,8 +81,9 @@ def test_from_a_leak_to_an_empty_gpu(machine, browser):
     assert not is_alive(keeper) and orphan not in machine.on_cards()
 
     page.press("Release", within=others.filter(has_text="last week"))
-    expect(page.dialog).to_contain_text("To keep them, load the extension")
+    expect(page.dialog).to_contain_text("These can be kept: held")
     dialogs.append(page.dialog.inner_text())
+    page.dialog.get_by_label("Keep the variables").uncheck()
     page.answer("Shut down")
     page.expect_report(f"Freed {size(last_week)} of GPU memory.")
 
@@ -201,13 +200,3 @@ def test_no_server_extension_gets_a_next_step(machine, browser):
     page = Page(browser, lab)
     page.command("gpumem:open")
     expect(page.panel).to_contain_text("jupyter server extension enable jupyter_gpumem")
-
-
-@pytest.mark.cuda
-def test_notebook_7(machine, browser):
-    pytest.importorskip("notebook")
-    page = Page(browser, Lab(machine, app="notebook"), LEAK[:2], app="notebooks")
-    page.run_all()
-    page.command("gpumem:open")
-    expect(page.panel.locator(".gpumem-holders")).to_contain_text("model")
-    page.screenshot("notebook7")

@@ -138,7 +138,7 @@ def test_the_variables_follow_a_notebook_that_was_renamed(machine):
     eventually(lambda: not is_alive(pid), 60)
     lab.request(f"api/sessions/{session['id']}", method="DELETE")
 
-    is_offered = "%load_ext jupyter_gpumem\nassert bool(__import__('jupyter_gpumem').api.current_session().kept_files) is "
+    is_offered = "%load_ext jupyter_gpumem\nassert bool(__import__('jupyter_gpumem').api.current_session().waiting_files().files) is "
     lab.execute(lab.start_kernel("Untitled.ipynb"), is_offered + "False")
     lab.execute(
         lab.start_kernel("named.ipynb"), is_offered + "True\n%gpumem restore\nassert precious == 1"

@@ -117,3 +117,18 @@ def test_a_cell_that_runs_during_the_write_stops_the_release(machine):
     (machine.folder / "go").touch()
     assert "Nothing was ended" in kernel.collect(request).stderr and is_alive(kernel.pid)
     assert list(machine.folder.glob("kept/*")) == []
+
+
+@pytest.mark.simulated
+def test_without_cell_ids_a_diagnosis_stays_until_its_cell_has_run(kernel):
+    kernel.run(WIDGET)
+    kernel.run("old = mib(5000)")
+    kernel.run("# Train\nnew = mib(5000)", check=False)
+    kernel.run("other = mib(2)")
+    assert "Out of GPU memory" in widget_text(kernel, -1)
+    kernel.run("buttons()['Fix'].click()", silent=True)
+    assert "Out of GPU memory" in widget_text(kernel, -1)
+    kernel.run("# Train\nnew = mib(5000)")
+    assert "Out of GPU memory" not in widget_text(kernel, -1)
+    stale = "__import__('jupyter_gpumem')._panel('fix', '1')._repr_json_()"
+    assert "out of date" in kernel.value(stale)["error"]

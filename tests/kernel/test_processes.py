@@ -89,6 +89,32 @@ time.sleep(200)
     assert listing(machine)[orphan]["kept_by"] == [keeper]
 
 
+@pytest.mark.simulated
+@pytest.mark.needs(pids=True)
+def test_orphans_whose_workers_have_left_them(machine):
+    def orphan(name, leaving):
+        forks = f"""import os
+for leave in {leaving}:
+    done, tell = os.pipe()
+    if not os.fork():
+        leave(); os.write(tell, b"."); time.sleep(200)
+    os.read(done, 1)"""
+        parent = machine.neighbour(100, then=forks, arguments=[name], new_session=True)
+        keepers = sorted(child.pid for child in psutil.Process(parent.pid).children())
+        for pid in keepers:
+            machine.adopt(pid)
+        parent.kill(), parent.wait()
+        return parent.pid, keepers
+
+    expected = {}
+    for name, leaving in enumerate(
+        ("[os.getpid, os.setsid]", "[os.setsid] * 2", "[os.setsid] * 3")
+    ):
+        pid, expected[pid] = orphan(name, leaving)
+        found = listing(machine)
+        assert {pid: found[pid]["kept_by"] for pid in expected} == expected
+
+
 @pytest.mark.cuda
 @pytest.mark.simulated
 def test_a_dead_pid_that_nothing_explains_does_not_block_kill(machine):

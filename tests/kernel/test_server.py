@@ -15,6 +15,7 @@ ROUTES = [
     ("gpumem/state", None),
     ("gpumem/release", {"kernel": "x"}),
     ("gpumem/kill", {"pid": 0, "started": 0}),
+    ("gpumem/discard", {"path": "x"}),
 ]
 ALLOCATE = """
 %load_ext jupyter_gpumem
@@ -111,3 +112,20 @@ def test_kill_checks_the_start_time_that_the_user_was_shown(machine):
     holder = machine.neighbour(10)
     status, reply = lab.request("gpumem/kill", {"pid": holder.pid, "started": 1.0})
     assert status == 409 and "replaced" in reply["message"] and is_alive(holder.pid)
+
+
+def test_only_a_notebooks_own_waiting_file_can_be_deleted(machine):
+    lab = Lab(machine)
+    kernel = lab.start_kernel("mine.ipynb")
+    lab.execute(kernel, "precious = 1")
+    lab.execute(kernel, "__import__('jupyter_gpumem')._panel('keep');")
+    (file,) = lab.request("gpumem/state?notebook=mine.ipynb")[1]["kept"]
+    assert file["variables"] == ["precious"]
+    assert lab.request("gpumem/state?notebook=other.ipynb")[1]["kept"] == []
+
+    bystander = machine.folder / "kept" / "notes.txt"
+    bystander.touch()
+    for path, notebook in ((file["path"], "other.ipynb"), (str(bystander), "mine.ipynb")):
+        assert lab.request("gpumem/discard", {"path": path, "notebook": notebook})[0] == 404
+    assert lab.request("gpumem/discard", {"path": file["path"], "kernel": kernel})[0] == 200
+    assert list(bystander.parent.iterdir()) == [bystander]

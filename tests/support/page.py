@@ -57,6 +57,7 @@ class Page:
         }
         nbformat.write(notebook, lab.machine.folder / name)
         self.page = browser.new_context(viewport={"width": 1280, "height": height}).new_page()
+        shutil.rmtree(lab.machine.folder / "config/lab/workspaces", ignore_errors=True)
         self.page.goto(f"{lab.url}{app}/{name}?token={lab.token}")
         self.wait_for_kernel()
         self.status = self.page.locator("#gpumem-status")
@@ -69,6 +70,11 @@ class Page:
     @property
     def kernel(self):
         return self.page.evaluate(f"{KERNEL}.id")
+
+    def start_kernel(self):
+        context = "jupyterapp.shell.currentWidget.sessionContext"
+        self.page.evaluate(f"{context}.changeKernel({{name: 'python3'}}).then(() => null)")
+        self.wait_for_kernel()
 
     def run(self, code, wait=True):
         """Run the code in a new cell at the end."""
@@ -104,8 +110,13 @@ class Page:
         expect(self.page.locator(".jp-toast-message", has_text=text).last).to_be_visible()
 
     def screenshot(self, name):
-        """Save a picture to look at, if GPUMEM_SCREENSHOTS names a folder."""
+        """Save a picture in each theme, if GPUMEM_SCREENSHOTS names a folder."""
         folder = os.environ.get("GPUMEM_SCREENSHOTS")
-        if folder:
-            self.page.wait_for_timeout(1500)
-            self.page.screenshot(path=Path(folder) / f"{name}.png")
+        if not folder:
+            return
+        for theme in ("Dark", "Light"):
+            self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+            self.page.wait_for_selector(f"body[data-jp-theme-name$={theme}]")
+            self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+            self.page.wait_for_timeout(300)
+            self.page.screenshot(path=Path(folder) / f"{name}-{theme.lower()}.png")

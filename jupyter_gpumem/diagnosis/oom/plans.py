@@ -57,10 +57,14 @@ class Rerun:
                 if edit.file is None and edit.cell == count and edit not in self.new_first_line:
                     own.append(edit)
             left_out = edits.lines_of(rerun.left_out) - edits.lines_of(rerun.statements)
-            results.append(CellToRun(count, edits.edited(rerun.cell.typed, own, left_out)))
-        # The cell's own first line may have been left out, so this is not made as an edit.
-        if self.new_first_line:
-            results[-1] = replace(results[-1], source=_SPILL_LINE + results[-1].source)
+            # The cell's own first line may be left out, so the magic is not added as an edit.
+            header = ""
+            if self.spills and rerun is self.cells[-1]:
+                header = _SPILL_LINE
+            typed = rerun.cell.typed
+            source = header + edits.edited(typed, own, left_out)
+            whole = header + edits.edited(typed, own, ())
+            results.append(CellToRun(count, source, typed, whole))
         return tuple(results)
 
 

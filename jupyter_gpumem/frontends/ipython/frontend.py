@@ -14,6 +14,7 @@ from ...keep.files import Identity
 from ...move.idle import IdleParking
 from ...move.waking import Waker
 from ...results import to_json
+from ...results.diagnoses import Brief
 from ...session.session import Session
 from ...session.views import document_for
 from ...session.wording import MAGICS
@@ -46,8 +47,13 @@ class ShellFrontend:
         self.output = Output(shell)
         self.session = Session(self)
         self.waker = Waker(self.session.mover, self.show)
-        self.idle = IdleParking(self.session, self.waker, lambda: self.settings.park_after_minutes)
         self.panel = Panel(self.session, shell)
+        self.idle = IdleParking(
+            self.session,
+            self.waker,
+            minutes=lambda: self.settings.park_after_minutes,
+            note_parked=self.panel.note_action,
+        )
         self._last_error: BaseException | None = None
 
     def cells(self) -> list[str]:
@@ -57,6 +63,7 @@ class ShellFrontend:
         return list(self.shell.history_manager.input_hist_raw)
 
     def offer_cell(self, source: str) -> None:
+        self.panel.state.diagnosis.note_correction(source)
         self.shell.set_next_input(source, replace=False)
 
     def identity(self) -> Identity:
@@ -77,7 +84,7 @@ class ShellFrontend:
         if as_json:
             print(to_json(result), flush=True)
         else:
-            self.output.show(document_for(result, self.wording))
+            self.output.show(document_for(result, self.wording), metadata=_metadata(result))
 
     def as_text(self, result: object) -> str:
         return text.render(document_for(result, self.wording))
@@ -111,6 +118,13 @@ class ShellFrontend:
         # A client that does not stop on errors would still send its next cell.
         self.shell.events.register("pre_execute", _wait_for_the_end)
         threading.Timer(_SECONDS_TO_REPLY, release.exit_now, [self.roots]).start()
+
+
+def _metadata(result: object) -> dict[str, Any]:
+    """JupyterLab puts a Fix button under a cell that has an output with this mark."""
+    if isinstance(result, Brief) and result.explanation._can_be_fixed:
+        return {"gpumem": {"fix": result.explanation.cell}}
+    return {}
 
 
 def _wait_for_the_end() -> None:

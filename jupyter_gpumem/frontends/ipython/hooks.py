@@ -144,7 +144,7 @@ class Hooks:
             finally:
                 cell = self._session.end(span, succeeded, error)
             panel = self._frontend.panel
-            panel.state.note_cell(cell)
+            panel.state.note_cell(cell, span.source)
             if panel.widget:
                 has_news = bool(cell.devices or cell.warnings or not cell.ok)
                 panel.widget.after_cell(has_news)

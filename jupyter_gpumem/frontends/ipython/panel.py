@@ -14,11 +14,16 @@ from .publisher import PanelState
 
 if TYPE_CHECKING:
     from ...results.actions import Release, Restored
+    from ...results.diagnoses import Fixed
+    from .corrections import Correction
 
 _SEARCH_SECONDS = 3.0
 _UNKNOWN_REQUEST = (
     "The sidebar and this kernel have different versions of jupyter-gpumem. "
     "Upgrade it in the server's environment and in the kernel's, and restart both."
+)
+_OUTDATED_DIAGNOSIS = (
+    "Nothing was done, because this diagnosis is out of date. Run the cell again for a new one."
 )
 
 
@@ -28,6 +33,8 @@ class Widget(Protocol):
     def before_cell(self) -> None: ...
 
     def after_cell(self, has_changed: bool) -> None: ...
+
+    def after_action(self) -> None: ...
 
     def retire(self, last_words: Document | None = None) -> None: ...
 
@@ -58,11 +65,14 @@ class Panel:
             "clean": lambda: self._report(api.clean()),
             "park": lambda: self._report(api.park()),
             "resume": lambda: self._report(self.resume()),
-            "keep_preview": lambda: api.release(dry_run=True, keep=True),
+            "keep_preview": self._preview_a_keep,
             "keep": self._keep,
             "is_kept": self._confirm_the_keep,
             "discard": self._discard_the_keep,
-            "restore": self._restore,
+            "restore": lambda path=None: self._restore(path, replace=False),
+            "replace": lambda path: self._restore(path, replace=True),
+            "fix_preview": lambda count: self._correction(int(count), dry_run=True),
+            "fix": lambda count: self._correction(int(count), dry_run=False),
         }
 
     def answer(self, request: str, *arguments: str) -> _Reply:
@@ -83,12 +93,22 @@ class Panel:
         mover = self._session.mover
         return with_spilled(resume_among(mover, moved.parked()), mover)
 
+    def fix(self, count: int | None, dry_run: bool) -> "Fixed":
+        """Carry out the first remedy for the cell with this count, and hand over no cell."""
+        diagnosis = self.state.diagnosis.current
+        if diagnosis is None or diagnosis.cell != count:
+            raise GpumemError(_OUTDATED_DIAGNOSIS)
+        result = api.prepare_fix(1, dry_run)
+        if not dry_run:
+            self.note_action()
+        return result
+
     def note_action(self) -> None:
-        """Update both the sidebar and the widget after a click in either."""
+        """Update the sidebar and the widget after a change that no cell has made."""
         self._session.refresh()
-        self.state.note_action()
+        self.state.publish()
         if self.widget:
-            self.widget.after_cell(has_changed=True)
+            self.widget.after_action()
 
     def retire_the_widget(self, last_words: Document | None = None) -> None:
         widget = self.widget
@@ -106,6 +126,18 @@ class Panel:
         self._session.refresh()
         self.state.note_search(self._session.finder.find(seconds=_SEARCH_SECONDS))
         return {"revision": self.state.revision}
+
+    def _correction(self, count: int, dry_run: bool) -> "Correction":
+        with first_use():
+            from . import corrections
+
+        correction = corrections.describe(self.fix(count, dry_run), self._session)
+        self.state.diagnosis.note_correction(correction.as_one_cell)
+        return correction
+
+    def _preview_a_keep(self) -> dict[str, Any]:
+        preview = api.release(dry_run=True, keep=True)
+        return {**as_json(preview), "kept_names": preview._kept_names}
 
     def _keep(self) -> "Release":
         """Write the variables to disk. The sidebar asks about any loss, and ends the kernel."""
@@ -129,11 +161,8 @@ class Panel:
         self._unconfirmed_keep = None
         return {"is_kept": False}
 
-    def _restore(self, path: str | None = None) -> dict[str, Any]:
-        """Restore from this file, or else from the newest one that is waiting."""
-        if not path and self._session.kept_files:
-            path = self._session.kept_files[0]
-        result = cast("Restored", api.restore(path))
+    def _restore(self, path: str | None, replace: bool) -> dict[str, Any]:
+        result = cast("Restored", api.restore(path, replace=replace))
         # If there are no remarks, the sidebar shows a short notification in place of the report.
-        has_remarks = any((result.skipped, result.waiting, result._notes, result._not_kept))
+        has_remarks = any((result.skipped, result._notes, result._not_kept))
         return {**self._report(result), "has_remarks": has_remarks}

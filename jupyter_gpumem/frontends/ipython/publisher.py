@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ...machine import nvml_thread
+from ...machine import folders, nvml_thread
 from ...machine.account import Use
 from ...pytorch import allocator, moved, spilled
 from ...results.accounts import DeviceAccount
@@ -25,6 +25,7 @@ from ...results.holders import Holders
 from ...session.session import Session
 from ...tracking import own_account
 from .. import state_file
+from .open_diagnosis import OpenDiagnosis
 
 # These are in seconds.
 _WRITE_DELAY = 0.15  # With this delay, a run of quick cells costs one write.
@@ -42,7 +43,6 @@ class _Flags(NamedTuple):
     running: bool
     parked: int
     spilled: int
-    has_kept: bool
     diagnosis_id: int
 
 
@@ -50,10 +50,10 @@ class PanelState:
     """Track what the sidebar and the widget show of this kernel, and publish each change."""
 
     def __init__(self, session: Session, shell: Any) -> None:
+        self.diagnosis = OpenDiagnosis(session)
         self._session = session
         self._writer = _Writer(connection_file(shell), self._gather)
         self._cells_that_may_rename = 0
-        self._outdated_diagnosis: Explanation | None = None
         self._published_flags: _Flags | None = None
         self._holders: state_file.Holders | None = None
 
@@ -71,30 +71,14 @@ class PanelState:
         """The sidebar asks for the holders again whenever this number has changed."""
         return self._session.changes + self._cells_that_may_rename
 
-    @property
-    def diagnosis(self) -> Explanation | None:
-        """The diagnosis of the last GPU error, until a later cell or an action changes memory."""
-        diagnosis = self._session.last_diagnosis
-        if diagnosis is self._outdated_diagnosis:
-            return None
-        return diagnosis
-
-    def note_cell(self, cell: Cell) -> None:
-        diagnosis = self.diagnosis
-        if diagnosis and diagnosis.cell != cell.count and cell.devices:
-            self._outdated_diagnosis = diagnosis
+    def note_cell(self, cell: Cell, source: str) -> None:
+        self.diagnosis.note_cell(cell, source)
         # A cell can rename tensors and leave memory as it is. That matters once holders are shown.
         if self._holders and any(level.allocated for level in self._session.levels):
             self._cells_that_may_rename += 1
             self.publish()
         elif cell.devices or cell.warnings or self._published_flags != self._flags():
             self.publish()
-
-    def note_action(self) -> None:
-        diagnosis = self.diagnosis
-        if diagnosis:
-            self._outdated_diagnosis = diagnosis
-        self.publish()
 
     def note_search(self, result: Holders) -> None:
         largest = result.holders[:_MAX_HOLDERS]
@@ -123,8 +107,7 @@ class PanelState:
             running=bool(self._session.spans),
             parked=moved.parked_bytes(),
             spilled=spilled.total_bytes(),
-            has_kept=bool(self._session.kept_files),
-            diagnosis_id=id(self.diagnosis),
+            diagnosis_id=id(self.diagnosis.current),
         )
 
     def _gather(self) -> state_file.State:
@@ -143,7 +126,7 @@ class PanelState:
             running=flags.running,
             parked=flags.parked,
             spilled=flags.spilled,
-            has_kept=flags.has_kept,
+            kept_folder=str(folders.own()),
             notice=self._session.notices.given,
             revision=self.revision,
             holders=self._holders,
@@ -152,10 +135,15 @@ class PanelState:
         warning = self._session.warner.current
         if warning:
             state.warning = state_file.from_result(warning, state_file.Alert)
-        diagnosis = self.diagnosis
+        diagnosis = self.diagnosis.current
         if diagnosis:
-            remedy, code = _first_remedy(diagnosis)
-            state.diagnosis = state_file.Diagnosis(diagnosis.cell, diagnosis.summary, remedy, code)
+            state.diagnosis = state_file.Diagnosis(
+                cell=diagnosis.cell,
+                cell_id=self.diagnosis.cell_id,
+                summary=diagnosis.summary,
+                remedy=_first_remedy(diagnosis),
+                can_be_fixed=diagnosis._can_be_fixed,
+            )
         return state
 
     def _uses(self) -> list[Use]:
@@ -177,16 +165,10 @@ def _accounts(uses: list[Use]) -> tuple[DeviceAccount, ...]:
     return ()
 
 
-def _first_remedy(diagnosis: Explanation) -> tuple[str, str | None]:
-    """Return the first thing to try, and the code that does it unless the user must."""
+def _first_remedy(diagnosis: Explanation) -> str:
     if diagnosis.remedies:
-        remedy = diagnosis.remedies[0]
-        if remedy._is_advice:
-            return remedy.text, None
-        return remedy.text, "%gpumem fix"
-    if diagnosis.advice:
-        return diagnosis.advice[0], None
-    return "", None
+        return diagnosis.remedies[0].text
+    return next(iter(diagnosis.advice), "")
 
 
 class _Writer:

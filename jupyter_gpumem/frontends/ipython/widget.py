@@ -10,37 +10,36 @@ from IPython.display import display
 
 from ... import api
 from ...display import html, text
-from ...display.document import Block, Document, Text
+from ...display.document import Code, Document, Text
 from ...errors import GpumemError
-from ...gpus import messages as gpu_messages
-from ...holders.messages import holder_table
+from ...interpreter.collector import first_use
 from ...keep.keeping import WouldLoseData
-from ...machine import nvml_thread
 from ...pytorch import moved, spilled
-from ...results.accounts import DeviceAccount
 from ...results.actions import Release, Skipped
-from ...results.cells import History
-from ...results.diagnoses import Brief
+from ...results.diagnoses import Explanation
 from ...session.views import document_for
-from ...tracking import own_account
-from ...units import size
 from .frontend import ShellFrontend
+from .widget_report import memory_report
 
 # These are in seconds. The search after a cell is the shortest, because it delays the next cell.
 _SEARCH_AFTER_A_CELL = 0.3
 _SEARCH_AT_FIRST = 1.0
 _SEARCH_ON_REFRESH = 3.0
 _QUESTION_TIMEOUT = 60
-_NVML_SHARE = 0.1  # NVML gets this share of the search's time to answer.
-
-_MAX_CELLS = 8
-_MAX_HOLDERS = 6
 
 _WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json"
 _SCROLLING_CSS = ".widget-html-content:has(> .gpumem) { min-width: 0; overflow-x: auto; }"
 _EMPTY_OUTPUT = {"text/plain": ""}
 
 Action = Callable[[], None]
+
+
+class _Answer(NamedTuple):
+    """One button under a question."""
+
+    label: str
+    action: Action
+    style: str = "primary"  # This is one of the button styles of ipywidgets.
 
 
 class _Question(NamedTuple):
@@ -71,6 +70,8 @@ class MemoryWidget:
         self._frontend = frontend
         self._session = frontend.session
         self._question: _Question | None = None
+        self._diagnosis: Explanation | None = None  # The Fix button is for this one.
+        self._is_fixed = False
         # `show` sets these handles, through which its two outputs are replaced.
         self._live_output: Any = None
         self._static_output: Any = None
@@ -78,9 +79,10 @@ class MemoryWidget:
         self._status = ipywidgets.HTML()
         self._message = ipywidgets.HTML()
         self._answers = ipywidgets.HBox()
+        self._fixing = ipywidgets.HBox()  # This has the Fix button, and then its report.
         self._report = ipywidgets.HTML()
         self._static_css_class = f"gpumem-copy-{self._report.model_id}"
-        self._resume = self._button("Resume", lambda: self._run(frontend.panel.resume))
+        self._resume = self._button("Resume", lambda: self._run(self._bring_back))
         buttons = ipywidgets.HBox(
             [
                 self._button("Clean", self._offer_clean),
@@ -90,7 +92,9 @@ class MemoryWidget:
                 self._button("Refresh", lambda: self._refresh(_SEARCH_ON_REFRESH)),
             ]
         )
-        self.box = _Box([buttons, self._status, self._message, self._answers, self._report])
+        self.box = _Box(
+            [buttons, self._status, self._message, self._answers, self._fixing, self._report]
+        )
         self._refresh(_SEARCH_AT_FIRST)
         frontend.panel.retire_the_widget()
         frontend.panel.widget = self
@@ -105,6 +109,7 @@ class MemoryWidget:
         self._static_output = display(self._static_copy(), raw=True, display_id=True)
 
     def before_cell(self) -> None:
+        self._drop_the_last_report()
         self._set_status("A cell is running. The figures and the buttons wait until it ends.")
 
     def after_cell(self, has_changed: bool) -> None:
@@ -112,8 +117,13 @@ class MemoryWidget:
         # A cell can rename tensors and leave memory as it is.
         may_have_renamed = any(level.allocated for level in self._session.levels)
         can_or_could_resume = _can_resume() or not self._resume.disabled
-        if has_changed or may_have_renamed or can_or_could_resume:
+        has_news = has_changed or self._diagnosis is not self._open_diagnosis
+        if has_news or may_have_renamed or can_or_could_resume:
             self._refresh(_SEARCH_AFTER_A_CELL)
+
+    def after_action(self) -> None:
+        self._drop_the_last_report()
+        self._refresh(_SEARCH_AFTER_A_CELL)
 
     def retire(self, last_words: Document | None = None) -> None:
         """Remove the buttons, and leave a view that needs no kernel."""
@@ -125,7 +135,28 @@ class MemoryWidget:
 
     def _refresh(self, search_seconds: float) -> None:
         self._resume.disabled = not _can_resume()
-        self._set_report(_memory_report(self._frontend, search_seconds))
+        self._follow_the_diagnosis()
+        self._set_report(memory_report(self._frontend, search_seconds))
+
+    @property
+    def _open_diagnosis(self) -> Explanation | None:
+        return self._frontend.panel.state.diagnosis.current
+
+    def _follow_the_diagnosis(self) -> None:
+        diagnosis = self._open_diagnosis
+        if diagnosis is self._diagnosis:
+            return
+        self._diagnosis = diagnosis
+        self._is_fixed = False
+        self._fixing.children = []
+        if diagnosis and diagnosis._can_be_fixed:
+            fix = partial(self._fix, diagnosis.cell)
+            self._fixing.children = [self._button("Fix", fix, "primary")]
+
+    def _drop_the_last_report(self) -> None:
+        """What an action has reported may no longer be true. An open question stays."""
+        if self._question is None:
+            self._dismiss()
 
     def _set_report(self, document: Document) -> None:
         markup = html.render(document)
@@ -150,11 +181,11 @@ class MemoryWidget:
         self._dismiss()
         self._message.value = html.render(message)
 
-    def _ask(self, message: Document, answers: dict[str, Action]) -> None:
+    def _ask(self, message: Document, *answers: _Answer) -> None:
         self._message.value = html.render(message)
         buttons = []
-        for label, action in answers.items():
-            buttons.append(self._button(label, partial(self._answer, action), "danger"))
+        for label, action, style in answers:
+            buttons.append(self._button(label, partial(self._answer, action), style))
         self._answers.children = [*buttons, self._button("Cancel", self._dismiss)]
         self._question = _Question(self._session.begun, time.monotonic())
 
@@ -196,24 +227,50 @@ class MemoryWidget:
 
     def _run(self, action: Callable[[], object]) -> None:
         self._begin_work()
-        self._say(self._document(action()))
+        result = action()
         self._frontend.panel.note_action()
+        self._say(self._document(result))
+
+    def _bring_back(self) -> object:
+        """What was offloaded may be making room, so it returns only when nothing else is away."""
+        if moved.has_parked() or spilled.total_bytes():
+            return self._frontend.panel.resume()
+        return api.resume()
+
+    def _fix(self, count: int | None) -> None:
+        """A widget cannot add a cell to the notebook, so it shows the corrected one."""
+        with first_use():
+            from ...diagnosis import fix, messages
+
+        if self._is_fixed:  # This is the second click of a double click.
+            return
+        self._begin_work()
+        result = self._frontend.panel.fix(count, dry_run=False)
+        self._is_fixed = True
+        blocks = list(self._document(result).blocks)
+        if result.cells and result._is_new:
+            corrected = fix.as_one_cell(result.cells)
+            self._frontend.panel.state.diagnosis.note_correction(corrected)
+            blocks += [Text(messages.PASTE_THIS, "muted"), Code(corrected)]
+        self._fixing.children = [ipywidgets.HTML(html.render(Document(blocks)))]
 
     def _offer_clean(self) -> None:
         self._begin_work()
         preview = api.clean(dry_run=True)
-        self._ask(self._document(preview), {"Confirm": lambda: self._run(api.clean)})
+        self._ask(self._document(preview), _Answer("Confirm", lambda: self._run(api.clean)))
 
     def _offer_release(self) -> None:
-        without_keeping = {"Release and lose all variables": self._release_without_keeping}
+        without_keeping = _Answer(
+            "Release and lose all variables", self._release_without_keeping, "danger"
+        )
         try:
             self._begin_work()
             preview = api.release(dry_run=True, keep=True)
         except GpumemError as error:
             self._ask(_paragraphs(f"Your variables cannot be kept. {error}"), without_keeping)
         else:
-            with_keeping = {"Confirm": lambda: self._keep_and_release(preview.lost)}
-            self._ask(self._document(preview), with_keeping | without_keeping)
+            with_keeping = _Answer("Keep and release", lambda: self._keep_and_release(preview.lost))
+            self._ask(self._document(preview), with_keeping, without_keeping)
 
     def _keep_and_release(self, accepted_losses: Sequence[Skipped]) -> None:
         """Ask again if a variable would be lost that the user has not been told about."""
@@ -230,8 +287,10 @@ class MemoryWidget:
         sentences = []
         for loss in losses:
             sentences.append(f"`{loss.name}` cannot be kept, because {loss.reason.rstrip('.')}.")
-        answers = {"Keep the rest and release": lambda: self._keep_and_release(losses)}
-        self._ask(_paragraphs(*sentences), answers)
+        answer = _Answer(
+            "Keep the rest and release", lambda: self._keep_and_release(losses), "warning"
+        )
+        self._ask(_paragraphs(*sentences), answer)
 
     def _release_without_keeping(self) -> None:
         self._end_the_kernel(api.prepare_release(dry_run=False, keep=False))
@@ -241,64 +300,9 @@ class MemoryWidget:
         self._frontend.end_process_soon()
 
 
+def _can_resume() -> bool:
+    return bool(moved.entries()) or spilled.total_bytes() > 0
+
+
 def _paragraphs(*sentences: str) -> Document:
     return Document([Text(sentence) for sentence in sentences])
-
-
-def _memory_report(frontend: ShellFrontend, search_seconds: float) -> Document:
-    """Build everything below the buttons. It has the time, because it outlasts its kernel."""
-    blocks: list[Block] = [Text(f"As of {time.strftime('%d %b, %H:%M:%S')}", "muted")]
-    blocks += _gpu_blocks(frontend, search_seconds * _NVML_SHARE)
-    diagnosis = frontend.panel.state.diagnosis
-    if diagnosis:
-        blocks += document_for(Brief(diagnosis), frontend.wording).blocks
-    warning = frontend.session.warner.current
-    if warning:
-        blocks.append(Text(warning.headline, "strong"))
-        blocks += _paragraphs(*warning.notes).blocks
-    blocks += _holder_blocks(frontend, search_seconds)
-    cells = frontend.panel.state.recent_cells(_MAX_CELLS)
-    if cells:
-        blocks += document_for(History(tuple(cells)), frontend.wording).blocks
-    return Document(blocks)
-
-
-def _gpu_blocks(frontend: ShellFrontend, nvml_timeout: float) -> list[Block]:
-    """Show the GPUs that this kernel uses, or all of them if it uses none."""
-    accounts = own_account.devices(nvml_thread.read(nvml_timeout))
-    if not accounts:
-        return [Text(frontend.session.notices.given or "No GPU was found.")]
-    used = [account for account in accounts if _is_used(account)]
-    blocks: list[Block] = []
-    for account in used or accounts:
-        blocks += gpu_messages.card(account, frontend.wording)
-    return blocks
-
-
-def _can_resume() -> bool:
-    return moved.has_parked() or spilled.total_bytes() > 0
-
-
-def _is_used(account: DeviceAccount) -> bool:
-    # An overhead of None means that there is a CUDA context of unknown size.
-    has_context = account.overhead != 0
-    return has_context or any((account.allocated, account.cached, account.parked))
-
-
-def _holder_blocks(frontend: ShellFrontend, search_seconds: float) -> list[Block]:
-    try:
-        result = frontend.session.finder.find(seconds=search_seconds)
-    except GpumemError as error:
-        return [Text(str(error), "muted")]
-    blocks: list[Block] = []
-    if result.holders:
-        blocks.append(Text("What holds the memory", "strong"))
-        blocks.append(holder_table(result.holders[:_MAX_HOLDERS], frontend.wording))
-    why = frontend.wording.mention("why")
-    if not result.complete:
-        untraced = size(result.unexplained)
-        note = f"The search ran out of time with {untraced} left. Run {why} for a full search."
-        blocks.append(Text(note, "muted"))
-    elif len(result.holders) > _MAX_HOLDERS:
-        blocks.append(Text(f"Run {why} for the full list.", "muted"))
-    return blocks

@@ -4,10 +4,15 @@ from jupyter_server.serverapp import ServerApp
 from jupyter_server.utils import url_path_join
 
 from .gpu_watch import GpuWatch
-from .handlers import KillHandler, ReleaseHandler, StateHandler
+from .handlers import DiscardHandler, KillHandler, ReleaseHandler, StateHandler
 from .kernels import Kernels
 
-_ROUTES = {"state": StateHandler, "release": ReleaseHandler, "kill": KillHandler}
+_ROUTES = {
+    "state": StateHandler,
+    "release": ReleaseHandler,
+    "kill": KillHandler,
+    "discard": DiscardHandler,
+}
 
 
 def _load_jupyter_server_extension(app: ServerApp) -> None:

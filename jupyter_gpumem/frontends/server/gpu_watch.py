@@ -32,9 +32,10 @@ class GpuWatch:
     """Keep the latest reading, the processes in it, and each GPU's timeline."""
 
     def __init__(self, kernels: Kernels) -> None:
-        # These two are always replaced together.
+        # These three are always replaced together.
         self.reading = nvml_thread.NO_ANSWER
         self.residents = Residents(())
+        self.reading_time = time.monotonic()
         self.timelines: dict[str, deque[Sample]] = {}  # The keys are the GPUs' UUIDs.
         self._kernels = kernels
         self._lock = threading.Lock()
@@ -67,9 +68,11 @@ class GpuWatch:
         await asyncio.to_thread(self._kernels.remove_stale_files)
         while time.monotonic() - self._asked_at < _WATCH_AFTER_LAST_REQUEST:
             reading = await asyncio.to_thread(self.read)
+            reading_time = self._read_at
             aliases = self._kernels.aliases()
             self.residents = await asyncio.to_thread(gpu_processes.identify, reading, aliases)
             self.reading = reading
+            self.reading_time = reading_time
             self._extend_timelines(reading)
             self._has_read.set()
             next_reading_at = self._read_at + _PERIOD + _TIMER_MARGIN

@@ -1,8 +1,8 @@
-"""The three routes. Each requires a login, and the authorizer's permission for kernels."""
+"""The routes. Each requires a login, and the authorizer's permission for kernels."""
 
 import asyncio
 import json
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from jupyter_server.auth.decorator import authorized
@@ -11,13 +11,15 @@ from tornado import web
 
 from ...errors import GpumemError
 from ...gpus.kill import kill
-from ...keep import release
+from ...keep import files, release
+from ...keep.files import KeptFile
 from ...machine import lineage, processes, terminate
 from ...results import as_json
 from ...results.actions import DetachedJob
 from ...session.wording import TERMINAL
+from . import kept
 from .gpu_watch import GpuWatch
-from .kernels import Kernels
+from .kernels import Kernel, Kernels
 from .overview import overview
 
 Body = TypeVar("Body", bound=msgspec.Struct)
@@ -32,6 +34,12 @@ class _KillBody(msgspec.Struct):
     started: Annotated[float, msgspec.Meta(ge=0, le=2**40)]
 
 
+class _DiscardBody(msgspec.Struct):
+    path: str
+    notebook: str = ""
+    kernel: str = ""
+
+
 class _Handler(APIHandler):
     auth_resource = "kernels"
 
@@ -44,6 +52,12 @@ class _Handler(APIHandler):
             return msgspec.json.decode(self.request.body, type=schema)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise web.HTTPError(400, f"Invalid request: {error}") from None
+
+    def waiting_files(self, notebook: str, kernel: Kernel | None) -> list[KeptFile]:
+        """This reads a folder that may be slow, so it is for a thread."""
+        if kernel and not notebook:
+            notebook = kernel.path or ""
+        return kept.waiting_files(self.kernels.root, notebook, kernel)
 
     def reply(self, data: object, status: int = 200) -> None:
         self.set_status(status)
@@ -62,7 +76,34 @@ class StateHandler(_Handler):
         await self.kernels.refresh()
         await self.gpus.keep_fresh()
         current = self.kernels.by_id.get(self.get_query_argument("kernel", ""))
-        self.reply(overview(self.gpus, self.kernels, current))
+        notebook = self.get_query_argument("notebook", "")
+        entries = await asyncio.to_thread(self._kept_entries, notebook, current)
+        self.reply({**overview(self.gpus, self.kernels, current), "kept": entries})
+
+    def _kept_entries(self, notebook: str, kernel: Kernel | None) -> list[dict[str, Any]]:
+        return [kept.entry(file) for file in self.waiting_files(notebook, kernel)]
+
+
+class DiscardHandler(_Handler):
+    """Delete a file of kept variables, if it is one of those that wait for this notebook."""
+
+    @web.authenticated
+    @authorized
+    async def post(self) -> None:
+        body = self.decode_body(_DiscardBody)
+        await self.kernels.refresh()
+        kernel = self.kernels.by_id.get(body.kernel)
+        waiting = await asyncio.to_thread(self.waiting_files, body.notebook, kernel)
+        file = next((file for file in waiting if str(file.path) == body.path), None)
+        if file is None:
+            self.reply({"message": "That file no longer waits for this notebook."}, 404)
+            return
+        try:
+            await asyncio.to_thread(files.delete, file)
+        except OSError as error:
+            self.reply({"message": f"Cannot delete {file.path}: {error.strerror}."}, 409)
+        else:
+            self.reply({"bytes": file.bytes})
 
 
 class ReleaseHandler(_Handler):

@@ -29,6 +29,7 @@ class Kernel:
 
     id: str
     path: str | None  # This is its notebook's path, or its console's name.
+    connection_file: str  # This is only the file's name.
     launched_pid: int | None  # A kernel on another machine has none. A restart changes it.
     closed: bool  # No browser tab is connected to it.
     reported_busy: bool
@@ -57,9 +58,14 @@ class Kernel:
         return self.state is not None and time.time() - self.state.written < _RECENT
 
     @property
+    def is_in_a_cell(self) -> bool:
+        """A kernel can also be busy with a request that the user has not made."""
+        return self.state is not None and self.state.running
+
+    @property
     def is_busy(self) -> bool:
         # A new connection can make Jupyter report a running kernel as idle.
-        if self.state and self.state.running and self.has_recent_state:
+        if self.is_in_a_cell and self.has_recent_state:
             return True
         return self.reported_busy
 
@@ -83,6 +89,7 @@ class Kernels:
 
     def __init__(self, app: Any) -> None:
         self.by_id: dict[str, Kernel] = {}
+        self.root: str = app.root_dir  # Notebooks' paths start from this folder.
         self._app = app
         self._cache: dict[str, _CachedState] = {}
 
@@ -150,6 +157,7 @@ class Kernels:
         return Kernel(
             id=model["id"],
             path=path,
+            connection_file=Path(getattr(manager, "connection_file", "")).name,
             launched_pid=launched_pid,
             closed=model.get("connections") == 0,
             reported_busy=model.get("execution_state") == "busy",

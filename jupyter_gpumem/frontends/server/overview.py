@@ -28,31 +28,49 @@ class _ShownAccount(NamedTuple):
 def overview(gpus: GpuWatch, kernels: Kernels, current: Kernel | None) -> dict[str, Any]:
     residents = gpus.residents.processes
     own_entries = []
-    details = None
     if current:
         own_entries = kernels.entries_of(current, residents)
-        details = _kernel_details(current, own_entries, gpus)
+    own_pid = own_entries[0].pid if own_entries else None
+    accounts = _accounts(gpus.reading, current, own_pid)
+
+    # The accounts may be from the kernel's moment, and then its size everywhere else must be too.
+    sized = {entry: _sized_as_in(accounts, entry) for entry in own_entries}
+    residents = tuple(sized.get(resident, resident) for resident in residents)
+    details = None
+    if current:
+        details = _kernel_details(current, list(sized.values()), gpus)
     return {
+        "age": time.monotonic() - gpus.reading_time,
         "problem": gpus.reading.problem,
         "notes": gpus.residents.notes,
-        "cards": _gpu_entries(gpus, current, own_entries),
+        "cards": _gpu_entries(gpus, accounts, current, own_entries),
         "processes": [_process_entry(resident, kernels) for resident in residents],
         "kernels": [_kernel_summary(kernel) for kernel in kernels.by_id.values()],
         "kernel": details,
     }
 
 
+def _sized_as_in(accounts: list[_ShownAccount], own_entry: Resident) -> Resident:
+    for account, _ in accounts:
+        if account.uuid == own_entry.uuid and account.overhead is not None:
+            reserved = (account.allocated or 0) + (account.cached or 0)
+            return replace(own_entry, bytes=reserved + account.overhead)
+    return own_entry
+
+
 def _gpu_entries(
-    gpus: GpuWatch, kernel: Kernel | None, own_entries: list[Resident]
+    gpus: GpuWatch,
+    accounts: list[_ShownAccount],
+    kernel: Kernel | None,
+    own_entries: list[Resident],
 ) -> list[dict[str, Any]]:
-    own_pid = own_entries[0].pid if own_entries else None
     # A kernel without the extension cannot say which of a container's entries is its own.
     may_be_among_others = False
     if kernel and not kernel.state and not own_entries:
         may_be_among_others = _is_on_a_gpu_unlisted(kernel, gpus)
 
     entries = []
-    for account, is_split in _accounts(gpus.reading, kernel, own_pid):
+    for account, is_split in accounts:
         if may_be_among_others and account.other_processes:
             unattributed = (account.unattributed or 0) + account.other_processes
             account = replace(
@@ -112,7 +130,9 @@ def _choose_account(
         if adds_up and is_listed and joined.overhead == published.overhead:
             return _ShownAccount(joined, is_split=True)
         joined_is_doubtful = kernel.is_busy or is_listed or not adds_up
-        if joined_is_doubtful and kernel.has_recent_state:
+        # The other processes' rows are from the server's reading, and must hold for this one too.
+        others_are_unchanged = not is_listed or published.other_processes == unsplit.other_processes
+        if joined_is_doubtful and kernel.has_recent_state and others_are_unchanged:
             figures = msgspec.structs.asdict(published)
             return _ShownAccount(replace(joined, **figures), is_split=True)
 
@@ -149,6 +169,7 @@ def _kernel_summary(kernel: Kernel) -> dict[str, Any]:
         "process": kernel.launched_pid,
         "status": kernel.status,
         "busy": kernel.is_busy,
+        "in_a_cell": kernel.is_in_a_cell,
         "closed": kernel.closed,
         "idle_seconds": kernel.idle_seconds,
         "reserved": reserved,

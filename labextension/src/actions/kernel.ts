@@ -1,33 +1,36 @@
 /** The actions that a kernel carries out by itself. */
-import { listed, size } from '../format';
-import { ask, type ICleaned, type IRestored, loadExtension } from '../kernel';
+import { dialogBody } from '../components/text';
+import { listed, messageOf, size } from '../format';
+import type { ICleaned } from '../kernel';
 import type { ITarget, Task } from './task';
 
 /** A failure is only noted here, because the sidebar explains it beside the button. */
 export async function load(task: Task, target: ITarget): Promise<void> {
-  const kernel = await task.connectWhenIdle(target, task.trans.__('Loading the extension…'));
+  await task.waitUntilIdle(target);
+  task.showProgress(task.trans.__('Loading the extension…'));
   const notes = task.model.processNotes;
   try {
-    await loadExtension(kernel);
+    await task.load(target);
     notes.loadAttempt = { at: Date.now() };
   } catch (error) {
-    notes.loadAttempt = { at: Date.now(), error: error as Error };
+    notes.loadAttempt = { at: Date.now(), error: messageOf(error) };
   }
 }
 
 export async function clean(task: Task, target: ITarget): Promise<void> {
   const { trans } = task;
-  let kernel = await task.connectWhenIdle(target, trans.__('Looking for memory to free…'));
-  const preview = await ask(kernel, 'preview');
+  task.failureTitle = trans.__('Could not clean %1', target.name);
+  await task.prepare(target, trans.__('Looking for memory to free…'));
+  const preview = await task.request(target, 'preview');
   if (preview.dropped.length === 0 && preview.freed === 0) {
     task.report(trans.__('Nothing to clean: %1.', await whyNothingToClean(task, target)));
     return;
   }
   const question = trans.__('Clean GPU memory?');
-  await task.confirm(question, describeCleaning(task, preview), trans.__('Clean'));
+  await task.confirm(question, dialogBody([describeCleaning(task, preview)]), trans.__('Clean'));
   // A cell may have started while the dialog was open.
-  kernel = await task.connectWhenIdle(await task.target(target.id), trans.__('Cleaning…'));
-  const result = await ask(kernel, 'clean');
+  await task.prepare(await task.target(target.id), trans.__('Cleaning…'));
+  const result = await task.request(target, 'clean');
   task.report(task.describeFreed(result.freed));
 }
 
@@ -60,8 +63,9 @@ async function whyNothingToClean(task: Task, target: ITarget): Promise<string> {
 
 export async function park(task: Task, target: ITarget): Promise<void> {
   const { trans } = task;
-  const kernel = await task.connectWhenIdle(target, trans.__('Parking %1…', target.name));
-  const result = await ask(kernel, 'park');
+  task.failureTitle = trans.__('Could not park %1', target.name);
+  await task.prepare(target, trans.__('Parking %1…', target.name));
+  const result = await task.request(target, 'park');
   if (result.bytes > 0 && result.left.length === 0) {
     const parked = trans.__('Parked %1.', size(result.bytes));
     task.report(`${parked} ${task.describeFreed(result.freed)}`);
@@ -71,19 +75,8 @@ export async function park(task: Task, target: ITarget): Promise<void> {
 }
 
 export async function resume(task: Task, target: ITarget): Promise<void> {
-  const kernel = await task.connectWhenIdle(target, task.trans.__('Resuming %1…', target.name));
-  const result = await ask(kernel, 'resume');
+  task.failureTitle = task.trans.__('Could not resume %1', target.name);
+  await task.prepare(target, task.trans.__('Resuming %1…', target.name));
+  const result = await task.request(target, 'resume');
   task.report(result.text);
-}
-
-export async function restore(task: Task, target: ITarget): Promise<void> {
-  const kernel = await task.connectWhenIdle(target, task.trans.__('Restoring the variables…'));
-  task.report(describeRestored(task, await ask(kernel, 'restore')));
-}
-
-export function describeRestored({ trans }: Task, result: IRestored): string {
-  if (result.has_remarks) {
-    return result.text;
-  }
-  return trans._n('Restored %1 variable.', 'Restored %1 variables.', result.restored.length);
 }

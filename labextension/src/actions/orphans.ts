@@ -1,6 +1,7 @@
 /** Ends the children that still hold the GPU memory of a process that has exited. */
 import { InputDialog } from '@jupyterlab/apputils';
 
+import { dialogBody } from '../components/text';
 import { listed, processName, size, totalBytes } from '../format';
 import type { IProcess } from '../server';
 import type { Task } from './task';
@@ -8,12 +9,17 @@ import type { Task } from './task';
 /** Without a pid, the user chooses among all orphans. */
 export async function endOrphan(task: Task, pid: number | undefined): Promise<void> {
   const { model, trans } = task;
-  const { processes } = await model.server.overview();
+  const { processes, problem, notes } = await model.server.overview();
   let entries = processes.filter(process => process.kind === 'orphan');
   if (pid !== undefined) {
     entries = entries.filter(process => process.pid === pid);
   }
   const orphan = await chooseOrphan(task, entries);
+  const whyUnknown = problem ?? notes[0];
+  if (!orphan && whyUnknown) {
+    task.report(trans.__('Whether there are orphaned processes is unknown: %1.', whyUnknown));
+    return;
+  }
   if (!orphan) {
     task.report(trans.__('No orphaned process holds GPU memory.'));
     return;
@@ -25,7 +31,7 @@ export async function endOrphan(task: Task, pid: number | undefined): Promise<vo
     sizeOnAllGpus(orphan, entries),
     listed(orphan.kept_by.map(String), trans)
   );
-  await task.confirm(trans.__('End the orphaned processes?'), body, trans.__('End'));
+  await task.confirm(trans.__('End the orphaned processes?'), dialogBody([body]), trans.__('End'));
   const { freed } = await model.server.kill(orphan);
   if (freed === 0) {
     task.report(trans.__('The processes have ended, but the GPU driver still lists their memory.'));

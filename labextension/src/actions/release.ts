@@ -1,141 +1,93 @@
-/** Restarts or shuts down a kernel, and keeps its variables if that is possible and wanted. */
+/** Release: asks how to end a kernel, and keeps its variables if that is possible and wanted. */
 import { Dialog } from '@jupyterlab/apputils';
-import { KernelAPI } from '@jupyterlab/services';
 
-import { dialogBody } from '../components/common';
-import { listed, messageOf, totalBytes } from '../format';
-import { ask, type IKept, loadExtension } from '../kernel';
-import { type Bytes, type IReleased, statusOf } from '../server';
-import { describeRestored } from './kernel';
-import { isBusy, type ITarget, pause, RECHECK_MS, type Task, withTimeout } from './task';
+import { dialogBody } from '../components/text';
+import { describeFile, messageOf, size } from '../format';
+import type { IKept } from '../kernel';
+import type { Bytes } from '../server';
+import { type Ending, endKernel, type IEnded } from './ending';
+import { describeRestored } from './kept';
+import { describeLosses, type IKeepOffer, offerToKeep } from './offer';
+import {
+  isBusy,
+  type ITarget,
+  KernelDied,
+  pause,
+  RECHECK_MS,
+  type Task,
+  withTimeout
+} from './task';
 
 // Each of these is the longest that the step is waited for.
 const HOLDER_SEARCH_MS = 5000;
-const PREVIEW_MS = 3000;
-const DRIVER_CLEANUP_MS = 8000;
 const RESTART_MS = 120_000;
+const NEW_READING_MS = 5000;
 
-type Ending = 'restart' | 'shutdown';
-
-/** What the dialog says about the variables. */
-interface IKeepOffer {
-  canKeep: boolean;
-  paragraphs: string[];
-  /** The paragraphs name these variables as ones that cannot be kept. */
-  lost: string[];
+interface IChoice {
+  ending: Ending;
+  keeps: boolean;
 }
 
+// Release can start beside any other action, but one dialog of it is enough.
+let isAsking = false;
+
 export async function release(task: Task, target: ITarget): Promise<void> {
-  const { trans } = task;
-  const offer = await offerToKeep(task, await waitForHolderSearch(task, target));
-  const { ending, keeps } = await askHowToEnd(task, target, offer);
-  if (!keeps) {
-    task.report(await endKernel(task, target.id, ending));
+  if (isAsking) {
     return;
   }
-  const file = await keepVariables(task, target, offer.lost);
+  task.failureTitle = task.trans.__('Could not release %1', target.name);
+  let offer: IKeepOffer;
+  let choice: IChoice;
+  isAsking = true;
   try {
-    const sentences = [await endKernel(task, target.id, ending)];
-    if (ending === 'restart') {
-      sentences.push(await restoreVariables(task, target, file));
-    } else {
-      sentences.push(trans.__("The notebook's next kernel can restore the variables."));
-    }
-    task.report(sentences.join(' '));
-  } catch (error) {
-    const reassurance = trans.__('Your variables are kept in %1.', file);
-    throw new Error(`${messageOf(error)} ${reassurance}`, { cause: error });
+    offer = await offerToKeep(task, await waitForHolderSearch(task, target));
+    choice = await askHowToEnd(task, target, offer);
+  } finally {
+    isAsking = false;
+  }
+
+  const now = await task.target(target.id);
+  if (now.state?.process !== target.state?.process) {
+    throw new Error(task.trans.__('Nothing was done, because the kernel has restarted meanwhile.'));
+  }
+  if (choice.keeps) {
+    await keepAndEnd(task, now, choice.ending, offer.lost);
+  } else {
+    const { freed, remarks } = await endKernel(task, target.id, choice.ending);
+    task.report([task.describeFreed(freed), ...remarks].join(' '));
   }
 }
 
 /** The sidebar's own search makes a kernel busy, and that must not cost the user's variables. */
 async function waitForHolderSearch(task: Task, target: ITarget): Promise<ITarget> {
   const deadline = Date.now() + HOLDER_SEARCH_MS;
-  while (isBusy(target, target.state) && Date.now() < deadline) {
+  // The kernel's state file can lag behind the end of a cell, so there is always one more look.
+  for (let looks = 0; isBusy(target, target.state) && Date.now() < deadline; looks++) {
+    if (target.state?.in_a_cell && looks > 1) {
+      break;
+    }
     await pause(RECHECK_MS);
     target = await task.target(target.id);
   }
   return target;
 }
 
-async function offerToKeep(task: Task, target: ITarget): Promise<IKeepOffer> {
+async function askHowToEnd(task: Task, target: ITarget, offer: IKeepOffer): Promise<IChoice> {
   const { trans } = task;
-  const obstacle = whyNotKeep(task, target);
-  if (obstacle) {
-    return refusal(task, obstacle);
-  }
-  task.showProgress(trans.__('Checking which variables can be kept…'));
-  const kernel = await task.connect(target);
-  let preview: IKept | null;
-  try {
-    preview = await withTimeout(ask(kernel, 'keep_preview'), PREVIEW_MS);
-  } catch (error) {
-    return refusal(task, messageOf(error));
-  }
-
   const paragraphs = [
     trans.__(
-      'Kept variables are saved to disk, without their autograd graphs. Restart loads them again at once, with each tensor on its GPU. After Shut down, the next kernel can restore them.'
+      'This ends its kernel and its worker processes. Jobs that were started with `setsid` keep running.'
     ),
-    trans.__('The file contains their values, including any secrets.')
+    ...offer.paragraphs
   ];
-  if (!preview) {
-    paragraphs.push(trans.__('If some variables cannot be kept, you will be asked again.'));
-    return { canKeep: true, paragraphs, lost: [] };
+  for (const file of target.waiting) {
+    const earlier = describeFile(file, trans);
+    paragraphs.push(trans.__('An earlier file still waits, and will stay. %1', earlier));
   }
-  if (preview.variables.length === 0) {
-    return { canKeep: false, paragraphs: [trans.__('The kernel has no variables.')], lost: [] };
-  }
-  const lost = preview.lost.map(loss => loss.name);
-  const kept = preview.variables.filter(name => !lost.includes(name));
-  if (kept.length > 0) {
-    paragraphs.push(trans.__('These can be kept: %1.', listed(kept, trans)));
-  }
-  paragraphs.push(...describeLosses(task, preview));
-  return { canKeep: true, paragraphs, lost };
-}
-
-function whyNotKeep({ trans }: Task, target: ITarget): string | null {
-  if (isBusy(target, target.state)) {
-    return trans.__('To keep them, first interrupt the running cell or wait for it to end.');
-  }
-  if (target.state?.status === 'outdated') {
-    return trans.__(
-      "This kernel's jupyter-gpumem is too old for the sidebar to keep them, and needs an upgrade. Try `%1` in a cell instead.",
-      '%gpumem release --keep'
-    );
-  }
-  if (target.state?.status !== 'loaded') {
-    return trans.__('To keep them, load the extension in the kernel first.');
-  }
-  return null;
-}
-
-function refusal({ trans }: Task, reason: string): IKeepOffer {
-  const loss = trans.__('All of its variables will be lost.');
-  return { canKeep: false, paragraphs: [`${loss} ${reason}`], lost: [] };
-}
-
-function describeLosses({ trans }: Task, { lost }: IKept): string[] {
-  return lost.map(({ name, reason }) => {
-    const withoutFullStop = reason.replace(/\.+$/, '');
-    return trans.__('`%1` cannot be kept, because %2.', name, withoutFullStop);
-  });
-}
-
-async function askHowToEnd(
-  task: Task,
-  target: ITarget,
-  offer: IKeepOffer
-): Promise<{ ending: Ending; keeps: boolean }> {
-  const { trans } = task;
-  const effect = trans.__(
-    'This ends its kernel and its worker processes. Jobs that were started with `setsid` keep running.'
-  );
   const checkbox = { label: trans.__('Keep the variables'), checked: true };
   const { button, isChecked } = await task.ask({
     title: trans.__('Release the GPU memory of %1?', target.name),
-    body: dialogBody([effect, ...offer.paragraphs]),
+    body: dialogBody(paragraphs, offer.losses),
     checkbox: offer.canKeep ? checkbox : null,
     buttons: [
       Dialog.cancelButton(),
@@ -147,23 +99,58 @@ async function askHowToEnd(
   return { ending, keeps: !!isChecked };
 }
 
+/** `accepted` names the variables that the user has agreed to lose. */
+async function keepAndEnd(
+  task: Task,
+  target: ITarget,
+  ending: Ending,
+  accepted: string[]
+): Promise<void> {
+  const { trans } = task;
+  let file: string;
+  try {
+    file = await keepVariables(task, target, accepted);
+  } catch (error) {
+    if (error instanceof KernelDied) {
+      throw new Error(await explainDeath(task, target), { cause: error });
+    }
+    throw error;
+  }
+
+  try {
+    const ended = await endKernel(task, target.id, ending);
+    if (ending === 'restart') {
+      task.report(await restoreVariables(task, target, file, ended));
+    } else {
+      const next = trans.__('The variables wait in the sidebar, under Kept variables.');
+      task.report([task.describeFreed(ended.freed), ...ended.remarks, next].join(' '));
+    }
+  } catch (error) {
+    let cause = messageOf(error);
+    if (error instanceof KernelDied) {
+      cause = trans.__('The new kernel ended while it was restoring.');
+    }
+    const reassurance = trans.__('Your variables are safe in `%1`.', file);
+    throw new Error(`${cause} ${reassurance}`, { cause: error });
+  }
+}
+
 /** Returns the file's path. Asks again if a variable is lost that the user has not accepted. */
 async function keepVariables(task: Task, target: ITarget, accepted: string[]): Promise<string> {
   const { trans } = task;
-  task.showProgress(trans.__('Saving the variables to disk…'));
-  const kernel = await task.connect(target);
-  const result = await ask(kernel, 'keep');
+  await task.prepare(target, trans.__('Saving the variables to disk…'));
+  const result: IKept = await task.request(target, 'keep');
   if (result.lost.some(loss => !accepted.includes(loss.name))) {
     const title = trans.__('Some variables cannot be kept');
-    const body = dialogBody(describeLosses(task, result));
+    const body = dialogBody([], describeLosses(task, result));
     try {
       await task.confirm(title, body, trans.__('Release anyway'));
     } catch (cancelled) {
-      await ask(kernel, 'discard');
+      await task.request(target, 'discard');
       throw cancelled;
     }
   }
-  const { is_kept: isCurrent } = await ask(kernel, 'is_kept');
+  const { is_kept: isCurrent } = await task.request(target, 'is_kept');
   if (!isCurrent) {
     throw new Error(
       trans.__(
@@ -174,97 +161,74 @@ async function keepVariables(task: Task, target: ITarget, accepted: string[]): P
   return result.kept;
 }
 
-/** Returns the report, which says what was freed and which processes are still running. */
-async function endKernel(task: Task, kernelId: string, ending: Ending): Promise<string> {
+/** A file is listed only once it is whole, so a new one has the variables. */
+async function explainDeath(task: Task, target: ITarget): Promise<string> {
   const { trans } = task;
-  const target = await task.target(kernelId);
-  task.showProgress(trans.__('Ending the kernel of %1…', target.name));
-  const released = await endDescendants(task, target);
-  const hasEnded =
-    ending === 'restart' ? await restart(task, target) : await shutDown(task, target);
-  if (!hasEnded) {
-    throw new Error(trans.__('The server did not end the kernel. Its log may say why.'));
+  const earlier = new Set(target.waiting.map(file => file.path));
+  const overview = await task.overviewOf(target.id, target.state?.path ?? undefined);
+  if (overview?.kept.some(file => !earlier.has(file.path))) {
+    return trans.__(
+      'The kernel ended after its variables had been saved. They wait in the sidebar, under Kept variables.'
+    );
   }
-  if (!released) {
-    return task.describeFreed(null);
+  const loss = trans.__(
+    'The kernel ended before its variables had been saved, so they are lost. Run the cells again to make them.'
+  );
+  if (earlier.size === 0) {
+    return loss;
   }
-  const sentences = [task.describeFreed(await waitForFreedBytes(task, released))];
-  // Jupyter has just ended the jobs that were in the kernel's process group.
-  const jobs = released.detached.filter(job => !job.in_kernels_group);
-  if (jobs.length > 0) {
-    const names = jobs.map(job => `${job.pid} (${job.command})`);
-    sentences.push(trans.__('These detached processes keep running: %1.', listed(names, trans)));
-  }
-  return sentences.join(' ');
+  return `${loss} ${trans.__('What was kept earlier still waits in the sidebar.')}`;
 }
 
-/** Returns null without the server extension. The kernel itself can still be ended then. */
-async function endDescendants({ model }: Task, target: ITarget): Promise<IReleased | null> {
-  try {
-    return await model.server.endDescendants(target.id);
-  } catch (error) {
-    if (statusOf(error) === 404) {
-      return null;
-    }
-    throw error;
+/** Returns the report. `old` is the kernel as it was before the restart. */
+async function restoreVariables(
+  task: Task,
+  old: ITarget,
+  file: string,
+  ended: IEnded
+): Promise<string> {
+  const { trans } = task;
+  task.showProgress(trans.__('Restoring the variables…'));
+  const target = await task.target(old.id);
+  const loading = task.load(target).then(() => true);
+  if (!(await withTimeout(loading, RESTART_MS))) {
+    throw new Error(trans.__('The new kernel does not answer.'));
   }
+  const restored = [describeRestored(task, await task.request(target, 'restore', file))];
+  if (old.state?.parked) {
+    const { bytes } = await task.request(target, 'park');
+    restored.push(trans.__('%1 is parked again.', size(bytes)));
+  }
+  const net = describeNet(task, ended.freed, await bytesInUse(task, target));
+  return [net, ...ended.remarks, ...restored].join(' ');
 }
 
-// An open notebook's kernel is ended through its context, or its cells would go on showing [*].
-// A context only logs a failure, so the next two functions check the outcome with the server.
-
-async function restart(task: Task, target: ITarget): Promise<boolean> {
-  if (target.context) {
-    await target.context.restartKernel();
-  } else {
-    const kernel = await task.connect(target);
-    await kernel.restart();
-  }
-  // This throws if the server cannot be reached, even where there is no pid to compare.
-  await KernelAPI.getKernelModel(target.id, task.services.serverSettings);
-  const oldProcess = target.state?.process;
-  if (!oldProcess) {
-    return true;
-  }
-  const newState = await task.stateOf(target.id);
-  return newState?.process !== oldProcess;
-}
-
-async function shutDown({ services }: Task, target: ITarget): Promise<boolean> {
-  if (target.context) {
-    await target.context.shutdown();
-  } else {
-    await services.kernels.shutdown(target.id);
-  }
-  const model = await KernelAPI.getKernelModel(target.id, services.serverSettings);
-  return !model;
-}
-
-/** Counts a process's memory as freed only once the driver no longer lists the process. */
-async function waitForFreedBytes({ model }: Task, { holding }: IReleased): Promise<Bytes> {
-  if (holding.length === 0) {
-    return null;
-  }
-  const deadline = Date.now() + DRIVER_CLEANUP_MS;
-  while (true) {
-    const { processes } = await model.server.overview();
-    const stillListed = new Set(processes.map(process => process.pid));
-    const gone = holding.filter(process => !stillListed.has(process.pid));
-    if (gone.length === holding.length || Date.now() > deadline) {
-      return totalBytes(gone);
+/** Waits for a reading of the GPUs that was begun after this call. */
+async function bytesInUse(task: Task, target: ITarget): Promise<Bytes> {
+  const start = Date.now();
+  while (Date.now() - start < NEW_READING_MS) {
+    const elapsedSeconds = (Date.now() - start) / 1000;
+    const overview = await task.overviewOf(target.id);
+    if (overview && overview.age < elapsedSeconds) {
+      return overview.kernel?.bytes ?? null;
     }
     await pause(RECHECK_MS);
   }
+  return null;
 }
 
-/** Returns the report. */
-async function restoreVariables(task: Task, target: ITarget, file: string): Promise<string> {
-  task.showProgress(task.trans.__('Restoring the variables…'));
-  const kernel = await task.connect(target);
-  const loading = loadExtension(kernel).then(() => true);
-  const hasLoaded = await withTimeout(loading, RESTART_MS);
-  if (!hasLoaded) {
-    throw new Error(task.trans.__('The new kernel does not answer.'));
+function describeNet(task: Task, before: Bytes, after: Bytes): string {
+  const { trans } = task;
+  if (before === null || after === null) {
+    return task.describeFreed(null);
   }
-  return describeRestored(task, await ask(kernel, 'restore', file));
+  if (after < before) {
+    const rest = trans.__('The new kernel uses %1.', size(after));
+    return `${task.describeFreed(before - after)} ${rest}`;
+  }
+  return trans.__(
+    'No GPU memory was freed: the old kernel used %1, and the new one uses %2.',
+    size(before),
+    size(after)
+  );
 }

@@ -1,19 +1,23 @@
 /** The commands' ids, and the small components that every section uses. */
 import type { TranslationBundle } from '@jupyterlab/translation';
-import { Button } from '@jupyterlab/ui-components';
+import { addIcon, Button, caretDownIcon, caretRightIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
+import { insertCode } from '../cells';
 import type { GpuModel } from '../model';
 import type { IKernelState, IKernelSummary } from '../server';
-import { insertCode, type KernelView } from '../views';
+import type { KernelView } from '../views';
 
 export const COMMANDS = {
   open: 'gpumem:open',
   load: 'gpumem:load',
+  fix: 'gpumem:fix',
   clean: 'gpumem:clean',
   park: 'gpumem:park',
   resume: 'gpumem:resume',
   restore: 'gpumem:restore',
+  replace: 'gpumem:replace',
+  discard: 'gpumem:delete-kept',
   release: 'gpumem:release',
   end: 'gpumem:end-orphan'
 };
@@ -29,61 +33,55 @@ export interface IKernelProps extends IProps {
   view: KernelView;
 }
 
+/** A section folds at a click on its title, which is styled as those of JupyterLab's own panels. */
 export function Section(props: { title: string; children: React.ReactNode }): JSX.Element {
+  const [isOpen, setIsOpen] = React.useState(true);
+  const Caret = isOpen ? caretDownIcon.react : caretRightIcon.react;
   return (
     <section className="gpumem-section" aria-label={props.title}>
-      <h2 title={props.title}>{props.title}</h2>
-      {props.children}
+      <h2>
+        <button aria-expanded={isOpen} onClick={() => setIsOpen(!isOpen)}>
+          <Caret tag="span" />
+          {props.title}
+        </button>
+      </h2>
+      <div hidden={!isOpen}>{props.children}</div>
     </section>
-  );
-}
-
-/** Shows a paragraph. Text between backticks is set as code. */
-export function Note({ text }: { text: string }): JSX.Element {
-  const pieces = text.split('`').map((piece, index) => {
-    const isCode = index % 2 === 1;
-    return isCode ? <code key={index}>{piece}</code> : piece;
-  });
-  return <p className="gpumem-note">{pieces}</p>;
-}
-
-export function Notes({ texts }: { texts: string[] }): JSX.Element {
-  return (
-    <>
-      {texts.map((text, index) => (
-        <Note key={index} text={text} />
-      ))}
-    </>
-  );
-}
-
-export function dialogBody(paragraphs: string[]): JSX.Element {
-  return (
-    <div className="gpumem-dialog">
-      <Notes texts={paragraphs} />
-    </div>
   );
 }
 
 interface IActionProps {
   label: string;
   title: string;
-  disabled: boolean;
+  disabled?: boolean;
+  isPrimary?: boolean;
   onClick: () => void;
 }
 
 /** This button uses `aria-disabled`, because a truly disabled one loses the keyboard's focus. */
-export function Action({ label, title, disabled, onClick }: IActionProps): JSX.Element {
+export function Action(props: IActionProps): JSX.Element {
+  const { label, title, disabled = false, isPrimary, onClick } = props;
+  const onFirstClick = (event: React.MouseEvent) => {
+    // A quick action is over before the second click of a double click, which would start another.
+    if (!disabled && event.detail <= 1) {
+      onClick();
+    }
+  };
   return (
     <Button
-      className="gpumem-action"
+      className={isPrimary ? 'gpumem-action gpumem-primary' : 'gpumem-action'}
       title={title}
       aria-disabled={disabled}
-      onClick={disabled ? undefined : onClick}
+      onClick={onFirstClick}
     >
       {label}
     </Button>
   );
+}
+
+/** An action loads the extension by itself in a kernel that lacks it. */
+export function canTakeRequests({ status }: IKernelSummary): boolean {
+  return status === 'loaded' || status === 'unloaded';
 }
 
 /** Offers Park or Resume. A kernel that has both parked tensors and new ones gets both. */
@@ -91,7 +89,7 @@ export function ParkOrResume(
   props: IProps & { kernel: IKernelSummary; name: string }
 ): JSX.Element | null {
   const { model, trans, run, kernel, name } = props;
-  if (kernel.status !== 'loaded') {
+  if (!canTakeRequests(kernel)) {
     return null;
   }
   const offers = [];
@@ -121,7 +119,7 @@ export function ParkOrResume(
 }
 
 /** Shows code that a click inserts into the notebook. */
-export function Fix(props: IKernelProps & { code: string; effect?: string }): JSX.Element {
+export function Insertable(props: IKernelProps & { code: string; effect?: string }): JSX.Element {
   const { trans, view, code, effect = '' } = props;
   return (
     <button
@@ -129,7 +127,8 @@ export function Fix(props: IKernelProps & { code: string; effect?: string }): JS
       title={`${trans.__('Click to insert this code as a new cell.')} ${effect}`}
       onClick={() => insertCode(view, code)}
     >
-      {code}
+      <addIcon.react tag="span" />
+      <span>{code}</span>
     </button>
   );
 }

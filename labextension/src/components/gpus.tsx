@@ -3,7 +3,8 @@ import * as React from 'react';
 
 import { gpuName, size, totalBytes } from '../format';
 import type { Bytes, IGpu, PartKey } from '../server';
-import { type IProps, Note, Notes, Section } from './common';
+import { type IProps, Section } from './common';
+import { Note, Notes } from './text';
 
 // If two readings are further apart than this, no tab was asking in between.
 const MAX_GAP_SECONDS = 4;
@@ -11,14 +12,14 @@ const MAX_GAP_SECONDS = 4;
 type IGpuProps = IProps & { gpu: IGpu };
 
 interface IPart {
-  key: PartKey | 'started';
+  key: PartKey | 'started' | 'unknown';
   label: string;
   bytes: Bytes;
 }
 
 export function Gpus(props: IProps): JSX.Element {
   const { model, trans } = props;
-  const problem = model.overview?.problem;
+  const problem = model.gpuProblem;
   return (
     <Section title={trans.__('GPU usage')}>
       {problem && (
@@ -37,7 +38,8 @@ export function Gpus(props: IProps): JSX.Element {
 }
 
 function Gpu(props: IGpuProps): JSX.Element {
-  const { gpu } = props;
+  const { gpu, model } = props;
+  const notes = gpu.notes.filter(note => model.isNews(note));
   return (
     <div className="gpumem-gpu">
       <div className="gpumem-row">
@@ -47,11 +49,22 @@ function Gpu(props: IGpuProps): JSX.Element {
         </span>
         <span className="gpumem-size">{size(gpu.total)}</span>
       </div>
-      <Bar parts={partsOf(props)} />
+      <Bar parts={gpu.free === null ? partsWithoutTheDriver(props) : partsOf(props)} />
       {gpu.timeline.length > 0 && <Timeline {...props} />}
-      <Notes texts={gpu.notes.map(note => `${note}.`)} />
+      <Notes texts={notes.map(note => `${note}.`)} />
     </div>
   );
+}
+
+/** Without the driver's figures, the rest may be free or in use, and must not look like either. */
+function partsWithoutTheDriver({ gpu, trans }: IGpuProps): IPart[] {
+  const parts: IPart[] = [
+    { key: 'allocated', label: trans.__('Tensors'), bytes: gpu.allocated },
+    { key: 'cached', label: trans.__('Cache'), bytes: gpu.cached }
+  ];
+  const known = parts.filter(part => part.bytes);
+  const rest = gpu.total === null ? null : gpu.total - (totalBytes(known) ?? 0);
+  return [...known, { key: 'unknown', label: trans.__('Unknown'), bytes: rest }];
 }
 
 function partsOf({ gpu, model, trans }: IGpuProps): IPart[] {
@@ -82,7 +95,11 @@ function Bar({ parts }: { parts: IPart[] }): JSX.Element {
     <>
       <div className="gpumem-bar" aria-hidden>
         {parts.map(({ key, bytes }) => (
-          <span key={key} data-part={key} style={{ flexGrow: bytes ?? 0 }} />
+          <span
+            key={key}
+            data-part={key}
+            style={{ flexGrow: bytes ?? (key === 'unknown' ? 1 : 0) }}
+          />
         ))}
       </div>
       <ul className="gpumem-legend">

@@ -2,10 +2,11 @@
 import { Notification } from '@jupyterlab/apputils';
 import * as React from 'react';
 
-import { deviceName, signedSize, size } from '../format';
+import { goToCell } from '../cells';
+import { cellName, deviceName, signedSize, size } from '../format';
 import type { ICell, IHolder, IHolders } from '../server';
-import { goToCell } from '../views';
-import { Fix, type IKernelProps, Note, Notes } from './common';
+import { type IKernelProps, Insertable, Section } from './common';
+import { Note, Notes, Prose } from './text';
 
 const MAX_HOLDERS = 6;
 const MAX_SHARERS = 3;
@@ -43,20 +44,18 @@ export function Holders(props: IKernelProps): JSX.Element {
     notes.push(trans.__('No Python object holds %1. Run `%2` to see how to free it.', rest, WHY));
   }
 
-  let heading = trans.__('What holds the memory');
-  if (holders.length > 0 && model.isBusy) {
-    heading = trans.__('What held the memory before this cell');
-  }
   return (
-    <>
-      <h3>{heading}</h3>
+    <Section title={trans.__('What holds the memory')}>
+      {holders.length > 0 && state.in_a_cell && (
+        <div className="gpumem-muted">{trans.__('Before the running cell:')}</div>
+      )}
       <ul className="gpumem-holders" aria-busy={isStale}>
         {holders.slice(0, MAX_HOLDERS).map((holder, rank) => (
           <Holder key={rank} {...props} holder={holder} isExact={search.complete} />
         ))}
       </ul>
       <Notes texts={notes} />
-    </>
+    </Section>
   );
 }
 
@@ -73,7 +72,7 @@ function Holder(props: IKernelProps & { holder: IHolder; isExact: boolean }): JS
     details.push(trans.__('shared with %1', holder.shared_with.slice(0, MAX_SHARERS).join(', ')));
   }
   if (holder.origin !== null) {
-    details.push(`In[${holder.origin}]`);
+    details.push(cellName(holder.origin));
   }
   const amount = size(holder.bytes);
   const effect = `${trans.__('It frees %1.', size(holder.frees))} ${holder.advice}`;
@@ -85,8 +84,10 @@ function Holder(props: IKernelProps & { holder: IHolder; isExact: boolean }): JS
         </code>
         <span className="gpumem-size">{isExact ? amount : trans.__('at least %1', amount)}</span>
       </div>
-      <div className="gpumem-muted">{details.join(' · ')}</div>
-      {holder.fix && <Fix {...props} code={holder.fix} effect={effect} />}
+      <div className="gpumem-muted">
+        <Prose text={details.join(' · ')} />
+      </div>
+      {holder.fix && <Insertable {...props} code={holder.fix} effect={effect} />}
       {!holder.fix && <Note text={holder.advice} />}
     </li>
   );
@@ -97,24 +98,24 @@ export function Cells(props: IKernelProps): JSX.Element {
   const { state, trans } = props;
   const cells = state.cells.slice(-MAX_CELLS).reverse();
   return (
-    <>
-      <h3 className="gpumem-row">
-        <span className="gpumem-name">{trans.__('Cells')}</span>
+    <Section title={trans.__('Cells')}>
+      <div className="gpumem-row gpumem-muted">
+        <span className="gpumem-name" />
         <span className="gpumem-column">{trans.__('Change')}</span>
         <span className="gpumem-column">{trans.__('Peak')}</span>
-      </h3>
+      </div>
       <ul className="gpumem-cells">
         {cells.map((cell, position) => (
           <Cell key={position} {...props} cell={cell} />
         ))}
       </ul>
-    </>
+    </Section>
   );
 }
 
 function Cell({ cell, model, view, trans }: IKernelProps & { cell: ICell }): JSX.Element {
   const onClick = () => {
-    if (!goToCell(view, cell.cell_id)) {
+    if (!goToCell(view, cell)) {
       Notification.info(trans.__('That cell is no longer in the notebook.'), { autoClose: 4000 });
     }
   };

@@ -1,32 +1,44 @@
-/** The second section: the current notebook or console, with its buttons and any warnings. */
+/** The sections about the current notebook or console. */
 import { NotebookPanel } from '@jupyterlab/notebook';
 import * as React from 'react';
 
+import { STATE_FILE_DUE_MS } from '../actions/task';
 import { kernelSize, size, totalBytes } from '../format';
-import type { IDiagnosis } from '../server';
 import {
   Action,
+  canTakeRequests,
   COMMANDS,
-  Fix,
   type IKernelProps,
   type IProps,
-  Note,
-  Notes,
   ParkOrResume,
   Section
 } from './common';
+import { Diagnosis } from './diagnosis';
 import { Cells, Holders } from './holders';
+import { KeptFiles } from './kept';
+import { Note, Notes, Prose } from './text';
 
-// A kernel that has loaded the extension writes its state file well within this time.
-const STATE_FILE_DUE_MS = 4000;
 const WIDGET = '%gpumem widget';
 
 export function CurrentNotebook(props: IProps): JSX.Element {
   const { model, trans } = props;
+  const view = model.views.current;
+  const state = model.kernelState;
+  const name = model.views.currentName;
   return (
-    <Section title={model.views.currentName || trans.__('Notebook')}>
-      <Contents {...props} />
-    </Section>
+    <>
+      <Section title={trans.__('This notebook')}>
+        {name && <h3 title={name}>{name}</h3>}
+        <Contents {...props} />
+      </Section>
+      <KeptFiles {...props} />
+      {view && state?.status === 'loaded' && (
+        <>
+          <Holders {...props} state={state} view={view} />
+          {state.cells.length > 0 && <Cells {...props} state={state} view={view} />}
+        </>
+      )}
+    </>
   );
 }
 
@@ -70,20 +82,19 @@ function Summary(props: IKernelProps): JSX.Element {
   }
   return (
     <div className="gpumem-summary">
-      {state.status !== 'remote' && <div>{facts.join(' · ')}</div>}
-      {state.why_unknown && <div className="gpumem-muted">{state.why_unknown}.</div>}
+      {state.status !== 'remote' && <Prose text={facts.join(' · ')} />}
+      {model.isNews(state.why_unknown) && <div className="gpumem-muted">{state.why_unknown}.</div>}
       <div className="gpumem-buttons">
         <Action
           label={trans.__('Clean')}
           title={trans.__('Free the GPU memory that none of your variables uses')}
-          disabled={state.status !== 'loaded' || !!model.pending}
+          disabled={!canTakeRequests(state) || !!model.pending}
           onClick={() => run(COMMANDS.clean)}
         />
         <ParkOrResume {...props} kernel={state} name={model.views.currentName} />
         <Action
           label={trans.__('Release')}
           title={trans.__('Restart or shut down the kernel, to free all of its GPU memory')}
-          disabled={!!model.pending}
           onClick={() => run(COMMANDS.release)}
         />
       </div>
@@ -133,13 +144,8 @@ function NotLoaded(props: IProps): JSX.Element {
 
 function loadingAdvice({ model, trans }: IProps): string {
   const attempt = model.processNotes.loadAttempt;
-  if (attempt?.error?.name === 'ModuleNotFoundError') {
-    return trans.__(
-      "jupyter-gpumem is not installed in this kernel's environment. Install it there, and try again."
-    );
-  }
   if (attempt?.error) {
-    return trans.__('The extension did not load: %1', attempt.error.message);
+    return trans.__('The extension did not load. %1', attempt.error);
   }
   if (attempt && Date.now() - attempt.at > STATE_FILE_DUE_MS) {
     return trans.__(
@@ -151,11 +157,11 @@ function loadingAdvice({ model, trans }: IProps): string {
 }
 
 function Loaded(props: IKernelProps): JSX.Element {
-  const { trans, state } = props;
+  const { model, trans, state } = props;
   const { diagnosis, warning } = state;
   return (
     <>
-      {state.notice && <Note text={state.notice} />}
+      {model.isNews(state.notice) && <Note text={state.notice} />}
       {state.is_newer && (
         <Note
           text={trans.__(
@@ -163,44 +169,12 @@ function Loaded(props: IKernelProps): JSX.Element {
           )}
         />
       )}
-      {state.has_kept && <RestoreOffer {...props} />}
       {diagnosis && <Diagnosis {...props} diagnosis={diagnosis} />}
       {warning && (
         <div className="gpumem-warning" role="status">
           <Notes texts={[warning.headline, ...warning.notes]} />
         </div>
       )}
-      <Holders {...props} />
-      {state.cells.length > 0 && <Cells {...props} />}
     </>
-  );
-}
-
-function RestoreOffer({ model, trans, run }: IProps): JSX.Element {
-  return (
-    <div className="gpumem-buttons">
-      <span className="gpumem-details">{trans.__('Kept variables are waiting.')}</span>
-      <Action
-        label={trans.__('Restore')}
-        title={trans.__('Load the variables that were kept when the last kernel was released')}
-        disabled={!!model.pending}
-        onClick={() => run(COMMANDS.restore)}
-      />
-    </div>
-  );
-}
-
-function Diagnosis(props: IKernelProps & { diagnosis: IDiagnosis }): JSX.Element {
-  const { trans, diagnosis } = props;
-  let heading = trans.__('A GPU error occurred');
-  if (diagnosis.cell !== null) {
-    heading = trans.__('%1 failed', `In[${diagnosis.cell}]`);
-  }
-  return (
-    <div className="gpumem-diagnosis" role="status">
-      <b>{heading}</b>
-      <Notes texts={[diagnosis.summary, diagnosis.remedy]} />
-      {diagnosis.code && <Fix {...props} code={diagnosis.code} />}
-    </div>
   );
 }

@@ -1,10 +1,11 @@
-/** The third section: a row for each GPU process, with a notebook's subprocesses under it. */
+/** The last section: a row for each GPU process, with a notebook's subprocesses under it. */
 import type { TranslationBundle } from '@jupyterlab/translation';
 import * as React from 'react';
 
 import { gpuName, idleFor, processName, size, totalBytes } from '../format';
 import type { IGpu, IKernelSummary, IOverview, IProcess } from '../server';
-import { Action, COMMANDS, type IProps, Notes, ParkOrResume, Section } from './common';
+import { Action, COMMANDS, type IProps, ParkOrResume, Section } from './common';
+import { Notes, Prose } from './text';
 
 interface IRow {
   key: string;
@@ -85,7 +86,9 @@ function Row(props: IRowProps): JSX.Element {
         <span className="gpumem-size">{sizeOf(row)}</span>
       </div>
       <div className="gpumem-buttons">
-        <span className="gpumem-details gpumem-muted">{detailsOf(props).join(' · ')}</span>
+        <span className="gpumem-details gpumem-muted">
+          <Prose text={detailsOf(props).join(' · ')} />
+        </span>
         <Buttons {...props} />
       </div>
       {row.subprocesses.length > 0 && (
@@ -112,7 +115,6 @@ function Buttons(props: IRowProps): JSX.Element | null {
         <Action
           label={trans.__('Release')}
           title={trans.__('Restart or shut down the kernel of %1', name)}
-          disabled={!!model.pending}
           onClick={() => run(COMMANDS.release, { kernel: kernel.id })}
         />
       </span>
