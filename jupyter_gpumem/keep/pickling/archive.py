@@ -1,4 +1,4 @@
-"""The format of the file, which is a zip archive. `docs/keeping.md` describes its members.
+"""The format of the file, which is a zip archive. `docs/reference/keeping.md` lists its members.
 
 Every later release must open today's files. So add fields, and never rename or remove one.
 """
