@@ -53,6 +53,7 @@ class Output:
     html: list[str] = field(default_factory=list)
     result: str | None = None
     error: str = ""
+    offered: str | None = None  # the source of a new cell for the front end to insert
     messages: list[dict] = field(default_factory=list)
 
     @property
@@ -143,6 +144,8 @@ class Kernel:
             elif kind == "status" and content["execution_state"] == "idle":
                 reply = self.reply(request)
                 output.status, output.count = reply["status"], reply.get("execution_count")
+                for payload in reply.get("payload", []):
+                    output.offered = payload.get("text")
                 break
         return output
 
