@@ -1,4 +1,4 @@
-"""Open the tour, on a real card if there is one and else on the simulator."""
+"""Open the tour, on a real GPU if there is one and else on the simulator."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ TOUR = ROOT / "notebooks" / "tour.ipynb"
 
 
 def choose_machine() -> None:
-    """Returns on a real card or the simulator; else starts again under the simulator."""
+    """Returns on a real GPU or the simulator; else starts again under the simulator."""
     if "SIMGPU_DIR" in os.environ:
         print("No NVIDIA GPU was found, so the tour runs on the simulator.", flush=True)
     elif cards := nvml_thread.read().cards:
@@ -27,6 +27,14 @@ def choose_machine() -> None:
         os.execv(simulator, [simulator, sys.executable, *sys.argv])
 
 
+def as_text(output: nbformat.NotebookNode) -> str:
+    if output.output_type == "error":
+        return f"{output.ename}: {output.evalue}"
+    if output.output_type == "stream":
+        return str(output.text)
+    return str(output.data["text/plain"])
+
+
 def print_tour() -> None:
     notebook = nbformat.read(TOUR, as_version=4)
     nbclient.NotebookClient(notebook, extra_arguments=["--log-level=ERROR"]).execute()
@@ -34,7 +42,7 @@ def print_tour() -> None:
         if cell.cell_type == "code":
             print(f"\nIn [{cell.execution_count}]:", cell.source.replace("\n", "\n" + " " * 8))
             for output in cell.outputs:
-                print(output.get("text") or output["data"]["text/plain"])
+                print(as_text(output))
 
 
 if __name__ == "__main__":

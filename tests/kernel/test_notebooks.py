@@ -8,9 +8,15 @@ import psutil
 import pytest
 from support.machine import ROOT, TESTS, eventually
 
+OF_A_FULL_GPU = [
+    "`losses` keeps the autograd graph of every step",
+    "Run the new cell below",
+    "Spilled into CPU RAM",
+    "back to GPU 0",
+]
 STORIES = {
     "tour": ["is growing by", "scores: 200 tensors with their autograd graphs", "GiB of tensors. The GPU got back",
-             "deleted big, but", "of tensors in CPU RAM", "back to GPU 0", "Would end process", "Would keep"],
+             "deleted big, but", *OF_A_FULL_GPU, "of tensors in CPU RAM", "is back on the GPU", "Would keep"],
     "out-of-memory": ["is too large", "The largest batch that fits is", "accumulate",
                       "Allocated by", "2.89 GiB is held outside"],
     "several-cards": ["uses the most memory on its first GPU", "first_share=0.3"],
@@ -72,8 +78,8 @@ def test_on_the_machines_that_people_have(machine, preset):
     machine.env["SIMGPU_PRESET"] = preset
     if preset == "desktop":
         machine.neighbour(400, SIMGPU_PROCESS_TYPE="G")
-    assert untold(machine, "tour") == []
     spills = preset == "wsl2"  # so there is no error to tell of
+    assert untold(machine, "tour") == (OF_A_FULL_GPU if spills else [])
     assert untold(machine, "out-of-memory") == (STORIES["out-of-memory"][:2] if spills else [])
     if preset == "h100":  # the others have one card
         assert untold(machine, "several-cards") == []
