@@ -93,7 +93,7 @@ def run(program: Program) -> None:
     atexit.register(lambda: block.end(ending))
     spill: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
     if program.spills:
-        spill = SpillBlock(session, program.as_json)
+        spill = SpillBlock(session, program.as_json, is_the_whole_script=True)
     else:
         block.watch(program.detail)
     try:

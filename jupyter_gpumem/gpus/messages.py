@@ -114,7 +114,7 @@ def _jobs_after_their_kernels(everyone: Sequence[Resident]) -> Iterator[Resident
 def _describe(process: Resident, everyone: Sequence[Resident]) -> str:
     if process.kind == "orphan":
         name = os.path.basename(process.notebook or process.name or "")
-        return f"ended, but its children {_pids(process.kept_by)} ({name}) hold its memory"
+        return f"ended, but its memory is kept by {_pids(process.kept_by)} ({name})"
     command = (process.command or "")[:_LONGEST_COMMAND]
     description = process.notebook or command or process.name or process.note or ""
     if process._is_the_desktops and description != process.note:

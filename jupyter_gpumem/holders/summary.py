@@ -18,7 +18,7 @@ from ..results.holders import (
     TENSORS,
     Content,
 )
-from ..units import KIB, counted, listed, size
+from ..units import KIB, MIB, counted, listed, size
 from .attribution import Attribution, Share
 from .contents import Contents, Group
 from .index import Kind
@@ -86,6 +86,10 @@ class HolderSummary:
         parts = [f"{path} ({size(amount)})" for path, amount in self._largest_parts()]
         if parts:
             return f"{what}; mostly {listed(parts)}"
+        if self._main_path:
+            elsewhere = self.bytes - self._bytes_below[self._main_path.node]
+            if elsewhere >= max(MIB, self.bytes * _NEGLIGIBLE):
+                return f"{what}, counting {size(elsewhere)} elsewhere in {self.root.label}"
         return what
 
     @property

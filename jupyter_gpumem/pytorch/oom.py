@@ -1,12 +1,16 @@
 """Hear of an out-of-memory error as it is raised. Unwinding frees much of what filled the GPU."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import memory_map, runtime
 from .patches import Patch
+
+_LOG_ONLY_ERRORS = 2
 
 
 class Request(NamedTuple):
@@ -46,6 +50,22 @@ def expected() -> Iterator[list[Request]]:
         yield _expecting[-1]
     finally:
         _expecting.pop()
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """PyTorch would print a line for every allocation that fails."""
+    path = Path(runtime.loaded().__file__).parent / "lib" / "libc10.so"
+    if not path.exists():  # Windows has another file, and a distribution's build another place.
+        yield
+        return
+    level = ctypes.c_int.in_dll(ctypes.CDLL(str(path)), "FLAGS_caffe2_log_level")
+    before = level.value
+    level.value = max(before, _LOG_ONLY_ERRORS)
+    try:
+        yield
+    finally:
+        level.value = before
 
 
 def listen_for_exceptions(listener: Callable[[str], None]) -> Patch:

@@ -233,7 +233,7 @@ def _measure(step: Callable[[], object]) -> dict[int, int] | None:
     """Return the peak on each GPU that the step uses, or None if it ran out of memory."""
     gc.collect()
     allocator.empty_cache()
-    with peaks.keeper.installed(), oom.expected():
+    with peaks.keeper.installed(), oom.expected(), oom.without_warnings():
         recorder = peaks.PeakRecorder()
         try:
             step()

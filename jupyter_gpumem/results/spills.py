@@ -15,3 +15,4 @@ class Spilled:
     batch_size: int | None  # A batch of this size should need no spilling.
     device: int | None
     _has_finished: bool = True
+    _is_the_whole_script: bool = False  # No code of the user's runs after it.

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 from ..errors import GpumemError
@@ -21,9 +22,12 @@ class SpillBlock:
 
     _running: ClassVar["SpillBlock | None"] = None
 
-    def __init__(self, session: Session, as_json: bool = False) -> None:
+    def __init__(
+        self, session: Session, as_json: bool = False, is_the_whole_script: bool = False
+    ) -> None:
         self._session = session
         self._as_json = as_json
+        self._is_the_whole_script = is_the_whole_script
         self._spill: Spill | None = None
         self._result: Spilled | None = None
         self._owner = (os.getpid(), threading.get_ident())
@@ -55,7 +59,8 @@ class SpillBlock:
             spill = self._spill
             self._spill = None
             SpillBlock._running = None
-            self._result = spill.end(has_finished)
+            result = spill.end(has_finished)
+            self._result = replace(result, _is_the_whole_script=self._is_the_whole_script)
         self._session.frontend.show(self._result, self._as_json)
 
     def _begin(self) -> None:

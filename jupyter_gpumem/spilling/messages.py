@@ -28,7 +28,7 @@ def report(result: Spilled, wording: Wording) -> Document:
     ]
     if result.batch_size:
         blocks.append(Text(f"A batch of {result.batch_size:,} should run at full speed."))
-    if result.spilled:
+    if result.spilled and not result._is_the_whole_script:
         blocks.append(
             Text(
                 "The tensors in CPU RAM still work, but slowly. "

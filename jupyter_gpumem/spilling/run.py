@@ -1,7 +1,6 @@
 """Begin and end one spill, and put back all that it changes."""
 
 import contextlib
-import ctypes
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +21,6 @@ from .gpus import Gpus
 from .ledger import SMALLEST
 from .spiller import Spiller
 
-_LOG_ONLY_ERRORS = 2
 _ONE_LOADING_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
@@ -44,7 +42,7 @@ class Spill:
             undo.callback(self._give_back_ram)
             spilled.running = self
             undo.enter_context(peaks.keeper.installed())
-            undo.enter_context(_without_allocator_warnings())
+            undo.enter_context(oom.without_warnings())
             failed_requests = undo.enter_context(oom.expected())
             self._gpus = Gpus(failed_requests, set(fixed))
             undo.callback(self._gpus.close)
@@ -166,16 +164,3 @@ def _step_aside_in_a_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_step_aside_in_a_fork)
-
-
-@contextlib.contextmanager
-def _without_allocator_warnings() -> Iterator[None]:
-    """PyTorch would print a line for every allocation that fails."""
-    library = ctypes.CDLL(os.path.join(os.path.dirname(torch.__file__), "lib", "libc10.so"))
-    level = ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
-    before = level.value
-    level.value = max(before, _LOG_ONLY_ERRORS)
-    try:
-        yield
-    finally:
-        level.value = before

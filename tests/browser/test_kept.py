@@ -81,7 +81,7 @@ def test_a_restart_gives_the_net_figure_and_a_parked_kernel_stays_parked(lab, br
         page.page.locator(".jp-toast-message, .jp-Dialog").filter(has_text=report)
     ).to_be_visible()
     assert list(lab.machine.on_cards().values()) == [after - 128 * 2**20]
-    lab.execute(page.kernel, "assert weights[-2:].cpu().tolist() == [1, 1]")
+    lab.execute(page.kernel, "assert weights[-9:].cpu().tolist() == [1] * 9")
 
 
 def test_a_kernel_that_dies_during_the_keep(lab, browser):

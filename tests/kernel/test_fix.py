@@ -290,3 +290,11 @@ def test_the_reports_on_a_large_batch(kernel):
     failed = kernel.run(LOOP.strip(), check=False)
     snapshots.check("diagnosis_of_a_large_batch", failed.shown[0].partition("On the GPU")[0], SIZES)
     snapshots.check("fix_of_a_large_batch_dry_run", kernel.run("%gpumem fix --dry-run").text, SIZES)
+
+
+def test_memory_of_native_code_is_not_taken_for_activations(machine):
+    kernel = machine.kernel(SIMGPU_MIB=4096)
+    kernel.run(f"{MODEL}\naddress = torch.cuda.caching_allocator_alloc(3300 * 2**20)")
+    step = "model(torch.ones(2**14, 1024, device='cuda').repeat(2, 1)).sum().backward()"
+    summary = kernel.run(step, check=False).text
+    assert "earlier cells left 3.2" in summary and "no Python object holds" in summary

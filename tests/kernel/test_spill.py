@@ -93,6 +93,12 @@ def test_what_does_not_fit_stays_usable_and_is_no_gpu_memory(tight):
     assert gpu(tight)["spilled"] == 0
 
 
+@pytest.mark.parametrize("magics", ["%%gpuspill\n%%gpuwatch", "%%gpuwatch\n%%gpuspill"])
+def test_a_cell_with_both_magics_is_refused(tight, magics):
+    output = tight.run(f"{magics}\nhas_run = True", check=False)
+    assert "Do one at a time" in str(output.error) and not tight.value("'has_run' in globals()")
+
+
 def test_resume_brings_back_what_fits(tight):
     spilled = spill(tight, "outs = fill(); more = fill(4)")["spilled"]
     refused = tight.json("resume")

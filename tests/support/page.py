@@ -116,7 +116,7 @@ class Page:
             return
         for theme in ("Dark", "Light"):
             self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
-            self.page.wait_for_selector(f"body[data-jp-theme-name$={theme}]")
+            self.page.wait_for_selector(f"body[data-jp-theme-name$={theme}]", state="attached")
             self.page.wait_for_selector("#jupyterlab-splash", state="detached")
             self.page.wait_for_timeout(300)
             self.page.screenshot(path=Path(folder) / f"{name}-{theme.lower()}.png")

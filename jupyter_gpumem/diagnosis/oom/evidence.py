@@ -21,6 +21,7 @@ from .step import Step
 ACTIVATIONS = "activations"
 INPUTS = "inputs"
 UNTRACED = "untraced"
+NATIVE = "native"  # An earlier cell allocated it, and no Python object holds it.
 
 
 class Evidence:
@@ -153,6 +154,8 @@ class Evidence:
             return INPUTS
         if not is_new and not self.snapshot.complete:
             return UNTRACED
+        if not is_new and address not in self.gone:
+            return NATIVE
         if role == GRAPH:
             return GRAPH
         if role is None and is_new and self.step.loads_weights:

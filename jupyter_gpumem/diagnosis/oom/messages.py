@@ -24,6 +24,7 @@ GRADIENTS_LABEL = "gradients"
 STATE_LABEL = "optimizer state"
 INPUTS_LABEL = "tensors from earlier cells"
 ACTIVATIONS_LABEL = "this step's activations and temporaries"
+NATIVE_LABEL = "from earlier cells, and held by no Python object"
 UNTRACED_LABEL = "not traced in the time allowed"
 UNDECIDED = "the measurements do not point to one cause."
 CHECK_THE_SHAPES = "Check the shapes on that line for a broadcast, or do the work in parts."
@@ -47,12 +48,16 @@ def more_than_the_gpu(amount: int) -> str:
     return f"one request, of {size(amount)}, is more than the GPU has."
 
 
+def native_code_holds(amount: int) -> str:
+    return f"earlier cells left {size(amount)} that no Python object holds."
+
+
 def see_why(wording: Wording) -> str:
     return f"See what holds the memory, with {wording.mention('why')}."
 
 
 def for_more(amount: int, remedy: str) -> str:
-    return f"For {size(amount)} more: {remedy}"
+    return f"{remedy} That frees {size(amount)}."
 
 
 # Memory that the step did not need
@@ -387,7 +392,7 @@ def whole_variable(length: int, code: str) -> str:
 
 def batch_too_large(batch: str, sample_shape: Shape) -> str:
     if sample_shape:
-        return f"the batch of {batch} is too large, for inputs of {list(sample_shape)}."
+        return f"the batch of {batch} is too large. Each sample has the shape {list(sample_shape)}."
     return f"the batch of {batch} is too large."
 
 

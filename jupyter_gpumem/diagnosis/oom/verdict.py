@@ -24,7 +24,7 @@ from . import (
     spill,
     weights,
 )
-from .evidence import ACTIVATIONS, INPUTS, UNTRACED, Evidence
+from .evidence import ACTIVATIONS, INPUTS, NATIVE, UNTRACED, Evidence
 from .findings import Finding, Proposal, Spilling
 from .plans import Plan
 from .room import Room
@@ -115,6 +115,11 @@ class Verdict:
         too_large = batch.too_large(evidence, self._room.history)
         for data in weights.data_on_the_gpu(evidence):
             yield replace(data, proposals=[*data.proposals, *_first_proposals(too_large)])
+        native = evidence.needed[NATIVE]
+        if native >= evidence.capacity / 2:
+            proposals = [Proposal(native, messages.see_why(evidence.wording))]
+            headline = messages.native_code_holds(native)
+            yield Finding(headline, [*proposals, *_first_proposals(too_large)])
         yield from weights.do_not_fit(evidence)
         yield from too_large
         if evidence.requested > evidence.capacity:
@@ -193,6 +198,7 @@ class Verdict:
         saves = first.saves
         splices = list(first.splices)
         steps = [first.steps]
+        text = first.text
         for finding in others:
             if finding.bytes < evidence.capacity / 10 or not finding.proposals:
                 continue
@@ -201,7 +207,9 @@ class Verdict:
                 saves += proposal.saves
                 splices += proposal.splices
                 steps.append(proposal.steps)
-        joined = replace(first, saves=saves, splices=splices, steps=room.merged(steps))
+                if proposal.splices:  # The user will see this edit too, and must know its reason.
+                    text += f" {proposal.text}"
+        joined = replace(first, text=text, saves=saves, splices=splices, steps=room.merged(steps))
         if first.steps_suffice and cause in self._unneeded and evidence.step.model_call:
             return replace(joined, batch=batch.describe(evidence, self._room.history))
         return joined
@@ -223,6 +231,7 @@ class Verdict:
             (needed[OPTIMIZER_STATE], messages.STATE_LABEL),
             (needed[INPUTS], messages.INPUTS_LABEL),
             (needed[ACTIVATIONS] + needed[GRAPH], messages.ACTIVATIONS_LABEL),
+            (needed[NATIVE], messages.NATIVE_LABEL),
             (needed[UNTRACED], messages.UNTRACED_LABEL),
         ]
         for finding in (*self._unneeded, *self._graphs, *self._outside):

@@ -104,6 +104,8 @@ class Hooks:
         flags = spill_hook.flags_of(source)
         if flags is not None:
             self.spill(flags)
+        if options or flags is not None:  # The other magic may stand on the next line.
+            self._follow_the_first_line(source.lstrip().partition("\n")[2])
 
     def _begin_again(self) -> None:
         """Start the span anew, so that tensors resumed for a cell do not count as its own."""
