@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-Style = Literal["text", "number", "code"]
+# An excerpt is code that may be cut off where the page is narrow.
+Style = Literal["text", "number", "code", "excerpt"]
 
 _MOST_SIZE_STEPS = 4
 

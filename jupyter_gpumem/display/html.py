@@ -34,13 +34,15 @@ _COLOURS = {
 }
 _TONES = {"plain": "", "strong": "font-weight:600;", "muted": "opacity:0.75;"}
 _CODE = "font-family:monospace;color:inherit;background:rgba(128,128,128,0.15);padding:0 3px"
-_CELL = "padding:1px 14px 1px 0;border:none;vertical-align:baseline;max-width:none;"
+_CELL = "padding:1px 12px 1px 0;border:none;vertical-align:baseline;max-width:none;"
 _ALIGNMENTS = {
     "text": "text-align:left",
     "code": "text-align:left",
+    "excerpt": "text-align:left;width:100%;max-width:0;overflow:hidden;text-overflow:ellipsis",
     "number": "text-align:right;white-space:nowrap",
 }
 _LONGEST_UNBROKEN = 36  # Inline code with more characters than this may wrap.
+_WIDEST_TABLE = 860  # This is in pixels.
 _IN_BACKTICKS = re.compile(r"`([^`]+)`")
 _SIZE = re.compile(r"[-+]?\d[\d.,]* (?:[KMGT]i)?B\b")
 _DIFF_COLOURS = {"-": "rgba(229,57,53,0.18)", "+": "rgba(67,160,71,0.2)"}
@@ -140,8 +142,8 @@ def _with_inline_code(text: str) -> str:
 def _code_block(code: Code) -> str:
     show = _diff_line if code.is_a_diff else _safe
     lines = "\n".join(show(line) for line in code.text.split("\n"))
-    style = f"{_CODE};padding:4px 8px;margin:2px 0 4px 28px;width:fit-content;max-width:90%"
-    return f'<pre style="{style};white-space:pre-wrap">{lines}</pre>'
+    style = f"{_CODE};padding:4px 8px;margin:2px 0 4px 24px;width:fit-content"
+    return f'<pre style="{style};white-space:pre-wrap;word-break:normal">{lines}</pre>'
 
 
 def _diff_line(line: str) -> str:
@@ -156,12 +158,15 @@ def _table(table: Table) -> str:
     for row in table.rows:
         cells = []
         for text, style in zip(row, table.styles, strict=True):
-            if style == "code":
+            if style in ("code", "excerpt"):
                 cells.append(_inline_code(_safe(text)))
             else:
                 cells.append(_prose(text))
         rows.append(_row("td", cells, table.styles))
-    return _table_of_rows(rows, top_margin=8 if table.titles else 2)
+    markup = _table_of_rows(rows, top_margin=8 if table.titles else 2)
+    if "excerpt" in table.styles:  # That column takes all the width that there is.
+        return _div(f"max-width:{_WIDEST_TABLE}px", markup)
+    return markup
 
 
 def _row(tag: str, html_cells: Sequence[str], styles: Sequence[Style]) -> str:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
-from ..display.document import Block, Chart, Document, Series, Table, Text, cell_name
+from ..display.document import Block, Chart, Document, Series, Style, Table, Text, cell_name
 from ..pytorch import allocator
 from ..pytorch.card_names import card_name
 from ..results.cells import Cell, CellDevice, Footer, History
@@ -15,7 +16,10 @@ _MOST_CELLS = 40
 _MOST_TICKS = 10
 
 _TITLES = ("Cell", "GPU", "Change", "Tensors", "Peak", "Reserved", "CPU RAM", "Source", "")
+_STYLES: Sequence[Style] = ("text", *("number",) * 6, "excerpt", "text")
 _GPU_COLUMNS = 5
+
+_Item = TypeVar("_Item")
 
 
 def notice(result: Notice, _: Wording) -> Document:
@@ -61,20 +65,31 @@ def history(result: History, _: Wording) -> Document:
     cells = result.cells
     if not cells:
         return Document([Text("No cell has finished since the extension was loaded.")])
-    rows: list[Sequence[str]] = []
-    for cell in cells[-_MOST_CELLS:]:
-        rows += _rows(cell)
-    blocks: list[Block] = [Table(("text", *("number",) * 6, "code", "text"), rows, _TITLES)]
-    if len(cells) > _MOST_CELLS:
-        text = f"These are the last {_MOST_CELLS} of {len(cells):,} cells. Add `--json` for all."
-        blocks.append(Text(text, "muted"))
-
     gpus: set[int] = set()
     for cell in cells:
         gpus.update(device.index for device in cell.devices)
+    blocks: list[Block] = [_table(cells[-_MOST_CELLS:], names_the_gpu=len(gpus) > 1)]
+    if len(cells) > _MOST_CELLS:
+        text = f"These are the last {_MOST_CELLS} of {len(cells):,} cells. Add `--json` for all."
+        blocks.append(Text(text, "muted"))
     for index in sorted(gpus):
         blocks.append(_chart(cells, index))
     return Document(blocks)
+
+
+def _table(cells: Sequence[Cell], names_the_gpu: bool) -> Table:
+    """With only one GPU, the title of the chart names it."""
+    rows: list[Sequence[str]] = []
+    for cell in cells:
+        rows += _rows(cell)
+    if names_the_gpu:
+        return Table(_STYLES, rows, _TITLES)
+    rows = [_without_the_gpu(row) for row in rows]
+    return Table(_without_the_gpu(_STYLES), rows, _without_the_gpu(_TITLES))
+
+
+def _without_the_gpu(row: Sequence[_Item]) -> Sequence[_Item]:
+    return [row[0], *row[2:]]
 
 
 def _rows(cell: Cell) -> list[Sequence[str]]:

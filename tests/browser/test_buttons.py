@@ -62,7 +62,7 @@ def test_an_endless_cell_can_be_released_while_park_waits(lab, browser):
 
     pid = lab.state(page.kernel)["kernel"]["pid"]
     page.press("Park")
-    expect(pending).to_contain_text("Waiting for the running cell")
+    expect(pending).to_contain_text("Waiting for the cell")
     page.press("Release")
     expect(page.dialog.locator(".gpumem-losses")).to_contain_text("All of its variables")
     page.screenshot("release-busy")

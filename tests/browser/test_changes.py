@@ -106,7 +106,7 @@ def test_a_reload_during_a_cell_and_a_request_that_fails(machine, browser):
     widths = [float(width) for width in re.findall(r"V0h([\d.]+)", watched)]
     assert starts[-1] - starts[0] > sum(widths[:-1]) + 3
     page.panel.get_by_role("button", name="Clean", exact=True).dblclick()
-    expect(page.panel.locator(".gpumem-pending")).to_contain_text("Waiting for the running cell")
+    expect(page.panel.locator(".gpumem-pending")).to_contain_text("Waiting for the cell")
     (machine.folder / "end").touch()
     expect(page.dialog).to_contain_text("This drops Out[1]")
     page.answer("Cancel")

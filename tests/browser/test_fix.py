@@ -136,7 +136,7 @@ def test_notebook_7_folds_the_traceback_and_not_the_diagnosis(machine, browser):
     expect(failed).to_have_class(re.compile("jp-mod-outputsScrolled"))
     expect(failed.locator(".gpumem-alert")).to_be_in_viewport(ratio=0.99)
     page.screenshot("notebook7-diagnosis")
-    assert failed.locator(".jp-RenderedText").first.bounding_box()["height"] < 300
+    assert failed.locator(".jp-OutputArea-child").first.bounding_box()["height"] < 300
     page.press("Fix", within=failed)
     page.answer("Fix")
     expect(failed).to_contain_text("Changed In[3].")

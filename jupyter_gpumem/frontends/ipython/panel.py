@@ -22,6 +22,7 @@ _UNKNOWN_REQUEST = (
     "The sidebar and this kernel have different versions of jupyter-gpumem. "
     "Upgrade it in the server's environment and in the kernel's, and restart both."
 )
+_STILL_PARKED = "The tensors are still parked. Make room on that GPU, and try again."
 _OUTDATED_DIAGNOSIS = (
     "Nothing was done, because this diagnosis is out of date. Run the cell again for a new one."
 )
@@ -88,10 +89,14 @@ class Panel:
     def resume(self) -> object:
         """Bring back what is parked or spilled. Tensors that the user offloaded stay on the CPU."""
         with first_use():
+            from ...move.placing import NoRoom
             from ...move.resume import resume_among, with_spilled
 
         mover = self._session.mover
-        return with_spilled(resume_among(mover, moved.parked()), mover)
+        try:
+            return with_spilled(resume_among(mover, moved.parked()), mover)
+        except NoRoom as error:
+            raise NoRoom(f"{error} {_STILL_PARKED}") from None
 
     def fix(self, count: int | None, dry_run: bool) -> "Fixed":
         """Carry out the first remedy for the cell with this count, and hand over no cell."""

@@ -84,7 +84,10 @@ async function askHowToEnd(task: Task, target: ITarget, offer: IKeepOffer): Prom
     const earlier = describeFile(file, trans);
     paragraphs.push(trans.__('An earlier file still waits, and will stay. %1', earlier));
   }
-  const checkbox = { label: trans.__('Keep the variables'), checked: true };
+  const checkbox = {
+    label: trans.__('Keep the variables (otherwise all are lost)'),
+    checked: true
+  };
   const { button, isChecked } = await task.ask({
     title: trans.__('Release the GPU memory of %1?', target.name),
     body: dialogBody(paragraphs, offer.losses),

@@ -141,7 +141,7 @@ export class Task {
   async waitUntilIdle(target: ITarget): Promise<void> {
     let state = target.state;
     if (isBusy(target, state)) {
-      this.showProgress(this.trans.__('Waiting for the running cell…'), () => this.cancel());
+      this.showProgress(this.trans.__('Waiting for the cell…'), () => this.cancel());
     }
     while (isBusy(target, state) && !this.isCancelled) {
       await pause(RECHECK_MS);
