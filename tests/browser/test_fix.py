@@ -34,8 +34,9 @@ def has_failed(page, index):
 
 
 def test_under_the_cell_with_undo_and_a_refusal(lab, browser):
-    page = Page(browser, lab, [START, MODEL, GRAPHS], height=1000)
+    page = Page(browser, lab, [f"{START}\n%xmode Minimal", MODEL, GRAPHS], height=1000)
     page.command("gpumem:open")
+    page.page.evaluate("jupyterapp.shell.collapseLeft()")
     page.run_all()
     bar = page.page.locator(".gpumem-fix-bar")
     diagnosis = page.panel.locator(".gpumem-diagnosis")
