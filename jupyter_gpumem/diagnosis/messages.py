@@ -101,6 +101,11 @@ def free_now(free_by_gpu: Sequence[tuple[str, int]]) -> str:
     return f"Free now: {listed(amounts, 4)}."
 
 
+def other_notebooks(users: Sequence[tuple[str, int]]) -> str:
+    amounts = listed([f"{name} ({size(amount)})" for name, amount in users], 4)
+    return f"Your other notebooks have GPU memory: {amounts}. Park or release one to make room."
+
+
 def no_remedy(wording: Wording) -> str:
     return f"The last error has no remedy that can be run. See {wording.mention('explain')}."
 

@@ -9,7 +9,7 @@ from ..holders import reach, targets
 from ..holders.roots import RootProvider
 from ..interpreter.objects import is_a
 from ..interpreter.source import Source
-from ..machine import nvml_thread
+from ..machine import gpu_processes, nvml_thread
 from ..machine.mask import MASK
 from ..pytorch import allocator, moved, runtime
 from ..results.diagnoses import Explanation
@@ -85,8 +85,22 @@ def present_state(family: str) -> list[str]:
             if gpu.free is not None:
                 free.append((gpu.label, gpu.free))
         if free:
-            return [messages.free_now(free)]
+            return [messages.free_now(free), *_other_notebooks()]
     return []
+
+
+def _other_notebooks() -> list[str]:
+    """This works without a CUDA context, which a full GPU may have had no room for."""
+    reading = nvml_thread.read(nvml_thread.BRIEF)
+    own_pids = own_account.aliases(reading)
+    users = []
+    for process in gpu_processes.identify(reading, own_pids).processes:
+        is_own = process.pid in own_pids or process.local_pid == os.getpid()
+        if process.notebook and process.bytes and not is_own:
+            users.append((os.path.basename(process.notebook), process.bytes))
+    if not users:
+        return []
+    return [messages.other_notebooks(users)]
 
 
 def uses_data_parallel(roots: RootProvider) -> bool:

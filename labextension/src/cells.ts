@@ -2,6 +2,7 @@
 import type { Cell, CodeCell } from '@jupyterlab/cells';
 import { NotebookActions, NotebookPanel } from '@jupyterlab/notebook';
 
+import type { ICellChange } from './kernel';
 import type { KernelView } from './views';
 
 /** A cell's id survives a move. The kernel lacks the ids of cells that ran before it had us. */
@@ -17,6 +18,11 @@ export function findCell(notebook: NotebookPanel, reference: ICellReference): Ce
     return cells.find(cell => cell.model.id === id);
   }
   return cells.find(cell => count !== null && (cell as CodeCell).model.executionCount === count);
+}
+
+export function isAsItRan(notebook: NotebookPanel, change: ICellChange): boolean {
+  const source = findCell(notebook, change)?.model.sharedModel.getSource();
+  return source?.trimEnd() === change.as_it_ran.trimEnd();
 }
 
 /** Returns false if the cell has been deleted. */

@@ -1,6 +1,6 @@
 /** Puts a Fix button under a cell that has a diagnosis, for as long as that diagnosis holds. */
 import { type Cell, CodeCell } from '@jupyterlab/cells';
-import { NotebookActions, NotebookPanel } from '@jupyterlab/notebook';
+import { type INotebookTracker, NotebookActions, NotebookPanel } from '@jupyterlab/notebook';
 import { VDomRenderer } from '@jupyterlab/ui-components';
 import type { PanelLayout } from '@lumino/widgets';
 import * as React from 'react';
@@ -8,6 +8,7 @@ import * as React from 'react';
 import { pause } from './actions/task';
 import type { IProps } from './components/common';
 import { FixButton } from './components/diagnosis';
+import { forgetFix } from './fixes';
 import type { GpuModel } from './model';
 
 // A kernel has written its state file this long after a cell.
@@ -68,22 +69,40 @@ class FixBar extends VDomRenderer<GpuModel> {
   }
 }
 
-export function addFixBars(props: IProps): void {
+export function addFixBars(props: IProps, notebooks: INotebookTracker): void {
   const bars = new WeakMap<NotebookPanel, FixBar>();
+  const hasBar = (notebook: NotebookPanel) => bars.get(notebook)?.isDisposed === false;
 
   const afterCell = (notebook: NotebookPanel, cell: Cell) => {
     const kernelId = notebook.sessionContext.session?.kernel?.id;
     if (!kernelId || !(cell instanceof CodeCell)) {
       return;
     }
-    const earlier = bars.get(notebook);
     const count = countToFix(cell);
     if (count !== undefined) {
-      earlier?.dispose();
-      props.model.fixes.delete(kernelId);
+      bars.get(notebook)?.dispose();
+      forgetFix(kernelId);
       bars.set(notebook, new FixBar(props, notebook, cell, kernelId, count));
-    } else if (earlier && !earlier.isDisposed) {
-      void earlier.disposeIfOutdated();
+    } else if (hasBar(notebook)) {
+      void bars.get(notebook)?.disposeIfOutdated();
+    }
+  };
+
+  /** A cell that is moved or opened again has its old outputs, which may still be current. */
+  const afterNewCells = async (notebook: NotebookPanel) => {
+    await notebook.sessionContext.ready;
+    const kernelId = notebook.sessionContext.session?.kernel?.id;
+    const marked = notebook.content.widgets.filter(
+      (cell): cell is CodeCell => cell instanceof CodeCell && countToFix(cell) !== undefined
+    );
+    if (!kernelId || hasBar(notebook) || marked.length === 0) {
+      return;
+    }
+    const overview = await props.model.server.overview(kernelId).catch(() => null);
+    const diagnosis = overview?.kernel?.diagnosis;
+    const cell = marked.find(cell => cell.model?.id === diagnosis?.cell_id);
+    if (cell && diagnosis?.cell && diagnosis.can_be_fixed && !hasBar(notebook)) {
+      bars.set(notebook, new FixBar(props, notebook, cell, kernelId, diagnosis.cell));
     }
   };
 
@@ -92,4 +111,11 @@ export function addFixBars(props: IProps): void {
       afterCell(notebook.parent, cell);
     }
   });
+  const follow = async (notebook: NotebookPanel) => {
+    await notebook.context.ready;
+    notebook.model?.cells.changed.connect(() => void afterNewCells(notebook));
+    await afterNewCells(notebook);
+  };
+  notebooks.forEach(notebook => void follow(notebook));
+  notebooks.widgetAdded.connect((_, notebook) => void follow(notebook));
 }

@@ -135,7 +135,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     restorer?.add(panel, panel.id);
 
     addCommands(app, props, panel.id);
-    addFixBars(props);
+    addFixBars(props, notebooks);
     for (const command of Object.values(COMMANDS)) {
       palette?.addItem({ command, category: trans.__('GPU Memory') });
     }

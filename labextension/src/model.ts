@@ -3,6 +3,7 @@ import type { Kernel } from '@jupyterlab/services';
 import { VDomModel } from '@jupyterlab/ui-components';
 import { Poll } from '@lumino/polling';
 
+import { forgetFix } from './fixes';
 import { messageOf } from './format';
 import { ask } from './kernel';
 import {
@@ -44,18 +45,9 @@ export interface IProgress {
   cancel?: () => void;
 }
 
-/** A fix that has been carried out, for the cell with this count. */
-export interface IFixDone {
-  count: number;
-  sentences: string[];
-  isUndone(): boolean;
-}
-
 export class GpuModel extends VDomModel {
   overview: IOverview | null = null;
   failure: IFailure | null = null;
-  /** The keys are the ids of kernels. */
-  readonly fixes = new Map<string, IFixDone>();
   processNotes: IProcessNotes = {};
   settings = { showInStatusBar: true, timelineMinutes: 3 };
   hasStatusBar = false;
@@ -217,7 +209,7 @@ export class GpuModel extends VDomModel {
     const status = this.kernel?.status;
     if (status === 'restarting' || status === 'autorestarting') {
       this.processNotes = {};
-      this.fixes.delete(this.kernel?.id ?? '');
+      forgetFix(this.kernel?.id ?? '');
     }
     this.notifyViews();
   };

@@ -106,6 +106,8 @@ export interface IKernelState extends IKernelSummary {
 
 export interface IKeptFile {
   path: string;
+  /** The file is from the notebook of this name, which has been renamed, moved or deleted. */
+  lost_notebook: string | null;
   /** This is in seconds since 1970. */
   time: number;
   bytes: number;

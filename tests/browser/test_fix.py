@@ -43,6 +43,10 @@ def test_under_the_cell_with_undo_and_a_refusal(lab, browser):
     expect(diagnosis).to_contain_text("In[3] failed")
     full = lab.state(page.kernel)["kernel"]["bytes"]
 
+    page.notebook("moveCell(2, 1)")
+    page.notebook("moveCell(1, 2)")
+    expect(bar).to_have_count(1)
+
     # The diagnosis outlasts other work, and leads back to its cell.
     page.run("small = torch.ones(9, device='cuda')")
     page.press("In[3] failed", within=diagnosis)
@@ -104,8 +108,16 @@ def test_work_that_is_done_is_not_offered_again(lab, browser):
     page.run_all()
     bar = page.page.locator(".gpumem-fix-bar")
     page.press("Fix", within=bar)
+    expect(page.dialog).to_contain_text("It adds a cell")
     page.answer("Fix")
-    expect(bar).to_contain_text("This time, run the new cell below in place of In[3].")
+    next_step = "This time, run the new cell under In[3] instead."
+    expect(bar).to_contain_text(next_step)
+    page.page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => null)")
+    page.page.reload()
+    page.wait_for_kernel()
+    page.notebook("scrollToItem(3).then(() => null)")
+    expect(bar).to_contain_text(next_step)
+    assert source(page, 3).startswith("# Run this once in place of In[3]")
     page.screenshot("fixed-partly")
     assert source(page, 2).startswith("runs.append") and source(page, 2) != cell
     run_cell(page, 3)

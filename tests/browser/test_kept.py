@@ -61,6 +61,19 @@ def test_waiting_files_without_the_extension(lab, browser):
     assert newest not in map(str, kept_files(lab))
 
 
+def test_the_files_of_a_renamed_notebook_stay_in_sight(lab, browser):
+    page = Page(browser, lab, ["best = 1"], name="first try.ipynb")
+    page.command("gpumem:open")
+    page.run_all()
+    page.press("Release")
+    page.answer("Shut down")
+    expect(page.panel).to_contain_text("No kernel is running")
+    page.page.evaluate("jupyterapp.shell.currentWidget.context.rename('second try.ipynb')")
+    expect(page.panel).to_contain_text("From first try.ipynb, which has been renamed")
+    page.press("Restore")
+    page.expect_report("Restored 1 variable.")
+
+
 def test_a_restart_gives_the_net_figure_and_a_parked_kernel_stays_parked(lab, browser):
     page = Page(browser, lab, [f"{WEIGHTS}\ntorch.ones(2**26, device='cuda');"])
     page.command("gpumem:open")

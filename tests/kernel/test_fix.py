@@ -298,3 +298,23 @@ def test_memory_of_native_code_is_not_taken_for_activations(machine):
     step = "model(torch.ones(2**14, 1024, device='cuda').repeat(2, 1)).sum().backward()"
     summary = kernel.run(step, check=False).text
     assert "earlier cells left 3.2" in summary and "no Python object holds" in summary
+
+
+def test_a_graph_at_the_addresses_of_a_run_from_before_the_extension(machine):
+    kernel = machine.kernel(load=False, SIMGPU_MIB=4096)
+    cell = "total = 0\nfor _ in range(40):\n    total += model(torch.ones(2**15, 1024, device='cuda')).mean()"
+    kernel.run(MODEL)
+    kernel.run(cell, check=False)
+    kernel.run("%load_ext jupyter_gpumem")
+    kernel.run(cell, check=False)
+    assert "`total`" in kernel.json("explain")["summary"]
+
+
+def test_a_notebook_that_leaves_no_room_for_a_context_is_named(machine):
+    other = machine.kernel(load=False, SIMGPU_MIB=2048, JPY_SESSION_NAME="/home/ada/other.ipynb")
+    other.run("held = mib(1400)")
+    kernel = machine.kernel(SIMGPU_MIB=2048)
+    assert (
+        "Your other notebooks have GPU memory: other.ipynb"
+        in kernel.run("mib(2)", check=False).text
+    )

@@ -116,6 +116,7 @@ def test_kill_checks_the_start_time_that_the_user_was_shown(machine):
 
 def test_only_a_notebooks_own_waiting_file_can_be_deleted(machine):
     lab = Lab(machine)
+    (machine.folder / "mine.ipynb").touch()
     kernel = lab.start_kernel("mine.ipynb")
     lab.execute(kernel, "precious = 1")
     lab.execute(kernel, "__import__('jupyter_gpumem')._panel('keep');")

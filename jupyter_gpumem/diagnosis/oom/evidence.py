@@ -51,14 +51,36 @@ class Evidence:
         self.requested = failure.request.size
 
         self.unclaimed = dict(failure.sizes)
-        self.new = failure.sizes.keys() - failure.earlier  # The failed cell allocated these.
         now = self.snapshot.blocks.sizes
         # These have been freed since the failure.
         self.gone = {address for address, size in failure.sizes.items() if now.get(address) != size}
+        # The failed cell allocated these.
+        self.new = (failure.sizes.keys() - failure.earlier) | self._graphs_of_this_cell()
 
         available = facts.get("reserved", sum(failure.sizes.values())) + facts.get("free", 0)
         self.capacity = min(available, facts.get("allowed", available))  # PyTorch had this much.
         self.least_to_report = max(MIB, self.capacity // 100)
+
+    def _graphs_of_this_cell(self) -> set[int]:
+        """Find the blocks in the graphs under the variables that the cell has already assigned.
+
+        A second run of a cell can put them at the very addresses that the first run has freed.
+        """
+        if self.stack.cell is None:
+            return set()
+        assigned = set()
+        for name, line in self.stack.on_a_rerun.replaced.items():
+            if line < self.stack.cell.line:
+                assigned.add(name)
+        attribution = self.search.attribution
+        blocks = set()
+        for share in attribution.shares:
+            if share.root.source is not Source.VARIABLE or share.root.label not in assigned:
+                continue
+            for address, node in share.blocks.items():
+                if attribution.role[node] == GRAPH:
+                    blocks.add(address)
+        return blocks & self.failure.sizes.keys()
 
     def size(self, blocks: Iterable[int]) -> int:
         """Add up those of the blocks that are still unclaimed."""

@@ -105,7 +105,12 @@ def _idle_holders(evidence: Evidence) -> Sequence[Holder]:
     idle: set[int] = set()
     for share in evidence.search.attribution.shares:
         if share.root.source in (Source.VARIABLE, Source.HIDDEN, Source.GARBAGE):
-            blocks = (share.blocks.keys() & evidence.failure.earlier) - needed - evidence.gone
+            blocks = (
+                (share.blocks.keys() & evidence.failure.earlier)
+                - evidence.new
+                - needed
+                - evidence.gone
+            )
             if evidence.claim(blocks):
                 idle |= blocks
     return evidence.search.holders(lambda address, _: address in idle, needed).holders

@@ -356,7 +356,7 @@ def moved_at_once(tensor: object, amount: int) -> str:
 
 
 def for_logits(shape: Shape) -> str:
-    return f"The request was for the logits, {list(shape)}."
+    return f"The request was for the logits or another wide output, {list(shape)}."
 
 
 def for_attention(shape: Shape) -> str:
@@ -496,12 +496,15 @@ def restore_first(names: Sequence[str]) -> str:
 
 
 def training_goes_on(logs: Sequence[str]) -> str:
-    return f"Training goes on from where it was, and so does {quoted(logs)}."
+    return (
+        "The loop starts again at its first step, with the weights that it has reached. "
+        f"What it has added to {quoted(logs)} stays."
+    )
 
 
 def change_the_file(name: str) -> str:
     return (
-        f"Change {name} yourself. Then reload it, with `importlib.reload`, and repeat any "
+        f"Change {name} yourself. Then import it and pass it to `importlib.reload`, and repeat any "
         "`from … import` of it."
     )
 

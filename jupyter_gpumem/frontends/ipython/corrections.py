@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from ...diagnosis import fix, messages
+from ...diagnosis.code.notebook import split_header
+from ...display.document import cell_name
 from ...results.diagnoses import Fixed
 from ...session.session import Session
 
@@ -39,6 +41,15 @@ class Correction:
     is_partial: bool  # Running the whole cells would repeat work that must not be repeated.
 
 
+def _as_one_cell(result: Fixed) -> str:
+    """A comment says what the cell is for, since it outlasts every message about it."""
+    if not result.cells:
+        return ""
+    header, body = split_header(fix.as_one_cell(result.cells))
+    names = " and ".join(cell_name(cell.count) for cell in result.cells)
+    return f"{header}# Run this once in place of {names}, and then delete it.\n{body}"
+
+
 def describe(result: Fixed, session: Session) -> Correction:
     cell_ids = {cell.count: cell.cell_id for cell in session.cells}
     changes = []
@@ -52,6 +63,6 @@ def describe(result: Fixed, session: Session) -> Correction:
         diffs=[Diff(messages.place_of(edit), messages.diff(edit)) for edit in result.edits],
         edits_a_file=any(edit.file for edit in result.edits),
         cells=changes,
-        as_one_cell=fix.as_one_cell(result.cells) if result.cells else "",
+        as_one_cell=_as_one_cell(result),
         is_partial=any(cell.source != cell._whole for cell in result.cells),
     )

@@ -12,7 +12,6 @@ from tornado import web
 from ...errors import GpumemError
 from ...gpus.kill import kill
 from ...keep import files, release
-from ...keep.files import KeptFile
 from ...machine import lineage, processes, terminate
 from ...results import as_json
 from ...results.actions import DetachedJob
@@ -53,7 +52,7 @@ class _Handler(APIHandler):
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise web.HTTPError(400, f"Invalid request: {error}") from None
 
-    def waiting_files(self, notebook: str, kernel: Kernel | None) -> list[KeptFile]:
+    def waiting_files(self, notebook: str, kernel: Kernel | None) -> list[kept.Listed]:
         """This reads a folder that may be slow, so it is for a thread."""
         if kernel and not notebook:
             notebook = kernel.path or ""
@@ -81,7 +80,7 @@ class StateHandler(_Handler):
         self.reply({**overview(self.gpus, self.kernels, current), "kept": entries})
 
     def _kept_entries(self, notebook: str, kernel: Kernel | None) -> list[dict[str, Any]]:
-        return [kept.entry(file) for file in self.waiting_files(notebook, kernel)]
+        return [kept.entry(listed) for listed in self.waiting_files(notebook, kernel)]
 
 
 class DiscardHandler(_Handler):
@@ -94,7 +93,7 @@ class DiscardHandler(_Handler):
         await self.kernels.refresh()
         kernel = self.kernels.by_id.get(body.kernel)
         waiting = await asyncio.to_thread(self.waiting_files, body.notebook, kernel)
-        file = next((file for file in waiting if str(file.path) == body.path), None)
+        file = next((file for file, _ in waiting if str(file.path) == body.path), None)
         if file is None:
             self.reply({"message": "That file no longer waits for this notebook."}, 404)
             return

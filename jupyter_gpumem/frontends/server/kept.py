@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...keep import files, waiting
 from ...keep.files import Identity, KeptFile
@@ -11,9 +11,19 @@ from .kernels import Kernel
 
 _MOST_NAMES = 20
 
+_describe = functools.lru_cache(maxsize=256)(waiting.describe)  # A file never changes.
 
-def waiting_files(root: str, notebook: str | None, kernel: Kernel | None) -> list[KeptFile]:
-    """`notebook` is a path below the server's `root`. A console has none."""
+
+class Listed(NamedTuple):
+    file: KeptFile
+    lost_notebook: str | None  # This names the file's notebook, if that is not the one asked about.
+
+
+def waiting_files(root: str, notebook: str | None, kernel: Kernel | None) -> list[Listed]:
+    """Return the notebook's own files, and then those of notebooks that are no longer there.
+
+    `notebook` is a path below the server's `root`. A console has none.
+    """
     if not notebook and not kernel:
         return []
     identity = Identity(
@@ -21,14 +31,26 @@ def waiting_files(root: str, notebook: str | None, kernel: Kernel | None) -> lis
         kernel=kernel.connection_file if kernel else None,
         folder=root,
     )
-    return [file for file in files.of(identity, _folder_of(kernel)) if file.is_waiting]
+    folder = _folder_of(kernel)
+    own = files.of(identity, folder)
+    listed = [Listed(file, None) for file in own if file.is_waiting]
+    for file in files.everyones(folder):
+        if file.is_waiting and file not in own and _has_lost_its_notebook(file, root):
+            listed.append(Listed(file, Path(_describe(file).notebook or "").name))
+    return listed
 
 
-@functools.lru_cache(maxsize=64)
-def entry(file: KeptFile) -> dict[str, Any]:
-    described = waiting.describe(file)
+def _has_lost_its_notebook(file: KeptFile, root: str) -> bool:
+    """A notebook that was renamed or moved while it had no kernel has left its files behind."""
+    notebook = Path(_describe(file).notebook or "")
+    return notebook.suffix == ".ipynb" and notebook.is_relative_to(root) and not notebook.exists()
+
+
+def entry(listed: Listed) -> dict[str, Any]:
+    described = _describe(listed.file)
     return {
         "path": described.path,
+        "lost_notebook": listed.lost_notebook,
         "time": described.time,
         "bytes": described.bytes,
         "variable_count": len(described.variables),

@@ -3,8 +3,9 @@ import { Dialog } from '@jupyterlab/apputils';
 import type { NotebookPanel } from '@jupyterlab/notebook';
 import * as React from 'react';
 
-import { findCell, goToCell, insertCode } from '../cells';
+import { findCell, goToCell, insertCode, isAsItRan } from '../cells';
 import { Diffs, Notes } from '../components/text';
+import { rememberFix } from '../fixes';
 import { cellName, listed } from '../format';
 import type { ICellChange, ICorrection } from '../kernel';
 import type { ITarget, Task } from './task';
@@ -37,16 +38,7 @@ export async function fix(task: Task, target: ITarget, clicked?: number): Promis
   }
 
   const { nextStep, changed } = handOver(task, notebook, result);
-  model.fixes.set(target.id, {
-    count,
-    sentences: [...result.notes, ...nextStep],
-    isUndone: () => changed.some(change => isAsItRan(notebook, change))
-  });
-}
-
-function isAsItRan(notebook: NotebookPanel, change: ICellChange): boolean {
-  const source = findCell(notebook, change)?.model.sharedModel.getSource();
-  return source?.trimEnd() === change.as_it_ran.trimEnd();
+  rememberFix(target.id, { count, notes: result.notes, nextStep: nextStep.join(' '), changed });
 }
 
 function refuseIfEdited({ trans }: Task, notebook: NotebookPanel, { cells }: ICorrection): void {
@@ -54,7 +46,7 @@ function refuseIfEdited({ trans }: Task, notebook: NotebookPanel, { cells }: ICo
   if (edited) {
     throw new Error(
       trans.__(
-        'Nothing was done, because %1 has been edited or deleted since it ran. Run the cell that failed again for a new diagnosis, or run `%2` to get the corrected code in a new cell.',
+        'Nothing was done, because %1 has been edited or deleted since it ran. To get the corrected code in a new cell, run `%2`.',
         cellName(edited.count),
         '%gpumem fix'
       )
@@ -67,6 +59,9 @@ async function confirmTheFix(task: Task, count: number, preview: ICorrection): P
   const effects = [preview.outcome];
   if (preview.edits_a_file) {
     effects.push(trans.__('It changes no file. Make that change yourself.'));
+  }
+  if (preview.is_partial) {
+    effects.push(trans.__('It adds a cell with only what must still run.'));
   }
   effects.push(trans.__('No cell is run. Undo in a cell takes its edit back.'));
   const body = (
@@ -131,19 +126,22 @@ function handOver(
   if (changed.length > 0) {
     nextStep.push(trans.__('Changed %1.', namesOf(changed)));
   }
-  if (result.edits_a_file) {
-    nextStep.push(trans.__('Make the change in the file first.'));
-  }
   if (areUntouched && !result.is_partial) {
     goToCell(notebook, first);
-    nextStep.push(trans.__('Now run %1 again.', namesOf(cells)));
+    nextStep.push(
+      result.edits_a_file
+        ? trans.__('After that, run %1 again.', namesOf(cells))
+        : trans.__('Now run %1 again.', namesOf(cells))
+    );
     return { nextStep, changed };
   }
   goToCell(notebook, failed);
-  insertCode(notebook, result.as_one_cell);
-  nextStep.push(trans.__('This time, run the new cell below in place of %1.', namesOf(cells)));
-  if (result.is_partial) {
-    nextStep.push(trans.__('It leaves out what has already run and must not run twice.'));
+  const sources = notebook.content.widgets.map(cell => cell.model.sharedModel.getSource());
+  // A fix that was undone and made again has added the cell already.
+  if (!sources.includes(result.as_one_cell)) {
+    insertCode(notebook, result.as_one_cell);
   }
+  const under = cellName(failed.count);
+  nextStep.push(trans.__('This time, run the new cell under %1 instead.', under));
   return { nextStep, changed };
 }

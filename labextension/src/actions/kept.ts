@@ -52,7 +52,7 @@ export function describeRestored({ trans }: Task, result: IRestored): string {
 async function waitingFile(task: Task, kernelId = '', path?: string): Promise<IKeptFile> {
   const { trans } = task;
   const overview = await task.overviewOf(kernelId, notebookPath(task, kernelId));
-  const file = overview?.kept.find(file => !path || file.path === path);
+  const file = overview?.kept.find(file => (path ? file.path === path : !file.lost_notebook));
   if (!file) {
     throw new Error(trans.__('No kept variables are waiting for this notebook.'));
   }

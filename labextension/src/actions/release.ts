@@ -169,7 +169,7 @@ async function explainDeath(task: Task, target: ITarget): Promise<string> {
   const { trans } = task;
   const earlier = new Set(target.waiting.map(file => file.path));
   const overview = await task.overviewOf(target.id, target.state?.path ?? undefined);
-  if (overview?.kept.some(file => !earlier.has(file.path))) {
+  if (overview?.kept.some(file => !file.lost_notebook && !earlier.has(file.path))) {
     return trans.__(
       'The kernel ended after its variables had been saved. They wait in the sidebar, under Kept variables.'
     );

@@ -100,7 +100,8 @@ export class Task {
     const overview = await this.overviewOf(kernelId);
     const state = overview?.kernel ?? null;
     const name = state?.path ?? context?.name ?? kernelId;
-    return { id: kernelId, name, context, state, waiting: overview?.kept ?? [] };
+    const waiting = overview?.kept.filter(file => !file.lost_notebook) ?? [];
+    return { id: kernelId, name, context, state, waiting };
   }
 
   /** Returns null if the server extension is not running, and throws on any other failure. */

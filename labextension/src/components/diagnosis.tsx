@@ -2,11 +2,12 @@
 import { NotebookPanel } from '@jupyterlab/notebook';
 import * as React from 'react';
 
-import { findCell, goToCell } from '../cells';
+import { findCell, goToCell, isAsItRan } from '../cells';
+import { lastFix } from '../fixes';
 import { cellName } from '../format';
 import type { IDiagnosis } from '../server';
 import { Action, COMMANDS, type IKernelProps, Insertable, type IProps } from './common';
-import { Note, Notes } from './text';
+import { Notes } from './text';
 
 export function Diagnosis(props: IKernelProps & { diagnosis: IDiagnosis }): JSX.Element | null {
   const { trans, view, diagnosis } = props;
@@ -42,11 +43,13 @@ function Remedy(props: IKernelProps & { diagnosis: IDiagnosis }): JSX.Element {
 /** After the fix this says what to do next, until its edit is undone. */
 export function FixButton(props: IProps & { kernelId: string; count: number }): JSX.Element {
   const { model, trans, run, kernelId, count } = props;
-  const done = model.fixes.get(kernelId);
-  if (done?.count === count && !done.isUndone()) {
+  const done = lastFix(kernelId);
+  const notebook = model.views.notebookOf(kernelId);
+  const isUndone = !!notebook && !!done?.changed.some(change => isAsItRan(notebook, change));
+  if (done?.count === count && !isUndone) {
     return (
       <div className="gpumem-fixed" role="status">
-        <Note text={done.sentences.join(' ')} />
+        <Notes texts={[...done.notes, done.nextStep]} />
       </div>
     );
   }

@@ -3,7 +3,7 @@ import { Notification } from '@jupyterlab/apputils';
 import * as React from 'react';
 
 import { goToCell } from '../cells';
-import { cellName, deviceName, signedSize, size } from '../format';
+import { cellName, deviceName, signedSize, size, totalBytes } from '../format';
 import type { ICell, IHolder, IHolders } from '../server';
 import { type IKernelProps, Insertable, Section } from './common';
 import { Note, Notes, Prose } from './text';
@@ -18,7 +18,11 @@ const NOT_SEARCHED: IHolders = { revision: -1, holders: [], unexplained: 0, comp
 
 export function Holders(props: IKernelProps): JSX.Element {
   const { model, trans, state } = props;
-  const search = state.holders ?? NOT_SEARCHED;
+  let search = state.holders ?? NOT_SEARCHED;
+  // Until the next search, a list from before an action would contradict the figures above it.
+  if ((totalBytes(search.holders) ?? 0) > state.reserved && search.revision !== state.revision) {
+    search = NOT_SEARCHED;
+  }
   const holders = search.holders.filter(
     (holder, rank) => rank === 0 || holder.bytes >= MIN_HOLDER_BYTES
   );
@@ -35,12 +39,10 @@ export function Holders(props: IKernelProps): JSX.Element {
   if (holders.length > MAX_HOLDERS) {
     notes.push(trans.__('Run `%1` for the full list.', WHY));
   }
-  const rest = size(search.unexplained);
   if (!search.complete) {
-    notes.push(
-      trans.__('The search ran out of time with %1 left. Run `%2` for a full search.', rest, WHY)
-    );
+    notes.push(trans.__('The search ran out of time. Run `%1` for a full one.', WHY));
   } else if (search.unexplained > 0) {
+    const rest = size(search.unexplained);
     notes.push(trans.__('No Python object holds %1. Run `%2` to see how to free it.', rest, WHY));
   }
 

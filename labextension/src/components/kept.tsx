@@ -46,13 +46,18 @@ function KeptFile({ model, trans, run, file }: IProps & { file: IKeptFile }): JS
         <span className="gpumem-size">{size(file.bytes)}</span>
       </div>
       <div className="gpumem-muted">{describeVariables(file, trans)}</div>
+      {file.lost_notebook && (
+        <div className="gpumem-muted">
+          {trans.__('From %1, which has been renamed, moved or deleted.', file.lost_notebook)}
+        </div>
+      )}
       <div className="gpumem-buttons">
         {actions.map(({ command, label, title }) => (
           <Action
             key={command}
             label={label}
             title={title}
-            isPrimary={command === COMMANDS.restore}
+            isPrimary={command === COMMANDS.restore && !file.lost_notebook}
             disabled={!!model.pending}
             onClick={() => run(command, { path: file.path })}
           />
