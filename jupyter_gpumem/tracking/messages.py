@@ -15,9 +15,9 @@ from ..units import counted, signed, size
 _MOST_CELLS = 40
 _MOST_TICKS = 10
 
-_TITLES = ("Cell", "GPU", "Change", "Tensors", "Peak", "Reserved", "CPU RAM", "Source", "")
-_STYLES: Sequence[Style] = ("text", *("number",) * 6, "excerpt", "text")
-_GPU_COLUMNS = 5
+_TITLES = ("Cell", "GPU", "Change", "Tensors", "Peak", "Reserved", "CPU RAM", "Source")
+_STYLES: Sequence[Style] = ("text", *("number",) * 6, "excerpt")
+_NO_FIGURES: tuple[str, ...] = ("",) * 5
 
 _Item = TypeVar("_Item")
 
@@ -96,13 +96,16 @@ def _rows(cell: Cell) -> list[Sequence[str]]:
     """Make a row for each GPU that the cell used. Only the first row describes the cell itself."""
     figures = [_figures(device) for device in cell.devices]
     if not figures:
-        figures = [("",) * _GPU_COLUMNS]
+        figures = [_NO_FIGURES]
     first, *others = figures
     rows: list[Sequence[str]] = [
-        (cell_name(cell.count), *first, signed(cell.host_delta), cell.title, _remarks(cell))
+        (cell_name(cell.count), *first, signed(cell.host_delta), cell.title)
     ]
     for other in others:
-        rows.append(("", *other, "", "", ""))
+        rows.append(("", *other, "", ""))
+    remarks = _remarks(cell)
+    if remarks:  # A column of their own would leave no room for the source on a narrow page.
+        rows.append(("", *_NO_FIGURES, "", f"# {remarks}"))
     return rows
 
 

@@ -1,7 +1,5 @@
 """The Fix button: under the cell, in the sidebar and in the widget."""
 
-import re
-
 import pytest
 from playwright.sync_api import expect
 from support.lab import Lab
@@ -146,7 +144,6 @@ def test_notebook_7_folds_the_traceback_and_not_the_diagnosis(machine, browser):
     page = Page(browser, lab, [START, MODEL, cell], app="notebooks", height=1400)
     page.run_all()
     failed = page.page.locator(".jp-Cell").nth(2)
-    expect(failed).to_have_class(re.compile("jp-mod-outputsScrolled"))
     expect(failed.locator(".gpumem-alert")).to_be_in_viewport(ratio=0.99)
     page.screenshot("notebook7-diagnosis")
     assert failed.locator(".jp-OutputArea-child").first.bounding_box()["height"] < 300

@@ -26,11 +26,16 @@ x = torch.full([100 * 2**18], 31337.0, device="cuda")
 
 def test_every_route_needs_a_login_and_every_action_xsrf(machine):
     lab = Lab(machine)
-    assert [lab.request(path, body, headers={})[0] for path, body in ROUTES] == [403] * 3
+    assert [lab.request(path, body, headers={})[0] for path, body in ROUTES] == [403] * len(ROUTES)
     lab.request("api/me")
     login = {"Cookie": "; ".join(c.split(";")[0] for c in lab.cookies if "username" in c)}
-    assert [lab.request(path, body, headers=login)[0] for path, body in ROUTES] == [200, 403, 403]
-    assert [lab.request(path, body)[0] for path, body in ROUTES] == [200, 404, 409]
+    assert [lab.request(path, body, headers=login)[0] for path, body in ROUTES] == [
+        200,
+        403,
+        403,
+        403,
+    ]
+    assert [lab.request(path, body)[0] for path, body in ROUTES] == [200, 404, 409, 404]
     for body in ({}, [], {"pid": "1", "started": 1}, {"pid": True, "started": 1}):
         assert lab.request("gpumem/kill", body)[0] == 400
     assert lab.request("gpumem/kill", {"pid": 0, "started": float("nan")})[0] == 400
@@ -54,7 +59,7 @@ def test_every_route_asks_the_authorizer(machine):
         "        return resource != 'kernels'\n"
     )
     lab = Lab(machine, "--ServerApp.authorizer_class=strict.NoKernels")
-    assert [lab.request(path, body)[0] for path, body in ROUTES] == [403] * 3
+    assert [lab.request(path, body)[0] for path, body in ROUTES] == [403] * len(ROUTES)
 
 
 @pytest.mark.simulated

@@ -28,7 +28,7 @@ _SIZE = r"[+-]?[\d.]+ (?:[KMG]iB|B)"
 _VARYING = {
     r"█ allocated ░ reserved.*?(?=On the GPU at the peak)": "CHART OVER TIME ",
     r"\b\d+(\.\d+)? (ms|s|min)\b": "TIME",
-    r"\b\d{3,7}(?= +[\d.]+ [MG]iB +orphan)|(?:(?<=process )|(?<=children )|(?<=children of )|(?<=kill ))\d+": "PID",
+    r"\b\d{3,7}(?= +[\d.]+ [MG]iB +orphan)|(?:(?<=process )|(?<=kept by )|(?<=children of )|(?<=kill ))\d+": "PID",
     r"jupyter-gpumem/[^\s`']+": "FILE",
     rf"CPU RAM(: | changed by ){_SIZE}( in this process, {_SIZE} available)?": "RAM",
 }

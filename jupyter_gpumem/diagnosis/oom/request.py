@@ -32,6 +32,7 @@ class _Operand(NamedTuple):
     element_size: int
     is_on_the_gpu: bool = False
     has_a_graph: bool = False
+    is_expanded: bool = False  # It is a view with more elements than its storage has.
 
     def __str__(self) -> str:
         return f"{self.name} {list(self.shape)}"
@@ -51,7 +52,8 @@ def out_of_proportion(evidence: Evidence) -> Iterator[Finding]:
         return
     operands = _operands(evidence)
     # Beside an operand of its own size, the request is not out of proportion.
-    if all(operand.bytes < evidence.requested / 2 for operand in operands):
+    real_operands = [operand for operand in operands if not operand.is_expanded]
+    if all(operand.bytes < evidence.requested / 2 for operand in real_operands):
         for first, second in combinations(operands, 2):
             yield from _combination(evidence, first, second)
     if not evidence.step.model_call:
@@ -156,13 +158,15 @@ def _is_data(value: object) -> bool:
 
 def _operand(name: str, tensor: Any) -> _Operand:
     reader = tensors.reader()
-    return _Operand(
+    operand = _Operand(
         name,
         reader.shape(tensor),
         reader.element_size(tensor),
         is_on_the_gpu=reader.card(tensor) is not None,
         has_a_graph=reader.requires_grad(tensor),
     )
+    storage = reader.dense_storage(tensor)
+    return operand._replace(is_expanded=storage is not None and storage.nbytes() < operand.bytes)
 
 
 def _combination(evidence: Evidence, first: _Operand, second: _Operand) -> Iterator[Finding]:

@@ -1,12 +1,14 @@
 """Answer the sidebar's requests, and keep the sidebar and the widget in step."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from ... import api
 from ...display.document import Document
 from ...errors import GpumemError
 from ...interpreter.collector import first_use
+from ...interpreter.objects import is_a
 from ...pytorch import moved
 from ...results import as_json
 from ...session.session import Session
@@ -142,7 +144,10 @@ class Panel:
 
     def _preview_a_keep(self) -> dict[str, Any]:
         preview = api.release(dry_run=True, keep=True)
-        return {**as_json(preview), "kept_names": preview._kept_names}
+        namespace = self._session.frontend.roots.namespace
+        # The dialog may show only the first names, so imports come last.
+        names = sorted(preview._kept_names, key=lambda name: is_a(namespace.get(name), ModuleType))
+        return {**as_json(preview), "kept_names": names}
 
     def _keep(self) -> "Release":
         """Write the variables to disk. The sidebar asks about any loss, and ends the kernel."""
