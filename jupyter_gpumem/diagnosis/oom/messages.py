@@ -149,6 +149,9 @@ BACKWARD_IN_THE_LOOP = (
 STORE_DETACHED = "Store the values with `.detach()`, which leaves their graphs behind."
 SPILL = "Run the cell as it is, but more slowly, by letting its tensors spill into CPU RAM."
 RUN_WITH_SPILL = "Run the script with `gpumem run --spill`, which is slower but uses CPU RAM too."
+TRAINING_STARTS_AGAIN = (
+    "Training starts again at its first step, on top of any steps that the model has taken."
+)
 HALF_MADE_STATE = (
     "The optimizer failed half way through one weight's state. Any rerun needs that removed first."
 )
@@ -495,11 +498,8 @@ def restore_first(names: Sequence[str]) -> str:
     return f"The failed run has changed {quoted(names)}, so put that back first."
 
 
-def training_goes_on(logs: Sequence[str]) -> str:
-    return (
-        "The loop starts again at its first step, with the weights that it has reached. "
-        f"What it has added to {quoted(logs)} stays."
-    )
+def logs_stay(logs: Sequence[str]) -> str:
+    return f"What the failed run has added to {quoted(logs)} stays."
 
 
 def change_the_file(name: str) -> str:

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 from ...holders import targets
 from ...interpreter.objects import items_of
 from ...interpreter.source import Source, words_in
-from ...pytorch import models, tensors
 from ...results.diagnoses import CellToRun, Edit, Remedy
 from ...results.fixes import CLEAN, Fix, Wording
 from ...units import listed
-from ..code import edits, reruns
+from ..code import edits
 from ..code.edits import Splice
 from ..code.liveness import names_assigned
 from ..code.reruns import CellRerun
-from . import growth_remedies, messages, room
+from . import growth_remedies, messages, room, training
 from .evidence import Evidence
 from .findings import NO_STEPS, Batch, Proposal
 from .room import Room
@@ -37,8 +36,13 @@ class Rerun:
 
     steps: Fix = NO_STEPS
     cells: Sequence[CellRerun] = ()
-    notes: tuple[str, ...] = ()
+    costs: tuple[str, ...] = ()  # These sentences say what this rerun asks of the user.
+    on_training: tuple[str, ...] = ()  # These say what stays of a failed training loop.
     spills: bool = False  # The last cell gets `%%gpuspill` as its first line.
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.costs, *self.on_training)
 
     @property
     def new_first_line(self) -> list[Edit]:
@@ -135,7 +139,7 @@ def _with_a_new_size(
     resizing = batch.typed.changed_to(1)
     resized = _rerun(evidence, space, [*proposal.splices, *resizing], proposal.steps)
     # Where the steps should suffice, the batch is only checked, and that must cost nothing.
-    if proposal.steps_suffice and (resized is None or resized.notes):
+    if proposal.steps_suffice and (resized is None or resized.costs):
         return replace(proposal, batch=None), rerun
     if resized is None or edits.as_edits(resizing) is None:
         obstacle = messages.change_it_yourself(batch.typed.numbers[0].source.name)
@@ -159,40 +163,17 @@ def _rerun(evidence: Evidence, space: Room, splices: Sequence[Splice], steps: Fi
         if splices:
             steps = NO_STEPS
         return Rerun(room.merged([Fix((CLEAN,)), steps]), (), (messages.restore_first(impossible),))
-    mending = list(_half_made_state(evidence))
-    zeroing = _stale_gradients(evidence, cells[-1])
+    mending = list(training.half_made_state(evidence))
+    zeroing = training.stale_gradients(evidence, cells[-1])
     undoing = Fix((CLEAN,), (*unhooking, *resets.values(), *zeroing, *mending))
     making_room = room.without(space.steps_before(cells), resets)
     steps = room.merged([undoing, making_room, room.without(steps, resets)])
 
-    notes = [*_notes_on_files(splices), *_notes_on_cells(evidence, cells)]
+    costs = [*_notes_on_files(splices), *_notes_on_cells(evidence, cells)]
     if mending:
-        notes.append(messages.HALF_MADE_STATE)
-    logs = reruns.training_logs(space.history, evidence.stack.namespace, evidence.start_lengths)
-    if logs:
-        notes.append(messages.training_goes_on(logs))
-    return Rerun(steps, cells, tuple(notes))
-
-
-def _half_made_state(evidence: Evidence) -> Iterator[str]:
-    """An optimizer that fails while it makes one weight's state would raise KeyError next time."""
-    for call in evidence.stack.calls_of("_init_group"):
-        optimizer = evidence.code_for(call.owner)
-        if optimizer:
-            yield f"{optimizer}.state.popitem();"
-
-
-def _stale_gradients(evidence: Evidence, rerun: CellRerun) -> Iterator[str]:
-    """A rerun would add its gradients to those that the failed run has left."""
-    step = evidence.step
-    may_skip_the_backward_pass = rerun.left_out and not step.outer_loops
-    if not evidence.trains or step.library_trains or may_skip_the_backward_pass:
-        return
-    for optimizer in step.optimizers:
-        code = evidence.code_for(optimizer)
-        gradients = map(tensors.reader().grad, models.optimized_weights(optimizer))
-        if code and evidence.graph.blocks_of(map(id, gradients)) & evidence.new:
-            yield f"{code}.zero_grad()"
+        costs.append(messages.HALF_MADE_STATE)
+    on_training = training.notes(evidence, space.history, cells)
+    return Rerun(steps, cells, tuple(costs), tuple(on_training))
 
 
 def _can_be_cut(rerun: CellRerun) -> bool:
