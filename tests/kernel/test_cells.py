@@ -112,12 +112,13 @@ def test_the_wording_of_footers_and_of_the_history(kernel):
     footers = []
     for cell in cells:
         footers += kernel.run(cell, check=False).shown
-    table = kernel.run("%gpumem cells").text.splitlines()[: len(cells) + 1]
+    table = kernel.run("%gpumem cells").text.splitlines()[: len(cells) + 2]
     varying = {
         r"[\d.]+ .iB free": "SIZE free",
         r"[-+]?[\d.]+ (.i)?B(?=  +[a-z])": "RAM",
         r"GPU \d+": "GPU N",
         r"(?<=\])  +\d+(?=  )": "  N",
+        r"^ +(?=#)": "    ",
     }
     snapshots.check("cells", "\n".join([*footers, "", *table]), varying)
 
@@ -147,6 +148,7 @@ def test_a_patched_function_can_be_copied_and_pickled(kernel):
 
 
 @pytest.mark.needs(pids=True)
+@pytest.mark.long
 def test_the_account_explains_the_gpu_and_a_neighbour_is_never_charged(machine):
     kernel = machine.kernel()
     kernel.run("x = mib(100); mib(200);")
@@ -189,6 +191,7 @@ def test_each_card_has_its_footer_and_its_account(machine):
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 def test_the_free_memory_in_a_footer_follows_a_neighbour_and_the_cache(machine):
     kernel = machine.kernel()
     assert kernel.run("mib(1000);").text.endswith("6.48 GiB free")

@@ -108,6 +108,7 @@ def test_an_unrelated_error_gets_no_diagnosis(kernel, cell):
 
 
 @pytest.mark.needs(mib=3000, cards=2, pids=True)
+@pytest.mark.long
 def test_a_neighbour_a_freer_card_and_a_limit(machine):
     machine.env["SIMGPU_MIB"] = "8192,8192"
     kernel, neighbour = machine.kernel(), machine.neighbour(scaled(5400))

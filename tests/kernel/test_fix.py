@@ -201,6 +201,7 @@ def test_a_file_is_never_changed(kernel, tmp_path):
     assert (tmp_path / "engine_y.py").read_text() == text
 
 
+@pytest.mark.long
 def test_what_the_rerun_replaces_waits_in_ram_until_then(kernel):
     kernel.run("old = mib(3000)")
     kernel.run("result = mib(2000)\nx = mib(3000)\nresult.add_(1)", check=False)
@@ -234,7 +235,7 @@ def test_a_caught_error_gets_a_footer_and_its_diagnosis_in_explain(kernel):
     assert "caught 2 out-of-memory errors" in output.text and "`old`" not in output.text
     assert "`old`" in kernel.json("explain")["summary"]
     panel = "__import__('jupyter_gpumem').api.current_session().frontend.panel.state"
-    assert kernel.value(f"{panel}.diagnosis is None")
+    assert kernel.value(f"{panel}.diagnosis.current is None")
 
 
 @pytest.mark.parametrize("raising", ["raise Failed() from error", "raise Failed()"])
@@ -250,6 +251,7 @@ def test_an_error_that_a_library_replaced_is_diagnosed(kernel, raising):
 
 
 @pytest.mark.needs(pids=True)
+@pytest.mark.long
 def test_the_users_other_notebook_is_named_and_can_be_parked(machine):
     other = machine.kernel(JPY_SESSION_NAME="other.ipynb")
     other.run("held = mib(5000)")
@@ -292,6 +294,7 @@ def test_the_reports_on_a_large_batch(kernel):
     snapshots.check("fix_of_a_large_batch_dry_run", kernel.run("%gpumem fix --dry-run").text, SIZES)
 
 
+@pytest.mark.long
 def test_memory_of_native_code_is_not_taken_for_activations(machine):
     kernel = machine.kernel(SIMGPU_MIB=4096)
     kernel.run(f"{MODEL}\naddress = torch.cuda.caching_allocator_alloc(3300 * 2**20)")
@@ -300,6 +303,7 @@ def test_memory_of_native_code_is_not_taken_for_activations(machine):
     assert "earlier cells left 3.2" in summary and "no Python object holds" in summary
 
 
+@pytest.mark.long
 def test_a_graph_at_the_addresses_of_a_run_from_before_the_extension(machine):
     kernel = machine.kernel(load=False, SIMGPU_MIB=4096)
     cell = "total = 0\nfor _ in range(40):\n    total += model(torch.ones(2**15, 1024, device='cuda')).mean()"
@@ -310,6 +314,7 @@ def test_a_graph_at_the_addresses_of_a_run_from_before_the_extension(machine):
     assert "`total`" in kernel.json("explain")["summary"]
 
 
+@pytest.mark.long
 def test_a_notebook_that_leaves_no_room_for_a_context_is_named(machine):
     other = machine.kernel(load=False, SIMGPU_MIB=2048, JPY_SESSION_NAME="/home/ada/other.ipynb")
     other.run("held = mib(1400)")

@@ -46,6 +46,7 @@ def test_it_warns_while_the_cell_runs_and_names_the_holder_at_its_end(machine):
     ],
     ids=["appended", "regrown", "always-in-a-model"],
 )
+@pytest.mark.long
 def test_other_shapes_of_growth(kernel, loop):
     assert len(growth_in(kernel.run(loop))) == 1
 

@@ -132,6 +132,7 @@ def test_a_click_on_a_widget_wakes_it(kernel):
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 def test_an_administrators_setting_and_a_card_that_has_filled(machine):
     (machine.folder / "ipython/profile_default").mkdir(parents=True)
     (machine.folder / "ipython/profile_default/ipython_config.py").write_text(

@@ -113,6 +113,7 @@ def test_a_notebook_goes_on_in_a_new_kernel(machine):
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 def test_a_dead_context_and_cards_that_are_full_or_missing(machine):
     old = machine.kernel(SIMGPU_MIB="2048,2048")
     old.run("safe, second = torch.ones(50 * 2**20).cuda(), mib(2, 1)")
@@ -315,6 +316,7 @@ def rewrite_index(path, **changes):
         (Path.unlink, "no file at"),
     ],
 )
+@pytest.mark.long
 def test_a_file_that_is_refused(kernel, folder, harm, message):
     kernel.run("x = 1")
     path = Path(kernel.value(KEEP))
@@ -350,6 +352,7 @@ def test_code_from_another_python_is_not_run(kernel, folder):
 
 
 @pytest.mark.cuda
+@pytest.mark.long
 def test_in_a_script(machine):
     (machine.folder / "job.py").write_text(
         "import sys, torch, jupyter_gpumem\n"

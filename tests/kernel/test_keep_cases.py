@@ -13,6 +13,8 @@ def as_parameter(case):
         marks.append(pytest.mark.long)
     if case.get("libraries"):
         marks.append(pytest.mark.libraries)
+    if case.get("slow"):
+        marks.append(pytest.mark.slow)
     if "compile" in case["name"]:
         marks.append(pytest.mark.since_torch(2, 11))
     return pytest.param(case, id=case["name"], marks=marks)

@@ -12,6 +12,7 @@ from support.lab import Lab
 from support.machine import MIB, eventually, is_alive
 
 
+@pytest.mark.long
 def test_run_all_hides_no_file(machine):
     machine.env["JPY_SESSION_NAME"] = "it's a.ipynb"
     paths = []

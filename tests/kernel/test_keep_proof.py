@@ -117,6 +117,7 @@ DATA = [
 ]
 
 
+@pytest.mark.long
 def test_only_data_needs_force(kernel):
     kernel.run("import concurrent.futures, csv, queue, socket, sqlite3")
     found = {}
@@ -193,6 +194,7 @@ def test_no_view_is_expanded(kernel, folder):
     assert kernel.value("np.shares_memory(*data.slices[:2])")
 
 
+@pytest.mark.long
 def test_large_data_is_not_copied_in_the_second_process(kernel, folder):
     """Loading `peak` starts a thread in the second process, which logs that process's peak RAM."""
     kernel.run("""
@@ -245,6 +247,7 @@ def test_with_too_little_ram_for_the_proof_it_asks(machine):
 
 @pytest.mark.simulated
 @pytest.mark.cuda
+@pytest.mark.long
 def test_tensors_return_to_the_same_physical_gpu(machine):
     machine.env["SIMGPU_MIB"] = "2048,2048"
     old = machine.kernel(CUDA_VISIBLE_DEVICES="0,1")
@@ -263,6 +266,7 @@ def test_tensors_return_to_the_same_physical_gpu(machine):
 @pytest.mark.simulated
 @pytest.mark.cuda
 @pytest.mark.parametrize(("is_late", "expected"), [(False, "1"), (True, "0,1")])
+@pytest.mark.slow
 def test_a_mask_comes_back_only_if_it_was_in_force(machine, is_late, expected):
     machine.env |= {"SIMGPU_MIB": "2048,2048", "CUDA_VISIBLE_DEVICES": "0,1"}
     old = machine.kernel()

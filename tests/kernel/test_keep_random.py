@@ -6,6 +6,7 @@ from support.random_classes import DESCRIBE, Notebook
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.long
 def test_equal_or_named(machine, seed):
     notebook = Notebook(seed, variables=250)
     descriptions = f"{{name: str(describe(globals()[name])) for name in {notebook.names} if name in globals()}}"

@@ -73,6 +73,7 @@ def test_the_wording_of_refusals(kernel):
     snapshots.check("panel-refusals", "\n".join(refusals))
 
 
+@pytest.mark.long
 def test_a_keep_is_void_once_any_code_has_run(kernel, folder):
     kernel.run("x = 1")
     for options, is_kept in (

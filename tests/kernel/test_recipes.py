@@ -63,6 +63,7 @@ def test_fit_batch_leaves_no_gradients_and_passes_errors_on(kernel):
         "backward(n); optimizer.step(); optimizer.zero_grad(set_to_none=False)",
     ],
 )
+@pytest.mark.slow
 def test_the_accumulation_that_it_prescribes_runs_and_wastes_little(kernel, step):
     kernel.run(f"""
         model = nn.Sequential(*[nn.Linear(4096, 4096, device="cuda") for _ in range(scaled(16))])

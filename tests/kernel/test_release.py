@@ -40,7 +40,7 @@ def test_release(machine):
     assert sorted(plan["descendants"]) == sorted(family) and "x" in plan["variables"]
     assert all(map(is_alive, family))
 
-    request = kernel.send("%gpumem release")
+    request = kernel.send("%gpumem release", stop_on_error=True)
     queued = kernel.send("open('ran', 'w')")
     output = kernel.collect(request)
     assert f"Ending process {kernel.pid} and 5 child processes" in output.text

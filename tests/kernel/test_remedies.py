@@ -21,6 +21,8 @@ def cases(found):
             others.append(pytest.param(case, id=case["name"], marks=marks))
         elif any(name in code for name in LIBRARIES):
             others.append(pytest.param(case, id=case["name"], marks=pytest.mark.libraries))
+        elif case.get("slow"):
+            plain.append(pytest.param(case, id=case["name"], marks=pytest.mark.slow))
         else:
             plain.append(pytest.param(case, id=case["name"]))
     return plain + others

@@ -16,8 +16,9 @@ torch.optim.Adam([torch.ones(1)]); gc.collect(); gc.freeze()  # it imports much
     ("check", "seeds"),
     [
         ("check_parking", range(12)),
-        pytest.param("check_keeping", range(3), marks=pytest.mark.long),
-        pytest.param("check_keeping", range(3, 8), marks=pytest.mark.slow),
+        pytest.param("check_keeping", range(1), marks=pytest.mark.long),
+        pytest.param("check_keeping", range(1, 4), marks=pytest.mark.slow),
+        pytest.param("check_keeping", range(4, 8), marks=pytest.mark.slow),
         pytest.param("check_keeping", range(8, 12), marks=pytest.mark.slow),
     ],
 )

@@ -346,6 +346,7 @@ def test_a_context_that_dies_meanwhile(machine):
 
 
 @pytest.mark.simulated
+@pytest.mark.long
 def test_a_script_on_the_second_gpu(machine):
     script = machine.folder / "job.py"
     script.write_text(

@@ -97,7 +97,8 @@ class Kernel:
         self.prepare()
         return self.allocated() == 0
 
-    def send(self, code, subshell=None, silent=False, stop_on_error=True, **more):
+    def send(self, code, subshell=None, silent=False, stop_on_error=False, **more):
+        """With `stop_on_error`, ipykernel 6 also aborts a request that follows an error at once."""
         content = {"code": textwrap.dedent(code).strip("\n"), "silent": silent, **more}
         message = self.client.session.msg(
             "execute_request", content | {"stop_on_error": stop_on_error}
@@ -117,8 +118,7 @@ class Kernel:
         return self.client.get_control_msg(timeout=60)["content"]["subshell_id"]
 
     def run(self, code, check=True, **options):
-        # After an error, ipykernel 6 would also abort a request that follows at once.
-        output = self.collect(self.send(code, stop_on_error=False, **options))
+        output = self.collect(self.send(code, **options))
         assert not check or output.status == "ok", output.error or output.stderr
         assert "Error in callback" not in output.stdout + output.stderr, output.error
         return output

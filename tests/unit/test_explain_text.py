@@ -352,6 +352,7 @@ def test_fuzz(junk):
 @pytest.mark.parametrize(
     "filler", ["step 1 " + "loss=0.25;" * 20 + "\n", "9"], ids=["lines", "digits"]
 )
+@pytest.mark.long
 def test_a_long_log_is_not_copied_again(filler):
     half = filler * (2_000_000 // len(filler))
     log = f"{half}{half}\n{MESSAGE}\n{half}{half}"
