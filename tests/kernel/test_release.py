@@ -54,7 +54,7 @@ def test_release(machine):
 
 def test_no_cell_runs_even_for_a_client_that_ignores_errors(machine):
     kernel = machine.kernel(torch=False)
-    request = kernel.send("%gpumem release --json", stop_on_error=False)
+    request = kernel.send("%gpumem release --json")
     kernel.send("open('ran', 'w')")
     assert json.loads(kernel.collect(request).stdout)["pid"] == kernel.pid
     eventually(lambda: not is_alive(kernel.pid))

@@ -150,7 +150,7 @@ STORE_DETACHED = "Store the values with `.detach()`, which leaves their graphs b
 SPILL = "Run the cell as it is, but more slowly, by letting its tensors spill into CPU RAM."
 RUN_WITH_SPILL = "Run the script with `gpumem run --spill`, which is slower but uses CPU RAM too."
 TRAINING_STARTS_AGAIN = (
-    "Training starts again at its first step, on top of any steps that the model has taken."
+    "The training loop starts again, on top of any steps that the model has taken."
 )
 HALF_MADE_STATE = (
     "The optimizer failed half way through one weight's state. Any rerun needs that removed first."
