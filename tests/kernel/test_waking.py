@@ -241,7 +241,8 @@ def test_without_room_the_cell_does_not_start(without_room, tmp_path):
     kernel.run(f"%gpumem park\n{NO_ROOM}")
     file.write_text("the old checkpoint")
     save = f"print('started'); torch.save(model.state_dict(), {str(file)!r})"
-    first, queued = kernel.send(save), kernel.send("print('queued')")
+    first = kernel.send(save, stop_on_error=True)
+    queued = kernel.send("print('queued')")
     output = kernel.collect(first)
     assert output.status == "error" and output.stdout == kernel.collect(queued).stdout == ""
     assert output.error.startswith("This cell was not run") and "is missing" in output.error
