@@ -47,6 +47,9 @@ class Liveness(NamedTuple):
     replaced: dict[str, int]  # Each of these is overwritten unread, on this line.
     mentioned: set[str]  # These must not be deleted. They include all that are read.
 
+    def replaced_before(self, line: int) -> set[str]:
+        return {name for name, replaced_at in self.replaced.items() if replaced_at < line}
+
 
 # This adds to a mention all that the functions behind that variable mention in turn.
 Expand = Callable[[Mention], Iterable[Mention]]

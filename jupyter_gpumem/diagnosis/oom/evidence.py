@@ -68,10 +68,7 @@ class Evidence:
         """
         if self.stack.cell is None:
             return set()
-        assigned = set()
-        for name, line in self.stack.on_a_rerun.replaced.items():
-            if line < self.stack.cell.line:
-                assigned.add(name)
+        assigned = self.stack.on_a_rerun.replaced_before(self.stack.cell.line)
         attribution = self.search.attribution
         blocks = set()
         for share in attribution.shares:

@@ -44,7 +44,7 @@ class Room:
         return reruns.after_edits(self.history, splices, has_trained)
 
     def steps_before(self, cells: Sequence[CellRerun]) -> Fix:
-        statements = tuple(_statements_of(cells))
+        statements = tuple(statements_of(cells))
         if statements not in self._steps:
             self._steps[statements] = self._plan(cells)
         return self._steps[statements]
@@ -74,7 +74,7 @@ class Room:
     def _variables_of(self, cells: Sequence[CellRerun]) -> tuple[set[str], set[str]]:
         """Return the variables that the cells replace, and those that they read."""
         stack = self._evidence.stack
-        earlier = stack.liveness(_statements_of(cells[:-1]), failed_line=sys.maxsize)
+        earlier = stack.liveness(statements_of(cells[:-1]), failed_line=sys.maxsize)
         failed = stack.on_a_rerun
         if cells[-1].left_out and stack.cell:
             failed = stack.liveness(cells[-1].statements, stack.cell.line)
@@ -114,7 +114,7 @@ def _stateful(evidence: Evidence) -> set[str]:
     return names
 
 
-def _statements_of(cells: Sequence[CellRerun]) -> list[ast.stmt]:
+def statements_of(cells: Sequence[CellRerun]) -> list[ast.stmt]:
     statements = []
     for cell in cells:
         statements += cell.statements

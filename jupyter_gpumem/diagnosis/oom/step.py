@@ -119,10 +119,7 @@ class Step:
             return values
         body = cell.source.tree.body
         rest = self._stack.liveness(body[body.index(cell.statements[0]) :], cell.line)
-        already_assigned = set()
-        for name, line in rest.replaced.items():
-            if line < cell.line:
-                already_assigned.add(name)
+        already_assigned = rest.replaced_before(cell.line)
         values += map(self._stack.namespace.get, sorted(rest.read | already_assigned))
         return values
 

@@ -9,7 +9,7 @@ from ..code.flow import ASKS_FOR_GRADIENTS
 from ..code.history import History
 from ..code.liveness import names_assigned
 from ..code.reruns import CellRerun
-from . import messages
+from . import messages, room
 from .evidence import Evidence
 
 
@@ -69,7 +69,5 @@ def _model_outlasts(evidence: Evidence, cells: Sequence[CellRerun]) -> bool:
     code = evidence.code_for(evidence.step.main_model)
     if code is None:
         return False
-    assigned: set[str] = set()
-    for cell in cells:
-        assigned |= names_assigned(*cell.statements)
+    assigned = names_assigned(*room.statements_of(cells))
     return targets.start_of(code) not in assigned

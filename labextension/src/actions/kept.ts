@@ -5,13 +5,11 @@ import { dialogBody } from '../components/text';
 import { describeFile, size } from '../format';
 import type { IRestored } from '../kernel';
 import type { IKeptFile } from '../server';
-import type { Task } from './task';
+import type { ITarget, Task } from './task';
 
 /** Without a path, this takes the notebook's newest waiting file. */
 export async function restore(task: Task, kernelId?: string, path?: string): Promise<void> {
-  const target = await task.target(kernelId ?? (await startKernel(task)));
-  task.failureTitle = task.trans.__('Could not restore the variables of %1', target.name);
-  await task.prepare(target, task.trans.__('Restoring the variables…'));
+  const target = await prepareToRestore(task, kernelId);
   const file = path ?? target.waiting[0]?.path;
   const result = await task.request(target, 'restore', ...(file ? [file] : []));
   task.report(describeRestored(task, result));
@@ -25,9 +23,7 @@ export async function replace(task: Task, kernelId?: string, path?: string): Pro
   );
   const body = dialogBody([describeFile(file, trans), warning]);
   await task.confirm(trans.__('Replace the present variables?'), body, trans.__('Replace'));
-  const target = await task.target(kernelId ?? (await startKernel(task)));
-  task.failureTitle = trans.__('Could not restore the variables of %1', target.name);
-  await task.prepare(target, trans.__('Restoring the variables…'));
+  const target = await prepareToRestore(task, kernelId);
   task.report(describeRestored(task, await task.request(target, 'replace', file.path)));
 }
 
@@ -47,6 +43,14 @@ export function describeRestored({ trans }: Task, result: IRestored): string {
     return result.text;
   }
   return trans._n('Restored %1 variable.', 'Restored %1 variables.', result.restored.length);
+}
+
+async function prepareToRestore(task: Task, kernelId?: string): Promise<ITarget> {
+  const { trans } = task;
+  const target = await task.target(kernelId ?? (await startKernel(task)));
+  task.failureTitle = trans.__('Could not restore the variables of %1', target.name);
+  await task.prepare(target, trans.__('Restoring the variables…'));
+  return target;
 }
 
 async function waitingFile(task: Task, kernelId = '', path?: string): Promise<IKeptFile> {
